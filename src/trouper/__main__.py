@@ -1,0 +1,3 @@
+from trouper.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Learning rules. Only `settings` can be imported without torch."""

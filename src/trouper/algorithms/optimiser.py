@@ -1,0 +1,62 @@
+"""Adam with gradient clipping, as one fused kernel over one flat buffer."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+
+from trouper.arrays import ALIGNMENT, State
+
+
+class FlatAdam:
+    """Takes over the storage of a module's parameters.
+
+    It calls torch's functional Adam, because `torch.optim.Adam` spends two seconds on importing the compiler.
+    """
+
+    def __init__(self, module: nn.Module, max_grad_norm: float | None) -> None:
+        self._parameters = list(module.parameters())
+        self._max_grad_norm = max_grad_norm
+        sizes = [p.numel() + -p.numel() % (ALIGNMENT // p.element_size()) for p in self._parameters]
+        self._values, self._gradients = torch.zeros(sum(sizes)), torch.zeros(sum(sizes))
+        self._gradient_views = []
+        slots = zip(self._parameters, self._values.split(sizes), self._gradients.split(sizes), strict=True)
+        for parameter, values, gradients in slots:
+            parameter.data = values[: parameter.numel()].view_as(parameter).copy_(parameter.data)
+            self._gradient_views.append(gradients[: parameter.numel()].view_as(parameter))
+        self._state = {
+            "first_moments": torch.zeros_like(self._values),
+            "second_moments": torch.zeros_like(self._values),
+            "steps": torch.zeros(()),
+        }
+
+    def step(self, loss: Tensor, lr: float) -> Tensor:
+        """Takes one step down `loss`, and gives the gradient's norm before clipping."""
+        torch._foreach_copy_(self._gradient_views, torch.autograd.grad(loss, self._parameters))
+        norm: Tensor = torch.linalg.vector_norm(self._gradients)
+        if self._max_grad_norm is not None:
+            self._gradients /= (norm / self._max_grad_norm).clamp_(min=1)
+        state = self._state
+        adam(
+            [self._values],
+            [self._gradients],
+            [state["first_moments"]],
+            [state["second_moments"]],
+            [],
+            [state["steps"]],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=0,
+            eps=1e-5,
+            maximize=False,
+        )
+        return norm
+
+    def state(self) -> State:
+        return {name: tensor.numpy().copy() for name, tensor in self._state.items()}
+
+    def load(self, state: State) -> None:
+        for name, tensor in self._state.items():
+            tensor.copy_(torch.tensor(state[name]))

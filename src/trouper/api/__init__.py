@@ -1,0 +1,1 @@
+"""What users call from Python, and what the command calls."""

@@ -1,0 +1,46 @@
+"""Scoring a saved policy."""
+
+import logging
+import os
+from collections.abc import Iterable
+
+from trouper.errors import JobError
+from trouper.machine import one_thread
+from trouper.spec.draft import Draft
+from trouper.spec.job import EvaluationSettings
+from trouper.storage.run_folder import RunFolder
+from trouper.training.plan import make_plan
+from trouper.workers.evaluation import Score, evaluate
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_run(
+    run: str | os.PathLike[str],
+    episodes: int,
+    checkpoint: str | None,
+    deterministic: bool,
+    overrides: Iterable[str],
+) -> Score:
+    """Plays episodes in this process. `overrides` may change the seed, or the env for one with its spaces."""
+    folder = RunFolder.existing(run)
+    saved = folder.checkpoints.policy(checkpoint)
+    draft = Draft.from_text(saved.job, f"the job of {run}")
+    network = draft.job().network
+    job = draft.override(overrides).job()
+    with draft.locating():
+        if job.network != network:
+            raise JobError("the network of a trained policy can't be changed", ("network",))
+        plan = make_plan(job, folder.path)
+        plan.require_spaces(saved.spaces)
+    settings = (job.evaluation or EvaluationSettings()).model_copy(
+        update={"episodes": episodes, "deterministic": deterministic}
+    )
+    with one_thread():
+        score = evaluate(plan.setup, plan.trial(settings), saved.weights)
+    if score.unfinished:
+        log.warning(
+            f"{score.unfinished} episodes were still going after {settings.max_length:,} steps, and were "
+            "scored there; evaluation.max_length=N changes that"
+        )
+    return score

@@ -1,0 +1,165 @@
+"""Checking, training and resuming a job."""
+
+import logging
+import os
+import re
+import shlex
+import signal
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from trouper.errors import Interrupted, JobError
+from trouper.machine import usable_cpus
+from trouper.runtime.base import Runtime
+from trouper.runtime.inline import inline_runtime
+from trouper.runtime.launch import already_on_ray, embedded_runtime, existing_runtime
+from trouper.spec.draft import Draft, JobLike, job_text
+from trouper.storage.checkpoints import Checkpoint
+from trouper.storage.run_folder import RunFolder
+from trouper.telemetry.display import display
+from trouper.training.plan import Plan, make_plan
+from trouper.training.resuming import carry_over, check_changes, starting_point
+from trouper.training.runner import Runner, reason_to_end
+from trouper.training.signals import StopRequest, stop_requests
+from trouper.training.summary import Result, write_summary
+from trouper.training.tally import Tally
+
+__all__ = ["Result", "check", "resume", "train"]
+
+log = logging.getLogger(__name__)
+
+Overrides = Mapping[str, Any] | Iterable[str]
+
+
+def check(job: JobLike | None, overrides: Overrides = ()) -> str:
+    """Validates a job and steps its env. Gives the resolved job as YAML."""
+    return job_text(_plan(job, overrides, thorough=True).placed(usable_cpus()).job)
+
+
+def train(
+    job: JobLike | None,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overrides: Overrides = (),
+    ray: str | None = None,
+    progress: bool = True,
+) -> Result:
+    """Trains a job into a new run folder.
+
+    Args:
+        job: A file's path, a recipe's name, a dict, or a `Job`.
+        out: The run folder, which must be new or empty. By default, a new one under `runs/`.
+        overrides: Keys to replace, as `{"algorithm.lr": 1e-3}` or `["algorithm.lr=1e-3"]`.
+        ray: The address of an existing Ray cluster.
+        progress: Whether to show progress on standard error.
+
+    Raises:
+        JobError: The job or the call is bad, and nothing was trained.
+        RunError: The run failed.
+        KeyboardInterrupt: After Ctrl-C and a checkpoint. SIGTERM raises `SystemExit` in the same way.
+    """
+    with _attempt() as (exits, stop):
+        plan = _plan(job, overrides)
+        if out is not None:
+            RunFolder(out).require_unused()
+        plan, runtime = _open_runtime(exits, plan, ray)
+        stop.patient = True
+        folder = RunFolder(_new_folder(plan) if out is None else out)
+        exits.enter_context(folder.claimed())
+        folder.require_unused()  # again, now that no other process can take it
+        return _run(plan, runtime, folder, None, stop, progress)
+
+
+def resume(
+    run: str | os.PathLike[str], *, overrides: Overrides = (), ray: str | None = None, progress: bool = True
+) -> Result:
+    """Goes on from a run's last good checkpoint. Arguments and errors are those of `train`."""
+    with _attempt() as (exits, stop):
+        folder = RunFolder.existing(run)
+        exits.enter_context(folder.claimed())
+        draft = Draft.from_file(folder.job_file)
+        trained = draft.job()
+        job = draft.override(overrides).job()
+        if start := starting_point(folder):
+            trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
+        with draft.locating():
+            check_changes(trained, job)
+            if start and (reason := reason_to_end(job, tally := Tally(**start.state["tally"]))):
+                key = reason if reason == "steps" else f"stop.{reason}"
+                log.warning(f"this run is complete at step {tally.env_steps:,}; raise {key} to go on")
+                return write_summary(folder, job, tally, start.policy, "succeeded", reason)
+            plan = make_plan(job, None)
+            if start:
+                carry_over(start, trained, plan)
+        plan, runtime = _open_runtime(exits, plan, ray)
+        stop.patient = True
+        env_steps = start.policy.env_steps if start else 0
+        folder.rewind(env_steps)
+        folder.add_event("resumed", env_steps=env_steps)
+        return _run(plan, runtime, folder, start, stop, progress)
+
+
+@contextmanager
+def _attempt() -> Iterator[tuple[ExitStack, StopRequest]]:
+    try:
+        with stop_requests() as stop, ExitStack() as exits:
+            yield exits, stop
+    except Interrupted as interruption:
+        if interruption.signal_number == signal.SIGTERM:
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise KeyboardInterrupt from None
+
+
+def _plan(job: JobLike | None, overrides: Overrides, thorough: bool = False) -> Plan:
+    draft = Draft.of(job).override(overrides)
+    validated = draft.job()
+    with draft.locating():
+        return make_plan(validated, draft.folder, thorough)
+
+
+def _open_runtime(exits: ExitStack, plan: Plan, address: str | None) -> tuple[Plan, Runtime]:
+    if plan.job.resources.actors == 0:
+        if address:
+            raise JobError("resources.actors is 0, which runs without Ray; raise it, or leave out --ray")
+        return plan, exits.enter_context(inline_runtime())
+    plan.source.require_portable()
+    if address or already_on_ray():
+        runtime = exits.enter_context(existing_runtime(address))
+        return plan.placed(runtime.cpus()), runtime
+    plan = plan.placed(usable_cpus())
+    return plan, exits.enter_context(embedded_runtime(plan.actors + 2, plan.bytes_in_flight))
+
+
+def _run(
+    plan: Plan, runtime: Runtime, folder: RunFolder, start: Checkpoint | None, stop: StopRequest, progress: bool
+) -> Result:
+    where = f"{plan.actors} actor{'s' * (plan.actors > 1)}" if plan.actors else "one process"
+    title = f"{plan.job.algorithm.name} on {plan.job.env.name}, {where}, into {folder.path}"
+    with ExitStack() as exits:
+        watch = exits.enter_context(display(title)) if progress else lambda _: None
+        runner = Runner(plan, folder, start, stop, watch)
+        try:
+            return runner.run(runtime)
+        except Interrupted:
+            if steps := folder.checkpoints.steps():
+                log.warning(f"saved at step {steps[-1]:,}; go on with: trouper resume {shlex.quote(str(folder.path))}")
+            raise
+
+
+def _new_folder(plan: Plan) -> Path:
+    env = re.sub(r"[^\w.-]+", "-", plan.job.env.name)[:60]
+    stem = f"runs/{plan.job.algorithm.name}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in count(1):
+        path = Path(stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise JobError(f"can't make {path}: {error.strerror}; choose a folder with --out") from None
+        break
+    return path

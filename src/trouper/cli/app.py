@@ -1,0 +1,171 @@
+"""The commands. Each imports its work only when it runs, so that `--help` is quick."""
+
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trouper.errors import JobError, RunError
+
+if TYPE_CHECKING:
+    from trouper.api.training import Result
+
+app = typer.Typer(
+    help="Distributed reinforcement learning that gives the same weights on any number of actors.",
+    epilog="Start with: trouper train ppo-cartpole",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+JobWords = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[JOB] [KEY=VALUE]...",
+        help="A job file or a recipe's name, and keys to replace, such as algorithm.lr=1e-3.",
+        show_default=False,
+    ),
+]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the job to replace.")]
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the Ray cluster at HOST:PORT, or auto.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("trouper"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    logger = logging.getLogger("trouper")
+    logger.handlers, logger.propagate = [_Warnings()], False
+
+
+@app.command()
+def train(
+    words: JobWords = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. [default: under runs/]")] = None,
+    ray: Ray = None,
+) -> None:
+    """Train a job."""
+    with _working():
+        from trouper.api import training
+
+        job, overrides = _split(words)
+        result = training.train(job, out, overrides=overrides, ray=ray)
+    _print_result(result)
+
+
+@app.command()
+def check(words: JobWords = None) -> None:
+    """Validate a job, step its env, and print the resolved job."""
+    with _working():
+        from trouper.api import training
+
+        text = training.check(*_split(words))
+    print(text, end="")
+
+
+@app.command()
+def recipes() -> None:
+    """List the bundled jobs."""
+    from trouper.recipes import description, recipes
+
+    width = max(map(len, recipes()))
+    for name, path in recipes().items():
+        print(f"{name:<{width}}  {description(path)}")
+
+
+@app.command()
+def resume(run: Run, overrides: Overrides = None, ray: Ray = None) -> None:
+    """Go on from a run's last good checkpoint."""
+    with _working():
+        from trouper.api import training
+
+        result = training.resume(run, overrides=overrides or (), ray=ray)
+    _print_result(result)
+
+
+@app.command("eval")
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    episodes: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="How many to play.")] = 20,
+    checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")] = "final",
+    stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as training does.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Score a run's policy on new episodes."""
+    with _working():
+        from trouper.api.evaluation import evaluate_run
+        from trouper.telemetry.display import format_return
+
+        score = evaluate_run(run, episodes, checkpoint, not stochastic, overrides or ())
+    if as_json:
+        print(json.dumps(asdict(score)))
+    else:
+        print(
+            f"mean return {format_return(score.mean_return)} (deviation {format_return(score.std_return)}), "
+            f"mean length {score.mean_length:,.1f}, over {score.episodes} episodes"
+        )
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {record.getMessage()}", file=sys.stderr)  # looked up now: a live display replaces it
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    """Sets the exit status, and keeps what an env prints out of the results."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (JobError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, JobError) else 1) from None
+    except KeyboardInterrupt:
+        raise typer.Exit(130) from None
+
+
+def _split(words: list[str] | None) -> tuple[str | None, list[str]]:
+    """Tells the job from the overrides. A file whose name holds `=` is a job, if it exists."""
+    words = words or []
+    jobs = [word for word in words if not re.match(r"[\w.]*=", word) or os.path.isfile(word)]
+    if len(jobs) > 1:
+        raise JobError(f"{jobs[1]!r} follows the job {jobs[0]!r}; write overrides as KEY=VALUE, with no spaces")
+    if not words:
+        raise JobError("name a job file, a recipe (see `trouper recipes`), or an env, as in env=CartPole-v1")
+    return next(iter(jobs), None), [word for word in words if word not in jobs]
+
+
+def _print_result(result: "Result") -> None:
+    from trouper.telemetry.display import format_return
+
+    score = "no finished episode" if result.mean_return is None else f"return {format_return(result.mean_return)}"
+    print(
+        f"{result.status}: {score} after {result.env_steps:,} steps, at {result.steps_per_second:,.0f} steps/s\n"
+        f"weights_sha256: {result.weights_sha256}\nrun folder: {result.path}"
+    )
+
+
+def main() -> None:
+    app(prog_name="trouper")

@@ -1,0 +1,1 @@
+"""Users' environments, behind one batched and restorable interface."""

@@ -1,0 +1,97 @@
+"""The one interface that shards and evaluation step."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trouper.arrays import Array, State, Tree
+from trouper.envs.info_meter import InfoMeter
+from trouper.spaces import MASK, Mismatch, Spaces
+
+
+class Outcome(NamedTuple):
+    """One step of every env. The arrays may be reused by the next step."""
+
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    final_observations: Tree | None  # a row for each env that ended, if any did
+
+
+class Rebuild(NamedTuple):
+    """How a restore went."""
+
+    restarted: Array  # the envs that had to begin a new episode
+    reason: str = ""
+
+
+class BadValue(Exception):
+    """An env returned something that must not be learned from."""
+
+    def __init__(self, env: int, problem: str) -> None:
+        super().__init__(f"env {env}: {problem}")
+
+
+class EnvBatch(ABC):
+    """Envs that step together and reset themselves. Call `reset` or `restore` first."""
+
+    def __init__(self, size: int, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> None:
+        self.size = size
+        self.spaces = spaces
+        self.observations = spaces.allocate(size)  # what the next actions answer; updated in place
+        self.live = np.ones(size, bool)  # false where the next step only resets the env
+        self._seeds = seeds
+        self._meter = meter
+
+    @abstractmethod
+    def reset(self) -> None: ...
+
+    @abstractmethod
+    def step(self, actions: Array) -> Outcome:
+        """Takes actions that are ready for the env."""
+
+    @abstractmethod
+    def snapshot(self) -> State:
+        """Enough to rebuild these envs in another process. Later steps don't change it."""
+
+    @abstractmethod
+    def restore(self, snapshot: State) -> Rebuild: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def check(self, outcome: Outcome | None = None) -> None:
+        """Raises `BadValue` unless the last outcome can be learned from and the next step can be taken."""
+        if outcome is not None:
+            finite = np.isfinite(outcome.rewards)
+            if np.count_nonzero(finite) < self.size:
+                env = int(finite.argmin())
+                raise BadValue(env, f"reward is non-finite ({outcome.rewards[env]})")
+            if outcome.final_observations and (fault := self.spaces.find_fault(outcome.final_observations)):
+                env = np.flatnonzero(outcome.terminated | outcome.truncated)[fault[0]]
+                raise BadValue(env, f"final {fault[1]}")
+        if fault := self.spaces.find_fault(self.observations):
+            raise BadValue(*fault)
+        if MASK in self.observations and (stuck := self.live & ~self.observations[MASK].any(1)).any():
+            raise BadValue(int(stuck.argmax()), "action_mask allows no action, but the episode goes on")
+
+    def _new_seed(self) -> int:
+        return int(self._seeds.integers(2**31 - 2**20))  # with room for a vector env to add its indices
+
+
+def unpack_reset(result: Any) -> tuple[Any, dict[str, Any]]:
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+        raise Mismatch(f"reset() must return (observation, info) with a dict for info, not {result!r:.80}")
+    return result[0], result[1]
+
+
+def unpack_step(result: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    try:
+        observation, reward, terminated, truncated, info = result
+    except (TypeError, ValueError):
+        raise Mismatch(
+            "step() must return (observation, reward, terminated, truncated, info); "
+            "an env written for the old Gym needs its `done` split in two"
+        ) from None
+    return observation, reward, terminated, truncated, info or {}

@@ -1,0 +1,48 @@
+"""Turning what goes wrong in a user's env into a message that says where."""
+
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trouper.envs.batch import BadValue
+from trouper.errors import JobError, RunError
+from trouper.spaces import Mismatch
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+@contextmanager
+def failing_the_run(name: str, place: Callable[[], str]) -> Iterator[None]:
+    """Fails with the env's name and `place()`, and with its own traceback if it raised."""
+    try:
+        yield
+    except (BadValue, Mismatch, JobError) as error:
+        raise RunError(f"{name}, {place()}: {error}") from None
+    except (Exception, SystemExit) as error:
+        lines = [*traceback.format_list(_frames_outside(error)), *traceback.format_exception_only(error)]
+        raise RunError(f"{name}, {place()}: the env raised an exception\n{''.join(lines)}".rstrip()) from error
+
+
+@contextmanager
+def refusing_the_job(name: str, doing: str) -> Iterator[None]:
+    """Refuses the job in one line, which names the innermost line of the env's code."""
+    try:
+        yield
+    except JobError:
+        raise
+    except (BadValue, Mismatch) as error:
+        raise JobError(f"{name}: {error}", ("env",)) from None
+    except (Exception, SystemExit) as error:
+        where = "".join(f" (at {frame.filename}:{frame.lineno})" for frame in _frames_outside(error)[-1:])
+        raise JobError(f"{name} failed to {doing}: {type(error).__name__}: {error}{where}", ("env",)) from error
+
+
+def _frames_outside(error: BaseException) -> list[traceback.FrameSummary]:
+    return [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not Path(frame.filename).is_relative_to(_PACKAGE)
+        and not frame.filename.startswith("<frozen")
+        and Path(frame.filename).name != "contextlib.py"
+    ]

@@ -1,0 +1,1 @@
+"""Policies and critics: in torch to learn, and in NumPy to act."""

@@ -1,0 +1,135 @@
+"""Workers as Ray actors."""
+
+import logging
+import os
+import pkgutil
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
+from ray.exceptions import AuthenticationError, RayActorError, RayError, RayTaskError
+
+from trouper.errors import JobError, RunError
+from trouper.runtime.base import Future, Process
+
+_CLOSE_SECONDS = 5
+
+
+class Host:
+    """The one Ray actor class. It holds a worker, and reports our own errors as plain results would be."""
+
+    def build(self, folder: str, target: str, *args: Any) -> Process:
+        with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
+            os.chdir(folder)
+        self._worker = pkgutil.resolve_name(target)(*args)
+        return Process.current()
+
+    def call(self, method: str, *args: Any) -> Any:
+        return getattr(self._worker, method)(*args)
+
+    @ray.method(num_returns=2)
+    def call_for_two(self, method: str, *args: Any) -> Any:
+        return self.call(method, *args)
+
+
+class _RayWorker:
+    def __init__(self, name: str, handle: Any, target: str, args: Sequence[Any]) -> None:
+        self.name, self.handle = name, handle
+        self.ready: Future = handle.build.remote(os.getcwd(), target, *args)
+
+    def call(self, method: str, *args: Any) -> Future:
+        return self.handle.call.remote(method, *args)
+
+    def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
+        first, second = self.handle.call_for_two.remote(method, *args)
+        return first, second
+
+
+class RayRuntime:
+    """This process owns the actors, so they end with it. Ray never retries: it would reorder stateful calls."""
+
+    def __init__(self) -> None:
+        self._host: Any = ray.remote(Host)
+        self._workers: list[_RayWorker] = []
+
+    def cpus(self) -> int:
+        return int(ray.cluster_resources().get("CPU", 0))
+
+    def start(self, name: str, target: str, *args: Any, cpus: float) -> _RayWorker:
+        options = {"num_cpus": cpus, "max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+        self._workers.append(_RayWorker(name, self._host.options(**options).remote(), target, args))
+        return self._workers[-1]
+
+    def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
+        return ray.wait(list(futures), num_returns=count, timeout=timeout, fetch_local=False)[0]
+
+    def get(self, future: Future) -> Any:
+        try:
+            return ray.get(future)
+        except RayError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: BaseException) -> RunError:
+        cause = error
+        while isinstance(cause, RayTaskError):  # A failed argument fails each call that waited for it.
+            cause = cause.cause
+        if isinstance(cause, RunError):
+            return RunError(str(cause))
+        if isinstance(cause, RayActorError):
+            lost = [w.name for w in self._workers if w.handle._actor_id.hex() in str(cause)]
+            return RunError(
+                f"the process of {lost[0] if lost else 'a worker'} was lost: it crashed, was killed, "
+                "or ran out of memory"
+            )
+        return RunError(f"a worker failed\n{error}")
+
+    def close(self, politely: bool) -> None:
+        if politely and self._workers:
+            closing = [worker.call("close") for worker in self._workers]
+            self.wait(closing, len(closing), _CLOSE_SECONDS)
+        for worker in self._workers:
+            ray.kill(worker.handle)
+
+
+@contextmanager
+def connected(address: str, loopback: bool, token: str | None = None) -> Iterator[RayRuntime]:
+    """Joins the cluster at `address`, and leaves this process's settings as it found them."""
+    with ExitStack() as exits:
+        if token:
+            exits.callback(AuthenticationTokenLoader.instance().reset_cache)
+            exits.enter_context(patch.dict(os.environ, RAY_AUTH_TOKEN=token))
+            AuthenticationTokenLoader.instance().reset_cache()
+        if loopback:  # Otherwise Ray swaps a loopback address for the one that routes to the internet.
+            exits.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        exits.callback(ray.shutdown)
+        try:
+            ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
+        except AuthenticationError:
+            raise JobError(f"the Ray cluster at {address} wants its token; set RAY_AUTH_TOKEN to it") from None
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise JobError(
+                f"can't join the Ray cluster at {address}: {error.__cause__ or error}\n"
+                "Run this on one of the cluster's nodes, with the same versions of Ray and Python."
+            ) from None
+        finally:
+            if on_terminate is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_terminate)
+        yield exits.enter_context(joined())
+
+
+@contextmanager
+def joined() -> Iterator[RayRuntime]:
+    """Uses the cluster that this process is connected to."""
+    runtime, politely = RayRuntime(), False
+    try:
+        yield runtime
+        politely = True
+    finally:
+        runtime.close(politely)

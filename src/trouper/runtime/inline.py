@@ -1,0 +1,72 @@
+"""Workers as objects in this process."""
+
+import pkgutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from trouper.errors import RunError
+from trouper.machine import one_thread, usable_cpus
+from trouper.runtime.base import Future, Process
+
+
+@dataclass(frozen=True, eq=False)
+class _Done:
+    """A failure waits here until its result is wanted, as it does on Ray."""
+
+    value: Any = None
+    error: RunError | None = None
+
+    def result(self) -> Any:
+        if self.error:
+            raise self.error
+        return self.value
+
+
+class _InlineWorker:
+    def __init__(self, instance: Any) -> None:
+        self._instance = instance
+        self.ready: Future = _Done(Process.current())
+
+    def call(self, method: str, *args: Any) -> _Done:
+        try:
+            values = [arg.result() if isinstance(arg, _Done) else arg for arg in args]
+            return _Done(getattr(self._instance, method)(*values))
+        except RunError as error:
+            return _Done(error=error)
+
+    def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
+        done = self.call(method, *args)
+        return (done, done) if done.error else (_Done(done.value[0]), _Done(done.value[1]))
+
+    def close(self) -> None:
+        with suppress(Exception):  # A broken env may fail to close, which must not hide what broke it.
+            self._instance.close()
+
+
+class InlineRuntime:
+    def __init__(self, exits: ExitStack) -> None:
+        self._exits = exits
+
+    def cpus(self) -> int:
+        return usable_cpus()
+
+    def start(self, name: str, target: str, *args: Any, cpus: float) -> _InlineWorker:
+        build = pkgutil.resolve_name(target)
+        self._exits.enter_context(one_thread())  # after the import, to undo it for what that loaded too
+        worker = _InlineWorker(build(*args))
+        self._exits.callback(worker.close)
+        return worker
+
+    def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
+        return list(futures[:count])
+
+    def get(self, future: Future) -> Any:
+        return future.result()
+
+
+@contextmanager
+def inline_runtime() -> Iterator[InlineRuntime]:
+    with ExitStack() as exits:
+        yield InlineRuntime(exits)

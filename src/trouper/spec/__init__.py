@@ -1,0 +1,1 @@
+"""The job: its schema, its file format and its error messages."""

@@ -1,0 +1,157 @@
+"""A job as the user gave it: from a file, a recipe or a dict, with KEY=VALUE overrides."""
+
+import difflib
+import os
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from trouper.errors import JobError, Key
+from trouper.recipes import recipes
+from trouper.spec import syntax
+from trouper.spec.explain import dotted, explain
+from trouper.spec.job import Job
+
+JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
+
+_MOST_ERRORS = 10
+_SHORT_FORMS: dict[Key, str] = {("env",): "id", ("algorithm",): "name"}
+
+
+class Draft:
+    """Unvalidated job data, and where each key came from."""
+
+    def __init__(self, data: Any, origin: str = "", folder: Path | None = None) -> None:
+        if not isinstance(data, dict):
+            found = "is empty" if data is None else f"holds {data!r:.60}"
+            raise JobError(f"{origin}: {found}, but a job is keys and values, such as `env: CartPole-v1`")
+        self._data = data
+        self._places: dict[Key, str] = {(): origin}
+        self.folder = folder  # of the job's file
+
+    @staticmethod
+    def of(job: JobLike | None) -> "Draft":
+        if isinstance(job, str | os.PathLike):
+            return Draft.from_file(_find(os.fspath(job)))
+        if job is None or isinstance(job, Mapping | Job):
+            return Draft(_plain(job or {}, ()))
+        raise JobError(f"a job is a path, a recipe's name, a dict or a trouper.Job, not {type(job).__name__}")
+
+    @staticmethod
+    def from_file(path: Path) -> "Draft":
+        try:
+            with path.open("rb") as file:
+                content = file.read(syntax.MOST_BYTES + 1)
+        except OSError as error:
+            raise JobError(f"{path}: can't be read: {error.strerror}") from None
+        return Draft.from_text(syntax.decode(content, str(path)), str(path), path.absolute().parent)
+
+    @staticmethod
+    def from_text(text: str, origin: str, folder: Path | None = None) -> "Draft":
+        parsed = syntax.parse(text, origin)
+        draft = Draft(parsed.data, origin, folder)
+        draft._places |= {key: f"{origin}:{line}" for key, line in parsed.lines.items()}
+        return draft
+
+    def override(self, assignments: Iterable[str] | Mapping[str, Any]) -> "Draft":
+        """Replaces what is at each dotted key. Sections are set before the keys inside them."""
+        if isinstance(assignments, Mapping):
+            changes = [(name, _plain(value, (name,)), name) for name, value in assignments.items()]
+        else:
+            changes = [_read_assignment(text) for text in assignments]
+        for name, value, place in sorted(changes, key=lambda change: change[0].count(".")):
+            self._set(tuple(name.split(".")), value, place)
+        return self
+
+    def job(self) -> Job:
+        try:
+            return Job.model_validate(self._data)
+        except ValidationError as failure:
+            # An unknown key comes first, because it is often why another is missing.
+            errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+            explained = (explain(error, self._data) for error in errors[:_MOST_ERRORS])
+            raise JobError("\n".join(dict.fromkeys(self._at(*pair) for pair in explained))) from None
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Adds the file and line to the errors of later checks that name a key."""
+        try:
+            yield
+        except JobError as error:
+            if not error.key:
+                raise
+            raise JobError(self._at(error.key, str(error))) from error.__cause__
+
+    def _at(self, key: Key, message: str) -> str:
+        place = next(self._places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self._places)
+        return f"{place}: {message}" if place else message
+
+    def _set(self, key: tuple[str, ...], value: Any, place: str) -> None:
+        if not all(key) or len(key) > syntax.MOST_DEPTH:
+            raise JobError(f"{place}: write KEY=VALUE, such as algorithm.lr=1e-3")
+        self._places = {k: where for k, where in self._places.items() if k[: len(key)] != key} | {key: place}
+        section = self._data
+        for depth, name in enumerate(key[:-1], 1):
+            inner = section.get(name)
+            if isinstance(inner, str) and key[:depth] in _SHORT_FORMS:
+                inner = {_SHORT_FORMS[key[:depth]]: inner}
+            if isinstance(inner, list):
+                raise JobError(f"{place}: {dotted(key[:depth])} is a list; set the whole of it")
+            section[name] = inner if isinstance(inner, dict) else {}
+            section = section[name]
+            self._places.setdefault(key[:depth], place)
+        section[key[-1]] = value
+
+
+def job_text(job: Job) -> str:
+    """The job as a file that reads back as the same job."""
+    return syntax.dump(job.model_dump())
+
+
+def _read_assignment(text: str) -> tuple[str, Any, str]:
+    name, equals, value = text.partition("=")
+    place = f"argument {shlex.quote(text[:80])}"
+    if not equals:
+        raise JobError(f"{place}: write KEY=VALUE with no spaces, such as algorithm.lr=1e-3")
+    return name.strip(), syntax.parse(value, place, name_lines=False).data, place
+
+
+def _find(name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    if name in recipes() and not os.path.isfile(path):
+        return recipes()[name]
+    if os.path.isdir(path):
+        raise JobError(f"{name} is a folder; give a job file, or go on with a run by `trouper resume`")
+    if os.path.exists(path):
+        return path
+    nearby = [str(other) for suffix in ("yaml", "yml", "json") for other in Path().glob(f"*.{suffix}")]
+    nearest = difflib.get_close_matches(name[:200], [*recipes(), *nearby], 1, 0.7)
+    advice = f"did you mean {nearest[0]}?" if nearest else "see `trouper recipes`, or name an env by env=ID"
+    raise JobError(f"no job file or recipe is named {name!r}; {advice}")
+
+
+def _plain(value: Any, key: Key) -> Any:
+    """A private copy of what a Python caller gave, holding only what job.yaml can."""
+    if len(key) > syntax.MOST_DEPTH:
+        raise JobError(f"{dotted(key[:3])} is nested more than {syntax.MOST_DEPTH} levels deep")
+    if isinstance(value, BaseModel):
+        value = {name: given for name, given in value if name in value.model_fields_set or name == "name"}
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    elif isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if isinstance(value, Mapping):
+        return {_plain(name, key): _plain(inner, (*key, name)) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner, (*key, i)) for i, inner in enumerate(value)]
+    if value is None or type(value) in (str, int, float, bool) or key == ("env", "factory"):
+        return value
+    raise JobError(
+        f"{dotted(key)} is a {type(value).__name__}, which job.yaml can't hold; pass numbers, text, lists and "
+        "dicts, and build anything else inside an env factory"
+    )

@@ -1,0 +1,144 @@
+"""pydantic's complaints, reworded with the cause and the nearest valid name."""
+
+import difflib
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import ErrorDetails
+
+from trouper.algorithms.settings import ALGORITHMS, Schedule
+from trouper.errors import Key
+from trouper.spec.job import Job
+
+# What other libraries call our keys. A misspelling of one of these finds its key too.
+_KNOWN_AS = {
+    "env": ("env_id", "env_name", "environment"),
+    "algorithm": ("algo",),
+    "steps": ("total_timesteps", "timesteps", "total_steps", "max_steps"),
+    "lr": ("learning_rate", "anneal_lr", "lr_schedule"),
+    "gamma": ("discount",),
+    "epochs": ("n_epochs", "update_epochs", "mini_epochs"),
+    "minibatches": ("batch_size", "minibatch_size", "num_minibatches"),
+    "gae_lambda": ("lambda", "lam"),
+    "clip": ("clip_range", "clip_coef", "e_clip"),
+    "entropy_weight": ("ent_coef", "entropy_coef"),
+    "value_weight": ("vf_coef", "critic_coef"),
+    "adaptive_kl": ("kl_threshold", "desired_kl"),
+    "hidden": ("net_arch", "layers", "units"),
+    "envs_per_shard": ("n_envs", "num_envs"),
+    "length": ("n_steps", "num_steps", "horizon_length"),
+    "actors": ("workers", "num_workers"),
+}
+_WORDING = {
+    "model_type": "must be a section of keys and values",
+    "model_attributes_type": "must be a name, or a section of keys and values",
+    "dict_type": "must be a section of keys and values",
+    "tuple_type": "must be a list in square brackets",
+    "string_type": "must be text",
+    "bool_type": "must be true or false",
+    "bool_parsing": "must be true or false",
+    "too_long": "may have {max_length} items at most",
+    "greater_than": "must be above {gt}",
+    "greater_than_equal": "must be at least {ge}",
+    "less_than": "must be below {lt}",
+    "less_than_equal": "must be at most {le}",
+    "literal_error": "must be {expected}",
+    "value_error": "{error}",
+}
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
+
+
+def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
+    """Where in the job `data` the error is, and what to tell the user."""
+    key, kind, given = error["loc"], error["type"], error["input"]
+    algorithm = "ppo"
+    if key[0] == "algorithm" and len(key) > 1:  # pydantic puts the algorithm's name in the path
+        algorithm, key = str(key[1]), (key[0], *key[2:])
+    if kind in ("extra_forbidden", "invalid_key"):
+        return key, _unknown_key(key, algorithm)
+    if kind == "missing":
+        example = ", as in `env: CartPole-v1`" if key == ("env",) else ""
+        return key, f"{dotted(key)} is required{example}"
+    if kind == "union_tag_invalid":
+        name = error["ctx"]["tag"]
+        return (
+            *key,
+            "name",
+        ), f"unknown algorithm {name!r:.60}{_offer(name, ALGORITHMS)} Valid: {', '.join(ALGORITHMS)}"
+    if key[-1] in ("start", "end") and not isinstance(_lookup(data, key[:-1]), dict):
+        key = key[:-1]  # a schedule that was given as a bare number
+    cause = _WORDING[kind].format(**error.get("ctx", {})) if kind in _WORDING else error["msg"]
+    if kind == "value_error" and isinstance(given, dict) and _section(key, algorithm):
+        return key, f"{dotted(key)}: {cause}"
+    hint = ""
+    if kind == "literal_error" and isinstance(given, str):
+        hint = _offer(given, error["ctx"]["expected"].split("'")[1::2])
+    return key, f"{dotted(key)} {cause}, not {_show(given)}{hint}"
+
+
+def _unknown_key(key: Key, algorithm: str) -> str:
+    parent, name = key[:-1], str(key[-1])
+    section = _section(parent, algorithm)
+    valid = list(section.model_fields) if section else []
+    owner = algorithm if parent == ("algorithm",) else dotted(parent) or "a job"
+    start, listing = f"unknown key {dotted(key)!r:.80}", f"The keys of {owner} are: {', '.join(valid)}"
+    if "." in name.strip("."):
+        return f"{start}; in a file, write `{name.split('.')[0]}:` and indent the rest under it. {listing}"
+    if others := [other for other, model in ALGORITHMS.items() if name in model.model_fields and owner in ALGORITHMS]:
+        start += f", which is a setting of {others[0]}"
+    candidates = {
+        spelling: dotted(place)
+        for place in (*_places(Job, (), algorithm), *((*parent, sibling) for sibling in valid))
+        for spelling in (str(place[-1]), *_KNOWN_AS.get(str(place[-1]), ()))
+    }
+    nearby = [spelling for spelling, place in candidates.items() if place in {dotted((*parent, v)) for v in valid}]
+    for spellings, cutoff in ((nearby, 0.8), (list(candidates), 0.8), (nearby, 0.0)):
+        if nearest := difflib.get_close_matches(name.lower()[:80], spellings, 1, cutoff):
+            advice = "did you mean {}?" if cutoff else "the nearest is {}."
+            return f"{start}; {advice.format(candidates[nearest[0]])} {listing}"
+    return start
+
+
+def _offer(given: str, valid: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(given.lower()[:80], list(valid), 1, 0.5)
+    return f"; did you mean {nearest[0]}?" if nearest else "."
+
+
+def _show(value: Any) -> str:
+    if value is None:
+        return "empty"
+    return str(value).lower() if isinstance(value, bool) else f"{value!r:.60}"
+
+
+def _lookup(data: Any, key: Key) -> Any:
+    for part in key:
+        data = data.get(part) if isinstance(data, dict) else None
+    return data
+
+
+def _child(model: type[BaseModel], name: str | int, algorithm: str) -> type[BaseModel] | None:
+    if model is Job and name == "algorithm":
+        return ALGORITHMS[algorithm]
+    annotation = field.annotation if (field := model.model_fields.get(str(name))) else None
+    options = (annotation, *typing.get_args(annotation))
+    return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)
+
+
+def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
+    model: type[BaseModel] | None = Job
+    for part in key:
+        model = _child(model, part, algorithm) if model else None
+    return model
+
+
+def _places(model: type[BaseModel], key: Key, algorithm: str) -> Iterator[Key]:
+    """Every key of a job, the shallower after the deeper."""
+    for name in model.model_fields:
+        if (child := _child(model, name, algorithm)) and child is not Schedule:
+            yield from _places(child, (*key, name), algorithm)
+    yield from ((*key, name) for name in model.model_fields)

@@ -1,0 +1,104 @@
+"""The job's schema, composed from each part's own settings."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field
+
+from trouper.algorithms.settings import ALGORITHMS, AlgorithmSettings, PpoSettings
+from trouper.envs.settings import EnvSettings
+from trouper.networks.settings import NetworkSettings, NormalizeSettings
+from trouper.settings import AnyCase, Count, CountOrAuto, Positive, Real, Section, Whole, WholeOrAuto
+
+ARRIVAL_LAG = 16
+
+
+def _as_keys(value: Any) -> Any:
+    if isinstance(value, str):
+        return (value,)
+    if isinstance(value, bool) or (isinstance(value, list | tuple) and all(isinstance(k, str) for k in value)):
+        return value
+    raise ValueError("must be true, false, or a list of keys of the env's info")
+
+
+class RolloutSettings(Section):
+    """`Job` fills in the sizes and the lag, whose defaults depend on the algorithm."""
+
+    shards: CountOrAuto = 4
+    envs_per_shard: Annotated[Count, Field(le=2**20)]
+    length: Annotated[Count, Field(le=2**20)]
+    lag: Annotated[Whole, Field(le=256)]
+    order: Annotated[Literal["fixed", "arrival"], AnyCase] = "fixed"
+    timeout_s: Annotated[Positive, Field(le=1e6)] = 300.0
+
+
+class StopSettings(Section):
+    mean_return: Real | None = None
+    minutes: Positive | None = None
+
+
+class EvaluationSettings(Section):
+    every_steps: Count = 100_000
+    episodes: Annotated[Count, Field(le=10**6)] = 20
+    deterministic: bool = True
+    max_length: Count = 30_000
+
+
+class TrackingSettings(Section):
+    tensorboard: bool = True
+    info: Annotated[bool | tuple[str, ...], BeforeValidator(_as_keys)] = False
+
+
+class CheckpointSettings(Section):
+    every_steps: Count = 100_000
+    keep: Count = 3
+
+
+class ResourceSettings(Section):
+    actors: WholeOrAuto = "auto"
+    learners: Literal[1] = 1
+    device: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
+    threads: CountOrAuto = 1
+
+
+def algorithm_long_form(value: Any) -> Any:
+    """`algorithm: PPO`, and a section with no name, as {"name": "ppo", ...}."""
+    section = {"name": value} if isinstance(value, str) else {} if value is None else value
+    if not isinstance(section, dict):
+        return section
+    name = section.get("name", "ppo")
+    return {**section, "name": name.strip().lower() if isinstance(name, str) else name}
+
+
+class Job(Section):
+    """A run's whole description. It takes a job file's keys, as in `Job(env="CartPole-v1", steps=1e5)`."""
+
+    env: EnvSettings
+    algorithm: Annotated[AlgorithmSettings, Field(discriminator="name")]
+    steps: Count = 1_000_000
+    stop: StopSettings = StopSettings()
+    seed: Whole = 0
+    network: NetworkSettings = NetworkSettings()
+    normalize: NormalizeSettings = NormalizeSettings()
+    rollout: RolloutSettings
+    evaluation: EvaluationSettings | None = None
+    tracking: TrackingSettings = TrackingSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    resources: ResourceSettings = ResourceSettings()
+    module_paths: tuple[str, ...] = ()
+
+    @classmethod
+    def long_form(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        algorithm, rollout = algorithm_long_form(value.get("algorithm")), value.get("rollout")
+        if rollout is None or isinstance(rollout, dict):
+            name = algorithm.get("name") if isinstance(algorithm, dict) else getattr(algorithm, "name", "")
+            defaults = ALGORITHMS.get(str(name), PpoSettings).rollout_defaults
+            arrival = str((rollout or {}).get("order")).strip().lower() == "arrival"
+            rollout = {**defaults, **({"lag": ARRIVAL_LAG} if arrival else {}), **(rollout or {})}
+        return {**value, "algorithm": algorithm, "rollout": rollout}
+
+    def changed(self, section: str, **keys: Any) -> Self:
+        """A copy with these keys of one section replaced."""
+        settings = getattr(self, section)
+        return self.model_copy(update={section: type(settings).model_validate({**dict(settings), **keys})})

@@ -1,0 +1,166 @@
+"""Checkpoints: folders that appear whole or not at all, and that can tell when they are damaged."""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from safetensors import numpy as safetensors
+
+from trouper.arrays import State, Tree
+from trouper.errors import JobError, RunError
+from trouper.spaces import Spaces
+from trouper.storage import state as nested
+from trouper.storage.files import sync, write_durably
+from trouper.weights import Weights
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+_MANIFEST, _WEIGHTS, _STATE = "manifest.json", "weights.safetensors", "state.safetensors"
+_NAME = re.compile(r"step-(\d{12,})")
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    """The part of a checkpoint that acting needs."""
+
+    env_steps: int
+    job: str  # as in job.yaml
+    spaces: Spaces
+    weights: Weights
+    best_step: int | None  # of the checkpoint with the best evaluation up to this one
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    policy: SavedPolicy
+    state: State
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Adds a checkpoint, and only then removes all but the newest `keep` and the best."""
+        policy, draft = checkpoint.policy, self.folder / ".draft"
+        arrays: Tree = {}
+        outline = nested.split(checkpoint.state, arrays)
+        files = {_WEIGHTS: safetensors.save(policy.weights.unpack()), _STATE: safetensors.save(arrays)}
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "env_steps": policy.env_steps,
+            "weights_version": policy.weights.version,
+            "best_step": policy.best_step,
+            "job": policy.job,
+            "spaces": policy.spaces.model_dump(mode="json"),
+            "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+            "state": outline,
+        }
+        files[_MANIFEST] = json.dumps({**manifest, "sha256": _digest(manifest)}).encode()
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        for name, content in files.items():
+            write_durably(draft / name, content)
+        sync(draft)
+        draft.rename(self._path(policy.env_steps))
+        sync(self.folder)
+        for step in set(self.steps()[:-keep]) - {policy.best_step}:
+            shutil.rmtree(self._path(step).rename(draft))
+
+    def latest(self) -> Checkpoint:
+        """The newest one that is whole."""
+        return self._newest(self._read_all)
+
+    def set_aside_after(self, step: int) -> None:
+        """Renames the damaged checkpoints that `latest` passed over, so that their steps can be saved again."""
+        for later in self.steps():
+            if later > step:
+                aside = tempfile.mkdtemp(prefix=f"damaged-{later}-", dir=self.folder)
+                self._path(later).rename(Path(aside) / self._path(later).name)
+
+    def policy(self, which: str | int | None) -> SavedPolicy:
+        """The final weights, those that evaluated "best", or those of a step."""
+        if which in (None, "final"):
+            return self._newest(self._read_policy)
+        if which == "best" and (which := self._newest(self._read_policy).best_step) is None:
+            raise JobError("this run has no best checkpoint: only a job with an `evaluation` section keeps one")
+        if isinstance(which, str) and which.isdecimal():
+            which = int(which)
+        if isinstance(which, str) or which not in self.steps():
+            steps = ", ".join(map(str, self.steps())) or "none"
+            raise JobError(f"no checkpoint {which!r} in {self.folder}; give final, best, or a step of: {steps}")
+        try:
+            return self._read_policy(which)
+        except _Damaged as damage:
+            raise RunError(f"checkpoint {self._path(which)} is damaged: {damage}") from None
+
+    def _newest(self, read: Callable[[int], T]) -> T:
+        for step in reversed(self.steps()):
+            try:
+                return read(step)
+            except _Damaged as damage:
+                log.warning(f"checkpoint {self._path(step)} is damaged ({damage}); trying the one before")
+        raise RunError(f"{self.folder} holds no usable checkpoint; restore a backup, or train its job.yaml anew")
+
+    def _read_policy(self, step: int) -> SavedPolicy:
+        manifest = self._read_manifest(step)
+        weights = Weights.pack(manifest["weights_version"], self._read_arrays(step, _WEIGHTS, manifest))
+        spaces = Spaces.model_validate(manifest["spaces"])
+        return SavedPolicy(manifest["env_steps"], manifest["job"], spaces, weights, manifest["best_step"])
+
+    def _read_all(self, step: int) -> Checkpoint:
+        manifest = self._read_manifest(step)
+        state = nested.merge(manifest["state"], self._read_arrays(step, _STATE, manifest))
+        return Checkpoint(self._read_policy(step), state)
+
+    def _read_manifest(self, step: int) -> dict[str, Any]:
+        try:
+            manifest = json.loads(self._read(step, _MANIFEST))
+        except (ValueError, RecursionError):
+            raise _Damaged(f"{_MANIFEST} is not JSON") from None
+        # A newer format is not damage: falling back past it would throw training away.
+        version = manifest.get("format_version") if isinstance(manifest, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise JobError(
+                f"{self._path(step)} has format version {version}, and this Trouper reads up to "
+                f"{FORMAT_VERSION}; upgrade Trouper"
+            )
+        if version is None or manifest.pop("sha256", None) != _digest(manifest):
+            raise _Damaged(f"{_MANIFEST} fails its checksum")
+        return dict(manifest)
+
+    def _read_arrays(self, step: int, name: str, manifest: dict[str, Any]) -> Tree:
+        content = self._read(step, name)
+        if hashlib.sha256(content).hexdigest() != manifest["files"][name]:
+            raise _Damaged(f"{name} fails its checksum")
+        return safetensors.load(content)
+
+    def _read(self, step: int, name: str) -> bytes:
+        try:
+            return (self._path(step) / name).read_bytes()
+        except OSError as error:
+            raise _Damaged(f"{name}: {error.strerror}") from None
+
+    def _path(self, step: int) -> Path:
+        return self.folder / f"step-{step:012d}"
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,91 @@
+"""The run folder."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trouper.errors import JobError
+from trouper.storage.checkpoints import Checkpoints
+from trouper.storage.files import append_row, read_rows, replace_file, sync
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()  # An env may change the working folder.
+        self.job_file = self.path / "job.yaml"
+        self.tensorboard = self.path / "tensorboard"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self._metrics = self.path / "metrics.jsonl"
+        self._events = self.path / "events.jsonl"
+
+    @staticmethod
+    def existing(path: str | os.PathLike[str]) -> "RunFolder":
+        folder = RunFolder(path)
+        if not (os.path.isfile(folder.job_file) or os.path.isdir(folder.checkpoints.folder)):
+            raise JobError(f"{path} is not a run folder: give the folder that holds job.yaml and checkpoints/")
+        return folder
+
+    def require_unused(self) -> None:
+        with self._writable():
+            if self.job_file.exists():
+                raise JobError(f"{self.path} already holds a run; choose another --out, or `trouper resume` that one")
+            if self.path.exists() and any(entry.name != _LOCK for entry in self.path.iterdir()):
+                raise JobError(f"{self.path} already exists and is not empty; choose another --out")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the folder if need be, and keeps every other process from writing to it."""
+        lock = FileLock(self.path / _LOCK, blocking=False)
+        with self._writable():
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise JobError(f"another process is training in {self.path}; stop it, or let it end") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_job(self, text: str) -> None:
+        replace_file(self.job_file, text)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        text = json.dumps({**summary, "format_version": FORMAT_VERSION}, indent=2, allow_nan=False)
+        replace_file(self.path / "summary.json", text + "\n")
+
+    def add_event(self, event: str, **details: Any) -> None:
+        append_row(self._events, {"event": event, **details, "time": round(time.time(), 3)})
+
+    def events(self, event: str) -> list[dict[str, Any]]:
+        return [row for row in read_rows(self._events) if row.get("event") == event]
+
+    def add_metrics(self, row: dict[str, Any]) -> None:
+        append_row(self._metrics, row)
+
+    def sync_metrics(self) -> None:
+        self._metrics.touch()
+        sync(self._metrics)
+
+    def rewind(self, env_steps: int) -> None:
+        """Drops what was written after the checkpoint at this step, because it will be written again."""
+        self.checkpoints.set_aside_after(env_steps)
+        rows = [row for row in read_rows(self._metrics) if row.get("env_steps", 0) <= env_steps]
+        for path, kept in ((self._metrics, rows), (self._events, read_rows(self._events))):
+            replace_file(path, "".join(json.dumps(row) + "\n" for row in kept))
+
+    @contextmanager
+    def _writable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise JobError(f"can't use {self.path} as a run folder: {error.strerror}; choose another") from None

@@ -1,0 +1,1 @@
+"""Who collects, who learns, and when weights move."""

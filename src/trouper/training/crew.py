@@ -1,0 +1,135 @@
+"""A run's workers, and the calls that the runner makes on them. Only references pass through here."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from trouper.arrays import State
+from trouper.errors import RunError
+from trouper.runtime.base import Future, Process, Runtime, Worker
+from trouper.storage.checkpoints import Checkpoint
+from trouper.training.plan import Plan
+from trouper.weights import Weights
+from trouper.workers.evaluation import Score, Trial
+from trouper.workers.shard import ShardPlan
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 20
+
+
+class Crew:
+    def __init__(self, plan: Plan, runtime: Runtime) -> None:
+        job, hosts = plan.job, max(1, plan.actors)
+        self.runtime, self._plan = runtime, plan
+        # Each worker reserves a CPU, or an equal fraction of one where the cluster would never have that many.
+        share = math.floor(1000 / math.ceil((hosts + 1) / max(1, runtime.cpus()))) / 1000
+        self._learner = runtime.start(
+            "the learner",
+            "trouper.workers.learner:Learner",
+            *(plan.setup, job.algorithm, job.normalize, job.steps, job.resources.threads),
+            cpus=share,
+        )
+        self._actors = [
+            runtime.start(f"actor {i}", "trouper.workers.actor:Actor", plan.setup, cpus=share) for i in range(hosts)
+        ]
+        self._server = runtime.start(
+            "the parameter server", "trouper.workers.parameter_server:ParameterServer", job.rollout.lag, cpus=0
+        )
+        self._published: dict[int, Future] = {}
+        self.version = 0  # the newest, which the learner may still be making
+        self._learned = [0] * plan.shards  # how many of each shard's fragments the learner has been given
+
+    def processes(self, on_patience_lost: Callable[[], None]) -> Iterator[tuple[str, Process]]:
+        """Each worker's role and process, as it comes up."""
+        roles = {actor.ready: "actor" for actor in self._actors}
+        roles |= {self._learner.ready: "learner", self._server.ready: "parameter_server"}
+        started, warned = time.monotonic(), False
+        while roles:
+            for ready in self.runtime.wait(list(roles), 1, timeout=1):
+                yield roles.pop(ready), self.runtime.get(ready)
+            if roles and time.monotonic() - started > _PATIENCE_SECONDS:
+                if not warned:
+                    log.warning(
+                        f"waiting for {len(roles)} workers to start: the cluster has {self.runtime.cpus()} CPUs, "
+                        "which may be taken. Free some, add a node, or lower resources.actors."
+                    )
+                warned = True
+                on_patience_lost()
+
+    def begin(self, checkpoint: Checkpoint | None) -> list[str]:
+        """Builds the shards and publishes the first weights. Gives the reasons why a resume is inexact."""
+        plan, rollout = self._plan, self._plan.job.rollout
+        snapshots = checkpoint.state["shards"] if checkpoint else [None] * plan.shards
+        built = [
+            self._host(index).call(
+                "host",
+                ShardPlan(index, plan.source, rollout.envs_per_shard, rollout.length, plan.job.tracking.info),
+                snapshot,
+            )
+            for index, snapshot in enumerate(snapshots)
+        ]
+        if checkpoint is None:
+            self._publish(0, self._learner.call("weights"))
+        else:
+            state, newest = checkpoint.state, checkpoint.policy.weights
+            self.runtime.get(self._learner.call("load", state["learner"], newest))
+            for older in state["older_weights"]:
+                self._publish(older["version"], Weights.pack(older["version"], older["arrays"]))
+            self._publish(newest.version, newest)
+            self._learned = list(state["learned"])
+        # A rebuild replays whole episodes, so it can't be held to the time of a fragment.
+        return [reason for reason in map(self.runtime.get, built) if reason]
+
+    def collect(self, shard: int, version: int) -> Future:
+        return self._host(shard).call("collect", shard, self._learned[shard], self._published[version])
+
+    def learn(self, fragments: Sequence[tuple[int, Future]]) -> Future:
+        """Starts a round on these (shard, fragment) pairs, and gives its `Report` to come."""
+        report, weights = self._learner.call_for_two("learn", *(fragment for _, fragment in fragments))
+        self._publish(self.version + 1, weights)
+        for shard, _ in fragments:
+            self._learned[shard] += 1
+        return report
+
+    def wait_for_actors(self, futures: Sequence[Future], count: int, calls: int = 1) -> list[Future]:
+        """Waits as long as `calls` fragments of each shard may take, on the actor with the most shards."""
+        timeout = self._plan.job.rollout.timeout_s
+        done = self.runtime.wait(futures, count, timeout * calls * -(-self._plan.shards // len(self._actors)))
+        if len(done) < count:
+            raise RunError(
+                f"{self._plan.job.env.name} gave no fragment within rollout.timeout_s ({timeout:g} s): "
+                "the env hangs, or needs a longer time-out or a shorter rollout.length"
+            )
+        return done
+
+    def evaluate(self, trial: Trial) -> Score:
+        score: Score = self.runtime.get(self._actors[0].call("evaluate", trial, self._published[self.version]))
+        return score
+
+    def state(self) -> tuple[Weights, State]:
+        """The newest weights, and all else that `begin` needs. Call it between rounds."""
+        learner, versions = self._learner.call("state"), self._server.call("versions")
+        shards = [self._host(i).call("snapshot", i, learned) for i, learned in enumerate(self._learned)]
+        self.wait_for_actors(shards, len(shards), calls=self._plan.job.rollout.lag + 1)
+        *older, newest = self.runtime.get(versions)
+        older = older if self._plan.job.rollout.order == "fixed" else []
+        return newest, {
+            "learner": self.runtime.get(learner),
+            "older_weights": [{"version": weights.version, "arrays": weights.unpack()} for weights in older],
+            "shards": [self.runtime.get(shard) for shard in shards],
+            "learned": list(self._learned),
+        }
+
+    def host_of(self, shard: int) -> int:
+        return shard % len(self._actors)
+
+    def _host(self, shard: int) -> Worker:
+        return self._actors[self.host_of(shard)]
+
+    def _publish(self, version: int, weights: Any) -> None:
+        self._published[version] = self._server.call("publish", weights)
+        self._published.pop(version - self._plan.job.rollout.lag - 1, None)
+        self.version = version

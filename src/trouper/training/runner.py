@@ -1,0 +1,174 @@
+"""The training loop: rounds, and between them the rows, evaluations and checkpoints."""
+
+import logging
+import math
+import time
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict
+from typing import Any
+
+from trouper.errors import Interrupted, RunError
+from trouper.experience import RECENT_EPISODES, Totals, add_totals
+from trouper.runtime.base import Process, Runtime
+from trouper.spec.draft import job_text
+from trouper.spec.job import EvaluationSettings, Job
+from trouper.storage.checkpoints import Checkpoint, SavedPolicy
+from trouper.storage.run_folder import RunFolder
+from trouper.telemetry.display import Progress, Watcher
+from trouper.telemetry.tensorboard import TensorBoardLog
+from trouper.training.crew import Crew
+from trouper.training.orders import ORDERS
+from trouper.training.plan import Plan
+from trouper.training.signals import StopRequest
+from trouper.training.summary import Result, write_summary
+from trouper.training.tally import Tally
+
+log = logging.getLogger(__name__)
+
+_SMOOTHING_SECONDS = 5.0
+
+
+def reason_to_end(job: Job, tally: Tally) -> str | None:
+    goal, minutes, mean_return = job.stop.mean_return, job.stop.minutes, tally.mean_return
+    if goal is not None and mean_return is not None and tally.episodes >= RECENT_EPISODES and mean_return >= goal:
+        return "mean_return"
+    if tally.env_steps >= job.steps:
+        return "steps"
+    return "minutes" if minutes and tally.seconds >= 60 * minutes else None
+
+
+class Runner:
+    """One attempt at a run, from its start or from a checkpoint."""
+
+    def __init__(
+        self, plan: Plan, folder: RunFolder, start: Checkpoint | None, stop: StopRequest, watch: Watcher
+    ) -> None:
+        self._plan, self._job, self._folder, self._stop, self._watch = plan, plan.job, folder, stop, watch
+        self._job_text = job_text(plan.job)
+        self._start = start
+        self._tally = Tally(**start.state["tally"]) if start else Tally()
+        self._saved = start.policy if start else None
+        self._rates: Totals = {}
+        self._board: TensorBoardLog | None = None
+        self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
+
+    def run(self, runtime: Runtime) -> Result:
+        """Raises `Interrupted` or `RunError`, once the folder says so too."""
+        try:
+            with ExitStack() as exits:
+                self._folder.write_job(self._job_text)
+                self._summarise("running")
+                if self._job.tracking.tensorboard:
+                    board = TensorBoardLog(self._folder.tensorboard, self._tally.env_steps)
+                    self._board = exits.enter_context(closing(board))
+                reason = self._train(self._assemble(runtime))
+            return self._end("succeeded", reason)
+        except Interrupted:
+            self._end("interrupted", None)
+            raise
+        except Exception as error:
+            failure = error
+            if isinstance(error, OSError):
+                failure = RunError(f"can't write to {self._folder.path}: {error}; make room, and resume")
+            with suppress(OSError):
+                self._end("failed", str(failure))
+            raise failure from error.__cause__
+
+    def _assemble(self, runtime: Runtime) -> Crew:
+        self._folder.add_event("started", role="runner", **asdict(Process.current()))
+        crew = Crew(self._plan, runtime)
+        for role, process in crew.processes(self._stop.raise_if_made):
+            self._folder.add_event("started", role=role, **asdict(process))
+        for reason in dict.fromkeys(crew.begin(self._start)):
+            log.warning(f"this resume is not exact: {reason}")
+            self._folder.add_event("inexact", env_steps=self._tally.env_steps, reason=reason)
+            self._tally.inexact.append(f"at step {self._tally.env_steps}: {reason}")
+        self._start = None
+        return crew
+
+    def _train(self, crew: Crew) -> str:
+        job, tally = self._job, self._tally
+        order = ORDERS[job.rollout.order](crew, self._plan.shards, job.rollout.lag)
+        warm, clock = False, time.perf_counter()
+        while True:
+            before = tally.env_steps
+            report = order.run_round()
+            previous, clock = clock, time.perf_counter()
+            self._smooth(tally.add(report, clock - previous, warm, crew.host_of), clock - previous)
+            warm = True
+            if not report.env_steps:  # Every env spent the round on resetting.
+                continue
+            reason = reason_to_end(job, tally)
+            scores = {}
+            if job.evaluation and (reason or _crossed(before, tally.env_steps, job.evaluation.every_steps)):
+                scores = self._evaluate(crew, job.evaluation)
+            if reason or scores or tally.row_is_due:
+                self._log(tally.take_row() | scores)
+            stopping = bool(reason or self._stop.signal_number)
+            periodic = _crossed(before, tally.env_steps, job.checkpoint.every_steps)
+            if stopping or periodic or tally.best_step == tally.env_steps:
+                self._save(crew)
+            self._show(last=stopping)
+            if reason:
+                return reason
+            if stopping:
+                self._stop.raise_if_made()
+
+    def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
+        score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
+        if tally.best_return is None or score.mean_return >= tally.best_return:
+            tally.best_return, tally.best_step = score.mean_return, tally.env_steps
+        self._folder.add_event("evaluated", env_steps=tally.env_steps, **asdict(score))
+        return {"eval_return": score.mean_return, "eval_length": score.mean_length}
+
+    def _log(self, row: dict[str, Any]) -> None:
+        self._silent_info_keys = {key for key in self._silent_info_keys if f"info/{key}" not in row}
+        self._folder.add_metrics(row)
+        if self._board:
+            self._board.add(row)
+
+    def _save(self, crew: Crew) -> None:
+        tally = self._tally
+        weights, state = crew.state()
+        policy = SavedPolicy(tally.env_steps, self._job_text, self._plan.spaces, weights, tally.best_step)
+        self._folder.sync_metrics()
+        self._folder.checkpoints.save(Checkpoint(policy, {**state, "tally": vars(tally)}), self._job.checkpoint.keep)
+        self._folder.add_event("checkpoint", env_steps=tally.env_steps)
+        self._saved = policy
+
+    def _smooth(self, rates: Totals, seconds: float) -> None:
+        fade = math.exp(-seconds / _SMOOTHING_SECONDS)
+        self._rates = {name: [amount * fade, time * fade] for name, (amount, time) in self._rates.items()}
+        add_totals(self._rates, rates)
+
+    def _show(self, last: bool) -> None:
+        job, tally = self._job, self._tally
+        rates = {name: amount / seconds for name, (amount, seconds) in self._rates.items()}
+        left = (job.steps - tally.env_steps) / rates["steps_per_second"]
+        if job.stop.minutes:
+            left = min(left, 60 * job.stop.minutes - tally.seconds)
+        self._watch(
+            Progress(
+                env_steps=tally.env_steps,
+                total_steps=job.steps,
+                episode_return=tally.mean_return,
+                steps_per_second=rates["steps_per_second"],
+                seconds_left=0 if last else max(0, left),
+                actor_busy=min(1, rates["actor_busy"]),
+                learner_busy=min(1, rates["learner_busy"]),
+                last=last,
+            )
+        )
+
+    def _end(self, status: str, reason: str | None) -> Result:
+        if status == "succeeded" and self._silent_info_keys:
+            log.warning(f"the env's info never held a number under: {', '.join(sorted(self._silent_info_keys))}")
+        self._folder.add_event(status, env_steps=self._tally.env_steps, reason=reason)
+        return self._summarise(status, reason)
+
+    def _summarise(self, status: str, reason: str | None = None) -> Result:
+        return write_summary(self._folder, self._job, self._tally, self._saved, status, reason)
+
+
+def _crossed(before: int, after: int, interval: int) -> bool:
+    return after // interval > before // interval

@@ -1,0 +1,47 @@
+"""Ctrl-C and SIGTERM, held back until the run can be saved."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from trouper.errors import Interrupted
+
+_ECHO_SECONDS = 1.0  # `timeout` and launchers deliver one request twice: to the process and to its group
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self.patient = False  # until there is something to save
+        self._time = 0.0
+
+    def raise_if_made(self) -> None:
+        if self.signal_number:
+            raise Interrupted(self.signal_number)
+
+    def _handle(self, signal_number: int, frame: FrameType | None) -> None:
+        if self.signal_number:
+            if time.monotonic() - self._time > _ECHO_SECONDS:
+                raise Interrupted(signal_number)
+            return
+        self.signal_number, self._time = signal_number, time.monotonic()
+        if not self.patient:
+            raise Interrupted(signal_number)
+        with suppress(OSError):  # unbuffered, because the signal may have landed inside a print
+            os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, request._handle) for number in wanted}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,51 @@
+"""How a run stands."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from trouper.spec.job import Job
+from trouper.storage.checkpoints import SavedPolicy
+from trouper.storage.run_folder import RunFolder
+from trouper.training.tally import Tally
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `summary.json` holds, and the folder that it is in."""
+
+    path: Path
+    status: str  # running, succeeded, interrupted or failed
+    reason: str | None  # which of steps, mean_return and minutes ended the run, or its error
+    env_steps: int
+    updates: int
+    episodes: int
+    mean_return: float | None
+    seconds: float
+    steps_per_second: float
+    weights_sha256: str | None  # of the newest checkpoint
+    restarts: int
+    exact: bool
+    inexact_reasons: list[str]
+
+
+def write_summary(
+    folder: RunFolder, job: Job, tally: Tally, saved: SavedPolicy | None, status: str, reason: str | None = None
+) -> Result:
+    inexact = ["rollout.order is arrival"] * (job.rollout.order == "arrival") + tally.inexact
+    result = Result(
+        path=folder.path,
+        status=status,
+        reason=reason,
+        env_steps=tally.env_steps,
+        updates=tally.updates,
+        episodes=tally.episodes,
+        mean_return=tally.mean_return,
+        seconds=round(tally.seconds, 3),
+        steps_per_second=round(tally.steps_per_second, 1),
+        weights_sha256=saved.weights.sha256() if saved else None,
+        restarts=len(folder.events("resumed")),
+        exact=not inexact,
+        inexact_reasons=inexact,
+    )
+    folder.write_summary({name: value for name, value in asdict(result).items() if name != "path"})
+    return result

@@ -1,0 +1,88 @@
+"""The runner's counts, and the metric rows made from them. A checkpoint holds all of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from trouper.experience import RECENT_EPISODES, Report, Totals, add_totals
+
+_ROWS_PER_DOUBLING = 100
+
+
+@dataclass
+class Tally:
+    rounds: int = 0
+    env_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    recent_returns: list[float] = field(default_factory=list)
+    recent_lengths: list[int] = field(default_factory=list)
+    seconds: float = 0.0
+    warm_steps: int = 0  # like the next, without the first round after each start
+    warm_seconds: float = 0.0
+    best_return: float | None = None
+    best_step: int | None = None
+    inexact: list[str] = field(default_factory=list)
+    # Since the last row:
+    totals: Totals = field(default_factory=dict)
+    most_lag: int = 0
+
+    def add(self, report: Report, seconds: float, warm: bool, host_of: Callable[[int], int]) -> Totals:
+        """Counts a round that took `seconds`, and gives its rates."""
+        self.rounds += 1
+        self.env_steps += report.env_steps
+        self.updates += report.updates
+        self.episodes += report.episodes
+        self.recent_returns = (self.recent_returns + report.recent_returns)[-RECENT_EPISODES:]
+        self.recent_lengths = (self.recent_lengths + report.recent_lengths)[-RECENT_EPISODES:]
+        self.seconds += seconds
+        self.warm_steps += report.env_steps * warm
+        self.warm_seconds += seconds * warm
+        self.most_lag = max(self.most_lag, report.most_lag)
+        busy: dict[int, float] = {}
+        for shard, spent in report.collect_seconds:
+            busy[host_of(shard)] = busy.get(host_of(shard), 0) + spent
+        rates = {
+            "steps_per_second": [report.env_steps, seconds],
+            "actor_busy": [max(busy.values()), seconds],
+            "learner_busy": [report.learn_seconds, seconds],
+        }
+        add_totals(self.totals, report.totals | rates)
+        return rates
+
+    @property
+    def mean_return(self) -> float | None:
+        return fmean(self.recent_returns) if self.recent_returns else None
+
+    @property
+    def steps_per_second(self) -> float:
+        """After warm-up, if the run got that far."""
+        steps, seconds = (self.warm_steps, self.warm_seconds) if self.warm_steps else (self.env_steps, self.seconds)
+        return steps / seconds if seconds else 0.0
+
+    @property
+    def row_is_due(self) -> bool:
+        """Each of the first 200 rounds, then every second until 400, every fourth until 800, and so on.
+
+        The rule ignores the job's `steps`, so an early stop still has a curve, and a longer resume the same rows.
+        """
+        stride = 1 << (max(1, self.rounds // _ROWS_PER_DOUBLING).bit_length() - 1)
+        return self.rounds % stride == 0
+
+    def take_row(self) -> dict[str, Any]:
+        means = {name: amount / count for name, (amount, count) in sorted(self.totals.items())}
+        for share in ("actor_busy", "learner_busy"):  # A fragment may have been collected before the last row.
+            means[share] = min(1.0, means[share])
+        row = {
+            "env_steps": self.env_steps,
+            "seconds": round(self.seconds, 3),
+            "updates": self.updates,
+            "episodes": self.episodes,
+            "episode_return": self.mean_return,
+            "episode_length": fmean(self.recent_lengths) if self.recent_lengths else None,
+            **means,
+            "policy_lag_max": self.most_lag,
+        }
+        self.totals, self.most_lag = {}, 0
+        return row

@@ -1,0 +1,41 @@
+"""A version of a policy, as it travels between workers."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from trouper.arrays import ALIGNMENT, Array, Tree, aligned_copy
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Parameters and normalisers in one flat array. Version v is the result of v rounds of learning."""
+
+    version: int
+    layout: tuple[tuple[str, str, tuple[int, ...], int], ...]  # name, dtype, shape, offset
+    data: Array
+
+    @staticmethod
+    def pack(version: int, arrays: Tree) -> "Weights":
+        layout, end = [], 0
+        for name, array in sorted(arrays.items()):
+            layout.append((name, array.dtype.name, array.shape, end))
+            end += array.nbytes + -array.nbytes % ALIGNMENT
+        data = np.zeros(end, np.uint8)
+        for name, dtype, shape, offset in layout:
+            np.ndarray(shape, dtype, data, offset)[...] = arrays[name]
+        return Weights(version, tuple(layout), data)
+
+    def unpack(self) -> Tree:
+        """Private copies, each aligned however this object was received."""
+        data = aligned_copy(self.data)
+        return {name: np.ndarray(shape, dtype, data, offset) for name, dtype, shape, offset in self.layout}
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for name, array in self.unpack().items():
+            digest.update(json.dumps([name, array.dtype.name, array.shape]).encode())
+            digest.update(array.tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Plain classes that take and return data, wherever they are hosted."""

@@ -1,0 +1,116 @@
+"""A shard: a fixed group of envs with its own random streams, wherever it is hosted."""
+
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+
+from trouper.arrays import State, Tree
+from trouper.envs.faults import failing_the_run
+from trouper.envs.info_meter import InfoMeter
+from trouper.envs.source import EnvSource
+from trouper.experience import Fragment
+from trouper.networks.array_policy import ArrayPolicy
+from trouper.randomness import GlobalGenerators, differing, stream
+from trouper.workers.episodes import EpisodeCounter
+from trouper.workers.setup import Setup
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    index: int
+    source: EnvSource
+    envs: int
+    length: int
+    info_keys: bool | tuple[str, ...] = False
+
+
+class Shard:
+    def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
+        self._setup, self._plan = setup, plan
+        self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
+        self._episodes = EpisodeCounter(plan.envs)
+        self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
+        self._step: int = snapshot["step"] if snapshot else 0
+        self.inexact = ""  # why a restore may differ from the shard that was saved
+        with self._blame(), self._globals.active():
+            seeds = stream(setup.seed, "episodes", plan.index)
+            self._envs = plan.source.open(plan.envs, setup.spaces, seeds, self._meter)
+            if snapshot is None:
+                self._envs.reset()
+        if snapshot is not None:
+            self._restore(snapshot)
+
+    @property
+    def fragments(self) -> int:
+        """How many it has collected."""
+        return self._step // self._plan.length
+
+    def collect(self, policy: ArrayPolicy) -> Fragment:
+        started = time.perf_counter()
+        envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
+        shape = (length, envs.size)
+        noise = policy.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
+        observations, outputs = spaces.allocate(length + 1, envs.size), np.empty_like(noise)
+        rewards = np.empty(shape)
+        terminated, truncated, valid = (np.empty(shape, bool) for _ in range(3))
+        finals: list[Tree] = [spaces.allocate(0)]
+        with self._blame(), self._globals.active():
+            envs.check()
+            self._record(observations, 0)
+            for t in range(length):
+                outputs[t], valid[t] = policy.outputs(envs.observations), envs.live
+                self._step += 1
+                outcome = envs.step(spaces.action.to_env(policy.choose(outputs[t] + noise[t])))
+                envs.check(outcome)
+                rewards[t], terminated[t], truncated[t], ended = outcome
+                if ended:
+                    finals.append(ended)
+                self._record(observations, t + 1)
+        actions = policy.choose(outputs + noise)
+        return Fragment(
+            shard=self._plan.index,
+            version=policy.version,
+            observations=observations,
+            actions=actions,
+            log_probs=policy.log_probs(outputs, actions),
+            rewards=rewards.astype(np.float32),
+            terminated=terminated,
+            truncated=truncated,
+            valid=valid,
+            final_observations={name: np.concatenate([rows[name] for rows in finals]) for name in observations},
+            episodes=self._episodes.add(rewards, valid, terminated | truncated),
+            info=self._meter.take() if self._meter else {},
+            seconds=time.perf_counter() - started,
+        )
+
+    def snapshot(self) -> State:
+        return {
+            "step": self._step,
+            "envs": self._envs.snapshot(),
+            "episodes": self._episodes.state(),
+            "globals": self._globals.state(),
+        }
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _record(self, observations: Tree, t: int) -> None:
+        for name, values in self._envs.observations.items():
+            observations[name][t] = values
+
+    def _restore(self, snapshot: State) -> None:
+        before = self._globals.state()
+        with self._blame(), self._globals.active():
+            rebuild = self._envs.restore(snapshot["envs"])
+        after = self._globals.state()
+        self._globals.load(snapshot["globals"])
+        self._episodes.load(snapshot["episodes"], rebuild.restarted)
+        self.inexact = rebuild.reason
+        # What an env drew may not show in its observations yet, so a matching checksum isn't enough.
+        if drawn := differing(before, after) & differing(after, snapshot["globals"]):
+            self.inexact = f"the env draws from {min(drawn)}'s global generator rather than its own np_random"
+
+    def _blame(self) -> AbstractContextManager[None]:
+        return failing_the_run(self._plan.source.settings.name, lambda: f"shard {self._plan.index}, step {self._step}")
