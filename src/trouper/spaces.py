@@ -57,7 +57,7 @@ class Leaf(_Frozen):
 
     def read(self, observation: Any, info: Mapping[str, Any], batch: tuple[int, ...] = ()) -> Array:
         """Picks this leaf out of what an env returned. Refuses what a cast or a broadcast would distort."""
-        value = info if self.in_info else observation
+        value: Any = info if self.in_info else observation
         try:
             for key in self.path:
                 value = value[key]

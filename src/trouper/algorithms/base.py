@@ -1,6 +1,7 @@
 """What the learner asks of an algorithm."""
 
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,8 @@ from torch import Tensor
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.settings import Schedule
 from trouper.arrays import State
+from trouper.maths.moments import weighted_moments
+from trouper.networks.actor_critic import ActorCritic
 
 
 @dataclass(frozen=True)
@@ -42,19 +45,26 @@ class Algorithm(Protocol):
     def load(self, state: State) -> None: ...
 
 
+def values_around_steps(model: ActorCritic, batch: Batch, predictions: Tensor) -> tuple[Tensor, Tensor]:
+    """From the predictions for `flat_observations`, the values before and after each step: two of [T, B]."""
+    values = model.to_values(predictions).view(-1, batch.valid.shape[1])
+    if not len(batch.cut_at):
+        return values[:-1], values[1:]
+    at_cuts = model.to_values(model.predict(model.encode(batch.cut_observations)))
+    return values[:-1], values[1:].index_put(batch.cut_at.unbind(1), at_cuts)
+
+
 def mean_metrics(steps: list[dict[str, Tensor]]) -> dict[str, float]:
     """Averages each metric over the gradient steps that have it."""
-    names = steps[0] if steps else ()
-    with torch.no_grad():
-        return {name: torch.stack([s[name] for s in steps if name in s]).mean().item() for name in names}
+    return {name: fmean(step[name].item() for step in steps if name in step) for name in steps[0]}
 
 
-def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
+def explained_variance(values: Tensor, returns: Tensor, shares: Tensor) -> Tensor:
     """1 for a critic that predicts every return, and 0 for one that does no better than their mean."""
-    spread = returns.var(correction=0)
-    return torch.where(spread > 1e-12, 1 - (returns - values).var(correction=0) / spread, 0)
+    _, (spread, error) = weighted_moments(torch.stack([returns, returns - values], 1), shares)
+    return torch.where(spread > 1e-12, 1 - error / spread, 0)
 
 
 def approximate_kl(log_ratios: Tensor) -> Tensor:
-    """An unbiased, non-negative estimate of KL(acting policy, learner's policy)."""
-    return (log_ratios.exp() - 1 - log_ratios).mean()
+    """For each sample, an unbiased, non-negative estimate of KL(acting policy, learner's policy)."""
+    return log_ratios.exp() - 1 - log_ratios

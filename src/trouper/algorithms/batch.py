@@ -68,21 +68,13 @@ class Batch:
         )
 
     def flat_observations(self) -> dict[str, Tensor]:
-        """[(T + 1) * B + C, ...]: every step's observation, the last row, and then the cuts'."""
-        return {
-            name: torch.cat([values.flatten(0, 1), self.cut_observations[name]])
-            for name, values in self.observations.items()
-        }
+        """[(T + 1) * B, ...]. The first T * B rows match anything flattened from [T, B]."""
+        return {name: values.flatten(0, 1) for name, values in self.observations.items()}
 
-    def valid_rows(self) -> Tensor:
-        """The positions of the real transitions in anything flattened from [T, B]."""
-        return self.valid.flatten().nonzero().squeeze(1)
-
-    def pair_values(self, flat_values: Tensor) -> tuple[Tensor, Tensor]:
-        """From the values of `flat_observations`, those before and after each step: two of [T, B]."""
-        steps, envs = self.rewards.shape
-        values = flat_values[: (steps + 1) * envs].view(steps + 1, envs)
-        return values[:-1], values[1:].index_put(self.cut_at.unbind(1), flat_values[(steps + 1) * envs :])
+    def shares(self) -> Tensor:
+        """[T * B]: each step's part in a mean, 0 for filler. Dropping filler would change shapes every round."""
+        valid = self.valid.flatten().float()
+        return valid / valid.sum()
 
 
 def _join(arrays: Sequence[Array], axis: int) -> Tensor:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics
+from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics, values_around_steps
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings import ImpalaSettings
@@ -18,20 +18,16 @@ from trouper.spaces import MASK
 def impala_loss(
     model: ActorCritic, batch: Batch, settings: ImpalaSettings, entropy_weight: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
+    count, shares = batch.valid.numel(), batch.shares()
     observations = batch.flat_observations()
     features = model.encode(observations)
-    steps = batch.rewards.numel()
-    mask = observations[MASK][:steps] if MASK in observations else None
-    log_probs, entropies = model.score(features[:steps], mask, batch.actions.flatten(0, 1))
+    mask = observations[MASK][:count] if MASK in observations else None
+    log_probs, entropies = model.score(features[:count], mask, batch.actions.flatten(0, 1))
     predictions = model.predict(features)
-    rows = batch.valid_rows()
-
-    def valid(tensor: Tensor) -> Tensor:
-        return tensor.flatten().index_select(0, rows)
 
     with torch.no_grad():
-        values, next_values = batch.pair_values(model.to_values(predictions))
-        log_ratios = log_probs.view(values.shape) - batch.log_probs
+        values, next_values = values_around_steps(model, batch, predictions)
+        log_ratios = log_probs.view_as(values) - batch.log_probs
         returns, advantages = vtrace(
             batch.rewards,
             values,
@@ -44,20 +40,19 @@ def impala_loss(
             settings.rho_clip,
             settings.c_clip,
         )
-        returns = valid(returns)
-        targets = model.fit_targets(returns)
+        targets = model.fit_targets(returns.flatten(), batch.valid.flatten())
         # In the critic's units, so that the weights of the three losses suit any scale of reward.
-        advantages = valid(advantages) / model.value_deviation
+        advantages = advantages.flatten() / model.value_deviation
 
-    policy = -(valid(log_probs) * advantages).mean()
-    value = torch.nn.functional.mse_loss(valid(predictions), targets)
-    entropy = valid(entropies).mean()
+    policy = -(shares * advantages) @ log_probs
+    value = shares @ (predictions[:count] - targets).square()
+    entropy = shares @ entropies
     return policy + settings.value_weight * value - entropy_weight * entropy, {
         "policy_loss": policy.detach(),
         "value_loss": value.detach(),
         "entropy": entropy.detach(),
-        "kl": approximate_kl(valid(log_ratios)),
-        "explained_variance": explained_variance(valid(values), returns),
+        "kl": shares @ approximate_kl(log_ratios.flatten()),
+        "explained_variance": explained_variance(values.flatten(), returns.flatten(), shares),
     }
 
 

@@ -3,29 +3,29 @@
 import torch
 from torch import Tensor
 
-from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics
+from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics, values_around_steps
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings import PpoSettings
 from trouper.arrays import State
+from trouper.maths.moments import weighted_moments
 from trouper.maths.returns import gae
 from trouper.networks.actor_critic import ActorCritic
 from trouper.spaces import MASK
 
 
-def policy_loss(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
-    """The clipped surrogate: no reward for moving a probability further than `clip`."""
-    with torch.no_grad():
-        clipped = ratios.clamp(1 - clip, 1 + clip) * advantages
-        free = ratios * advantages <= clipped
-    return -torch.where(free, ratios * advantages, clipped).mean()
+def policy_losses(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """The clipped surrogate of each sample: no reward for moving a probability further than `clip`."""
+    losses = ratios * -advantages
+    return losses.clamp(min=ratios.detach().clamp(1 - clip, 1 + clip) * -advantages)
 
 
-def value_loss(predictions: Tensor, old_predictions: Tensor, targets: Tensor, clip: float | None) -> Tensor:
+def value_losses(predictions: Tensor, old_predictions: Tensor, targets: Tensor, clip: float | None) -> Tensor:
+    losses = torch.nn.functional.mse_loss(predictions, targets, reduction="none")
     if clip is None:
-        return torch.nn.functional.mse_loss(predictions, targets)
+        return losses
     clipped = old_predictions + (predictions - old_predictions).clamp(-clip, clip)
-    return torch.maximum((predictions - targets).square(), (clipped - targets).square()).mean()
+    return torch.maximum(losses, (clipped - targets).square())
 
 
 def adapt_rate(lr: float, kl: float, wanted_kl: float) -> float:
@@ -49,13 +49,11 @@ class Ppo:
         if not settings.adaptive_kl:
             self._lr = now.value(settings.lr)
         samples, fit = self._prepare(batch)
-        count = len(samples["targets"])
         steps: list[dict[str, Tensor]] = []
         for _ in range(settings.epochs):
-            order = torch.from_numpy(now.generator.permutation(count))
-            parts = order.tensor_split(min(settings.minibatches, count))
+            order = torch.from_numpy(now.generator.permutation(batch.valid.numel()))
             first, stopped = len(steps), False
-            for rows in parts:
+            for rows in order.tensor_split(settings.minibatches):
                 loss, metrics = self._loss({k: v.index_select(0, rows) for k, v in samples.items()}, now)
                 steps.append(metrics)
                 # The first step always counts, or a lagging actor could stop all learning.
@@ -67,59 +65,50 @@ class Ppo:
                 self._lr = adapt_rate(self._lr, mean_metrics(steps[first:])["kl"], settings.adaptive_kl)
             if stopped:
                 break
-        taken = sum("grad_norm" in step for step in steps)
-        return Update(taken, {**mean_metrics(steps), "explained_variance": fit, "lr": self._lr})
+        return Update(len(steps) - stopped, {**mean_metrics(steps), "explained_variance": fit, "lr": self._lr})
 
     @torch.no_grad()
     def _prepare(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
-        """The valid steps as flat samples, and how well the critic predicted their returns."""
-        model, settings = self._model, self._settings
+        """The round as flat samples, and how well the critic predicted their returns."""
+        model, settings, count, shares = self._model, self._settings, batch.valid.numel(), batch.shares()
         observations = batch.flat_observations()
         features = model.encode(observations)
         predictions = model.predict(features)
-        values, next_values = batch.pair_values(model.to_values(predictions))
+        values, next_values = values_around_steps(model, batch, predictions)
         advantages = gae(
-            batch.rewards,
-            values,
-            next_values,
-            batch.terminated,
-            batch.truncated,
-            settings.gamma,
-            settings.gae_lambda,
-        )
-        flat = {
-            "features": features,
-            "predictions": predictions,
+            batch.rewards, values, next_values, batch.terminated, batch.truncated, settings.gamma, settings.gae_lambda
+        ).flatten()
+        returns = values.flatten() + advantages
+        if settings.normalize_advantages:
+            mean, variance = weighted_moments(advantages, shares)
+            advantages = (advantages - mean) / (variance.sqrt() + 1e-8)
+        return {
+            "features": features[:count],
+            "predictions": predictions[:count],
             "actions": batch.actions.flatten(0, 1),
             "log_probs": batch.log_probs.flatten(),
-            "values": values.flatten(),
-            "advantages": advantages.flatten(),
-            **({MASK: observations[MASK]} if MASK in observations else {}),
-        }
-        rows = batch.valid_rows()
-        samples = {name: tensor.index_select(0, rows) for name, tensor in flat.items()}
-        values, advantages = samples.pop("values"), samples["advantages"]
-        samples["targets"] = model.fit_targets(values + advantages)
-        if settings.normalize_advantages:
-            samples["advantages"] = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-        return samples, explained_variance(values, values + advantages).item()
+            "advantages": advantages,
+            "targets": model.fit_targets(returns, batch.valid.flatten()),
+            "shares": shares * settings.minibatches,
+            **({MASK: observations[MASK][:count]} if MASK in observations else {}),
+        }, explained_variance(values.flatten(), returns, shares).item()
 
     def _loss(self, samples: dict[str, Tensor], now: Round) -> tuple[Tensor, dict[str, Tensor]]:
-        model, settings, clip = self._model, self._settings, now.value(self._settings.clip)
+        model, settings, clip, shares = self._model, self._settings, now.value(self._settings.clip), samples["shares"]
         log_probs, entropies = model.score(samples["features"], samples.get(MASK), samples["actions"])
         log_ratios = log_probs - samples["log_probs"]
         ratios = log_ratios.exp()
         predictions = model.predict(samples["features"])
-        policy = policy_loss(ratios, samples["advantages"], clip)
-        value = value_loss(predictions, samples["predictions"], samples["targets"], settings.value_clip)
-        entropy = entropies.mean()
-        loss = policy + settings.value_weight * value - now.value(settings.entropy_weight) * entropy
+        policy = shares @ policy_losses(ratios, samples["advantages"], clip)
+        value = shares @ value_losses(predictions, samples["predictions"], samples["targets"], settings.value_clip)
+        entropy = shares @ entropies
+        loss = policy.add(value, alpha=settings.value_weight).sub(entropy, alpha=now.value(settings.entropy_weight))
         return loss, {
             "policy_loss": policy.detach(),
             "value_loss": value.detach(),
             "entropy": entropy.detach(),
-            "kl": approximate_kl(log_ratios.detach()),
-            "clip_fraction": ((ratios.detach() - 1).abs() > clip).float().mean(),
+            "kl": shares @ approximate_kl(log_ratios.detach()),
+            "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
         }
 
     def state(self) -> State:

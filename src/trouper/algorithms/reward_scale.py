@@ -16,7 +16,7 @@ class RunningReturns:
         self._by_shard: dict[str, Array] = {}
 
     def advance(self, fragments: Sequence[Fragment]) -> Array:
-        """The running return after each valid step of these fragments."""
+        """The running return after each step of these fragments, side by side: [T, B]."""
         samples = []
         for fragment in fragments:
             running = self._by_shard.get(str(fragment.shard), np.zeros(fragment.rewards.shape[1]))
@@ -25,8 +25,8 @@ class RunningReturns:
                 returns[t] = self._gamma * running + fragment.rewards[t]
                 running = returns[t] * goes_on
             self._by_shard[str(fragment.shard)] = running
-            samples.append(returns[fragment.valid])
-        return np.concatenate(samples)
+            samples.append(returns)
+        return np.concatenate(samples, 1)
 
     def state(self) -> State:
         return dict(self._by_shard)

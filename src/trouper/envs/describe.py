@@ -22,8 +22,11 @@ def describe(observation_space: Any, action_space: Any, first_info: Mapping[str,
     if isinstance(action, Choices) and (in_observation or MASK_KEY in first_info):
         # The mask is an input too only where there is nothing else to see.
         leaves = [leaf for leaf in leaves if leaf.path != (MASK_KEY,)] or leaves
-        mask = {"shape": (action.size,), "dtype": "bool", "in_info": not in_observation}
-        leaves.append(Leaf(name=MASK, path=(MASK_KEY,), kind="mask", **mask))  # type: ignore[arg-type]
+        leaves.append(
+            Leaf(
+                name=MASK, path=(MASK_KEY,), kind="mask", shape=(action.size,), dtype="bool", in_info=not in_observation
+            )
+        )
     return Spaces(leaves=tuple(leaf for leaf in leaves if leaf.size), action=action)
 
 

@@ -22,7 +22,7 @@ class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     factory: Annotated[str | None, BeforeValidator(_importable_name)] = None
     source: Annotated[Literal["gymnasium"], AnyCase] = "gymnasium"
-    kwargs: Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)] = {}
+    kwargs: Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)] = Field({})
     batched: bool = False
     native: bool = True
 

@@ -71,21 +71,21 @@ class ActorCritic(nn.Module):
     def value_deviation(self) -> Tensor:
         return _deviation(self.value_moments)
 
-    def fit_targets(self, returns: Tensor) -> Tensor:
-        """Adds `returns` to the value normaliser, and gives what the critic should output for them."""
+    def fit_targets(self, returns: Tensor, valid: Tensor) -> Tensor:
+        """Adds the valid `returns` to the value normaliser, and gives what the critic should output for each."""
         if self._normalize.values:
-            self.value_moments.update(returns)
+            self.value_moments.update(returns, valid)
         return (returns - self.value_moments.mean) / self.value_deviation
 
-    def fit_observations(self, observations: dict[str, Tensor], rows: Tensor) -> None:
-        """Adds these rows of raw observations [N, ...] to the observation normalisers."""
+    def fit_observations(self, observations: dict[str, Tensor], valid: Tensor) -> None:
+        """Adds the valid ones of raw observations [N, ...] to the observation normalisers."""
         for index, moments in self._observation_moments.items():
             leaf = self._inputs[index]
-            moments.update(observations[leaf.name].reshape(-1, leaf.size).double().index_select(0, rows))
+            moments.update(observations[leaf.name].reshape(-1, leaf.size), valid)
 
-    def fit_reward_scale(self, running_returns: Tensor) -> Tensor:
-        """Adds discounted running returns to the reward normaliser, and gives the divisor for rewards."""
-        self.return_moments.update(running_returns)
+    def fit_reward_scale(self, running_returns: Tensor, valid: Tensor) -> Tensor:
+        """Adds the valid discounted running returns to the reward normaliser, and gives the rewards' divisor."""
+        self.return_moments.update(running_returns, valid)
         return _deviation(self.return_moments)
 
 

@@ -1,36 +1,79 @@
-"""A multilayer perceptron."""
+"""A multilayer perceptron whose backward pass is written out, to pick the quickest CPU kernel for each step."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+_aten = torch.ops.aten
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_ONEDNN_FROM = 2**20  # multiplications; below this, its overhead outweighs its quicker kernels
+_ONEDNN_TRANSPOSED_FROM = 2**25  # where an operand must first be copied in transposed order
 
 
-class _NumpyTanh(torch.autograd.Function):
-    """In-place tanh by NumPy's vectorised kernel, which is about ten times quicker than torch's on a CPU."""
+class _Activation(NamedTuple):
+    """Both work in place. `backward` takes the gradient and the activation's output."""
 
+    forward: Callable[[Tensor], object]
+    backward: Callable[[Tensor, Tensor], object]
+
+
+_ACTIVATIONS = {
+    "tanh": _Activation(
+        lambda x: np.tanh(values := x.numpy(), out=values),  # ten times quicker than torch's
+        lambda g, y: _aten.tanh_backward.grad_input(g, y, grad_input=g),
+    ),
+    "relu": _Activation(torch.relu_, lambda g, y: _aten.threshold_backward.grad_input(g, y, 0, grad_input=g)),
+    "elu": _Activation(
+        nn.functional.elu_, lambda g, y: _aten.elu_backward.grad_input(g, 1, 1, 1, True, y, grad_input=g)
+    ),
+}
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: int = _ONEDNN_FROM) -> Tensor:
+    """x @ weight.T + bias. The kernel follows from the shapes alone, so results repeat."""
+    if _HAS_ONEDNN and x.shape[0] * weight.numel() >= onednn_from and x.dtype == torch.float32:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        return product
+    return nn.functional.linear(x, weight, bias)
+
+
+def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+    """gradient.T @ inputs. BLAS is several times quicker with the narrow operand first."""
+    if inputs.shape[1] < gradient.shape[1]:
+        return _weight_gradient(inputs, gradient).t()
+    return _linear(gradient.t(), inputs.t(), onednn_from=_ONEDNN_TRANSPOSED_FROM)
+
+
+class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        values = x.detach().numpy()
-        np.tanh(values, out=values)
-        ctx.mark_dirty(x)
-        ctx.save_for_backward(x)
+    def forward(ctx: Any, activation: _Activation, x: Tensor, *parameters: Tensor) -> Tensor:
+        weights, inputs = parameters[::2], []
+        for weight, bias in zip(weights, parameters[1::2], strict=True):
+            if inputs:
+                activation.forward(x)
+            inputs.append(x)
+            x = _linear(x, weight, bias)
+        ctx.activation = activation
+        ctx.save_for_backward(*inputs, *weights)
         return x
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
-
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": _NumpyTanh.apply,
-    "relu": functional.relu_,
-    "elu": functional.elu_,
-}
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved, gradients = ctx.saved_tensors, list[Tensor]()
+        depth = len(saved) // 2
+        gradient = gradient.contiguous()
+        for layer in reversed(range(depth)):
+            inputs, weight = saved[layer], saved[depth + layer]
+            gradients += [gradient.sum(0), _weight_gradient(gradient, inputs)]
+            if layer or ctx.needs_input_grad[1]:
+                gradient = _linear(gradient, weight.t())
+            if layer:
+                ctx.activation.backward(gradient, inputs)
+        return None, gradient if ctx.needs_input_grad[1] else None, *reversed(gradients)
 
 
 class Mlp(nn.ModuleList):
@@ -43,11 +86,9 @@ class Mlp(nn.ModuleList):
             nn.init.zeros_(layer.bias)
         super().__init__(layers)
         self._activation = _ACTIVATIONS[activation]
+        self._in_order = list(self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps [N, inputs] to [N, outputs]."""
-        *hidden, last = self
-        for layer in hidden:
-            x = self._activation(layer(x))
-        outputs: Tensor = last(x)
+        outputs: Tensor = _Layers.apply(self._activation, x, *self._in_order)
         return outputs

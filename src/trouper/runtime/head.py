@@ -38,7 +38,7 @@ def start_node(workers: int, scratch: str, store_folder: str, store_bytes: int) 
         plasma_directory=store_folder,
         object_store_memory=store_bytes,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
     )
     return str(Node(params, head=True, shutdown_at_exit=False, spawn_reaper=True).address)

@@ -39,7 +39,8 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._depth += 1
         if self._depth > MOST_DEPTH + 1:
-            raise _Problem(self.peek_event(), f"nested more than {MOST_DEPTH} levels deep")
+            event = self.peek_event()  # type: ignore[no-untyped-call]
+            raise _Problem(event, f"nested more than {MOST_DEPTH} levels deep")
         try:
             return super().compose_node(parent, index)
         finally:
@@ -50,8 +51,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes the text that either our reader or an ordinary one would take for something else."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        is_text = _Resolver().resolve(yaml.ScalarNode, data, (True, False)) == _TAG + "str"
-        return self.represent_scalar(_TAG + "str", data, style=None if is_text else "'")
+        ambiguous = any(pattern.match(data) for _, pattern in _Resolver.yaml_implicit_resolvers[None])
+        return self.represent_scalar(_TAG + "str", data, style="'" if ambiguous else None)
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:
         return self.represent_sequence(_TAG + "seq", data, flow_style=True)

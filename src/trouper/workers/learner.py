@@ -80,12 +80,14 @@ class Learner:
     def _update(self, fragments: Sequence[Fragment]) -> Update:
         batch = Batch.join(fragments)
         if self._returns:
-            scale = self._model.fit_reward_scale(torch.tensor(self._returns.advance(fragments)))
+            running = torch.tensor(self._returns.advance(fragments))
+            scale = self._model.fit_reward_scale(running.flatten(), batch.valid.flatten())
             batch = replace(batch, rewards=batch.rewards / scale)
         now = Round(self._env_steps, self._total_steps, stream(self._seed, "minibatches", self._version))
         update = self._algorithm.update(batch, now)
         # Only now, so that the update saw observations exactly as the actors of this version did.
-        self._model.fit_observations(batch.observations, batch.valid_rows())
+        acted_on = {name: values[:-1] for name, values in batch.observations.items()}
+        self._model.fit_observations(acted_on, batch.valid.flatten())
         return update
 
     def _refuse_non_finite(self, update: Update) -> None:
