@@ -67,7 +67,7 @@ class PpoSettings(ActorCriticSettings):
     rollout_defaults: ClassVar[dict[str, int]] = {"envs_per_shard": 8, "length": 64, "lag": 0}
 
     name: Literal["ppo"] = "ppo"
-    lr: Schedule = _constant(5e-4)
+    lr: Schedule = _constant(1e-3)
     entropy_weight: Schedule = _constant(0.003)
     minibatches: Count = 4
     epochs: Annotated[Count, Field(le=1000)] = 4
@@ -90,12 +90,13 @@ class PpoSettings(ActorCriticSettings):
 
 class ImpalaSettings(ActorCriticSettings):
     implementation = "trouper.algorithms.impala:Impala"
-    rollout_defaults: ClassVar[dict[str, int]] = {"envs_per_shard": 16, "length": 32, "lag": 1}
+    rollout_defaults: ClassVar[dict[str, int]] = {"envs_per_shard": 8, "length": 64, "lag": 1}
 
     name: Literal["impala"] = "impala"
-    lr: Schedule = _constant(1e-3)
-    entropy_weight: Schedule = _constant(0.003)
-    minibatches: Count = 2
+    # Nothing limits a step as PPO's clip does. Twice this rate, or half the length, lets a solved CartPole collapse.
+    lr: Schedule = _constant(5e-4)
+    entropy_weight: Schedule = _constant(0.001)
+    minibatches: Count = 4
     vtrace_lambda: Fraction = 1.0
     rho_clip: Positive = 1.0
     c_clip: Positive = 1.0

@@ -9,6 +9,8 @@ from trouper.arrays import Array, State, Tree
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import MASK, Mismatch, Spaces
 
+_LARGEST_REWARD = np.float64(np.finfo(np.float32).max)
+
 
 class Outcome(NamedTuple):
     """One step of every env. The arrays may be reused by the next step."""
@@ -64,7 +66,7 @@ class EnvBatch(ABC):
     def check(self, outcome: Outcome | None = None) -> None:
         """Raises `BadValue` unless the last outcome can be learned from and the next step can be taken."""
         if outcome is not None:
-            finite = np.isfinite(outcome.rewards)
+            finite = np.abs(outcome.rewards) <= _LARGEST_REWARD
             if np.count_nonzero(finite) < self.size:
                 env = int(finite.argmin())
                 raise BadValue(env, f"reward is non-finite ({outcome.rewards[env]})")

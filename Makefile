@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint benchmark
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Trouper needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/trouper train ppo-cartpole --out $$run && $(BIN)/trouper eval $$run --episodes 100
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The peer gets an environment of its own, so that it never constrains ours.
+.venv-sb3/installed: constraints.txt
+	$(PYTHON) -m venv .venv-sb3
+	.venv-sb3/bin/python -m pip install --quiet --constraint constraints.txt stable-baselines3
+	touch $@
+
+benchmark: install .venv-sb3/installed
+	$(BIN)/python benchmarks/speed.py --sb3-python .venv-sb3/bin/python

@@ -1,0 +1,53 @@
+"""Trains the default settings and the recipes on several seeds, and fails if one misses its score."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+TARGETS = {
+    "env=CartPole-v1 algorithm=ppo steps=500k": 475,
+    "env=Acrobot-v1 algorithm=ppo steps=500k": -100,
+    "env=CartPole-v1 algorithm=impala steps=2M": 475,
+    "env=Acrobot-v1 algorithm=impala steps=2M": -100,
+    "ppo-cartpole": 475,
+    "impala-cartpole": 475,
+    "ppo-pendulum": -200,
+}
+
+
+def trouper(*words: str) -> str:
+    done = subprocess.run([sys.executable, "-m", "trouper", *words], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def scores(job: str, seed: int) -> tuple[float, float]:
+    """The final weights' mean return over 100 new episodes, and that of the last 100 training episodes."""
+    with tempfile.TemporaryDirectory() as out:
+        trouper("train", *job.split(), f"seed={seed}", "--out", out)
+        evaluation = json.loads(trouper("eval", out, "--episodes", "100", "--json"))
+        return evaluation["mean_return"], json.loads(Path(out, "summary.json").read_text())["mean_return"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    seeds = parser.parse_args().seeds
+    missed = []
+    print("| `trouper train ...` | Target | Evaluation, by seed | Training, by seed |\n|---|---|---|---|")
+    for job, target in TARGETS.items():
+        evaluated, trained = zip(*(scores(job, seed) for seed in seeds), strict=True)
+        cells = (", ".join(f"{score:.0f}" for score in column) for column in (evaluated, trained))
+        print(f"| `{job}` | {target} | {' | '.join(cells)} |", flush=True)
+        if min(evaluated) < target:
+            missed.append(job)
+    if missed:
+        sys.exit(f"below target: {'; '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from rig import Rig, rows, small_job, toy, train
+
+from trouper.algorithms.ppo import adapt_rate, policy_losses, value_losses
+
+
+def test_clipping_removes_the_gradient_only_where_the_ratio_has_gone_far_enough_the_right_way():
+    ratios = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0], requires_grad=True)
+    losses = policy_losses(ratios, torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0]), clip=0.2)
+    losses.sum().backward()
+    assert losses.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6, -2.0])
+    assert ratios.grad.tolist() == [0, 2, -2, 0, -2]
+
+
+def test_value_clipping_keeps_the_worse_of_the_two_errors():
+    arguments = (torch.tensor([1.0, -1.0]), torch.zeros(2), torch.ones(2))
+    assert value_losses(*arguments, clip=0.5).tolist() == [0.25, 4]
+    assert value_losses(*arguments, clip=None).tolist() == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("lr", "kl", "expected"),
+    [(3e-4, 0.017, 2e-4), (3e-4, 0.003, 4.5e-4), (3e-4, 0.01, 3e-4), (9e-3, 0, 1e-2), (1e-6, 1, 1e-6)],
+)
+def test_the_adaptive_rule(lr, kl, expected):
+    assert adapt_rate(lr, kl, 0.008) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("wanted", "factor"), [(1e-12, 1.5**-3), (10, 1.5**3)])
+def test_the_rate_adapts_after_each_epoch(wanted, factor):
+    rig = Rig(small_job("CartPole-v1", algorithm={"lr": 1e-3, "epochs": 3, "adaptive_kl": wanted}))
+    assert rig.learn()["lr"] == pytest.approx(1e-3 * factor)
+
+
+@pytest.mark.parametrize(("target_kl", "updates"), [(None, 16), (100, 16), (1e-12, 1)])
+def test_early_stop(target_kl, updates):
+    job = small_job("CartPole-v1", steps=1, algorithm={"epochs": 4, "minibatches": 4, "target_kl": target_kl})
+    assert train(job).updates == updates
+
+
+def test_195_samples_split_into_4_minibatches():
+    job = small_job(toy("Counter"), 1, 3, 65, steps=195, algorithm={"epochs": 2, "minibatches": 4})
+    result = train(job)
+    assert (result.env_steps, result.updates) == (195, 8)
+
+
+@pytest.mark.parametrize("name", ["ppo", "impala"])
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [({}, [4, 3, 2, 1]), ({"steps": 64}, [4, 2, 0, 0]), ({"shape": "cosine"}, [4, 3.41421, 2, 0.585786])],
+)
+def test_schedules_follow_env_steps(name, more, expected):
+    train(small_job(toy("Counter"), steps=128, algorithm={"name": name, "lr": {"start": 4e-4, "end": 0, **more}}))
+    assert [row["lr"] * 1e4 for row in rows("run")] == pytest.approx(expected, rel=1e-5)

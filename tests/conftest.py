@@ -1,0 +1,27 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def program():
+    """Finds a program, or skips. CI installs them all, so there a missing one fails."""
+
+    def find(name):
+        if path := shutil.which(name):
+            return path
+        if os.environ.get("TROUPER_REQUIRE_PROGRAMS"):
+            pytest.fail(f"{name} is not installed")
+        pytest.skip(f"needs the program {name}")
+
+    return find

@@ -1,0 +1,28 @@
+import torch
+from torch.distributions import Categorical, Normal
+
+from trouper.networks.distributions import categorical, gaussian
+
+
+def test_a_masked_categorical_is_the_categorical_of_its_legal_actions():
+    torch.manual_seed(0)
+    logits, actions = torch.randn(9, 4) * 5, torch.randint(3, (9,))
+    reference = Categorical(logits=logits[:, :3])
+    scores = categorical(logits, torch.tensor([True, True, True, False]).expand(9, 4), actions)
+    torch.testing.assert_close(scores, (reference.log_prob(actions), reference.entropy()))
+
+
+def test_one_legal_action_has_log_probability_and_entropy_zero():
+    logits = torch.tensor([[3.0, -4.0, 1.0]], requires_grad=True)
+    log_prob, entropy = categorical(logits, torch.tensor([[False, True, False]]), torch.tensor([1]))
+    (log_prob + entropy).backward()
+    assert (log_prob.item(), entropy.item()) == (0, 0)
+    assert logits.grad.isfinite().all()
+
+
+def test_the_gaussian_matches_torch():
+    torch.manual_seed(0)
+    means, actions, log_std = torch.randn(9, 3), torch.randn(9, 3), torch.randn(3)
+    reference = Normal(means, log_std.exp())
+    expected = (reference.log_prob(actions).sum(1), reference.entropy().sum(1))
+    torch.testing.assert_close(gaussian(means, log_std, actions), expected)

@@ -1,0 +1,35 @@
+import socket
+
+import pytest
+from rig import command, environment, rows, small_job, summary, toy, train, write_job
+
+from trouper.runtime.embedded import embedded_head
+
+
+def test_a_job_with_more_actors_than_cpus_runs_on_an_existing_cluster_and_leaves_it_usable():
+    job = small_job(toy("Wanderer"), shards=3, algorithm="impala")
+    expected = train(job, "inline").weights_sha256
+    with embedded_head(workers=2, bytes_in_flight=0) as head:
+        words = ["train", write_job(job), "--ray", head.address()]
+        refused = command(*words, "resources.actors=1", env=environment(RAY_AUTH_TOKEN="wrong"))
+        assert (refused.returncode, "RAY_AUTH_TOKEN" in refused.stderr) == (2, True), refused.stderr
+        for actors, count in (("3", 3), ("auto", 2)):
+            done = command(
+                *words, f"resources.actors={actors}", "--out", actors, env=environment(RAY_AUTH_TOKEN=head.token)
+            )
+            assert done.returncode == 0, done.stderr
+            assert ("will share 2 CPUs" in done.stderr) == (count == 3)
+            assert summary(actors)["weights_sha256"] == expected
+            assert sum(event.get("role") == "actor" for event in rows(actors, "events")) == count
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+def test_an_address_where_nothing_listens_is_refused(closed_port):
+    done = command("train", "ppo-cartpole", "--ray", f"127.0.0.1:{closed_port}")
+    assert (done.returncode, "no Ray cluster answers" in done.stderr) == (2, True)

@@ -1,0 +1,115 @@
+"""The promise, on real Ray."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rig import (
+    TROUPER,
+    command,
+    environment,
+    rows,
+    small_job,
+    summary,
+    timeless_rows,
+    toy,
+    train,
+    wait_until,
+    write_job,
+)
+
+import trouper
+
+
+def started(run):
+    return [event for event in rows(run, "events") if event["event"] == "started"]
+
+
+@pytest.mark.parametrize(("algorithm", "env"), [("ppo", "CartPole-v1"), ("impala", "Pendulum-v1")])
+def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
+    job = small_job(env, shards=3, envs=5, length=37, steps=8000, algorithm=algorithm, evaluation={"every_steps": 4000})
+    settings = dict(os.environ)
+    expected = train(job, "0").weights_sha256
+    for actors in (1, 2, 3):
+        run = str(actors)
+        assert train(job, run, **{"resources.actors": actors}).weights_sha256 == expected
+        assert timeless_rows(run) == timeless_rows("0")
+        roles = sorted(event["role"] for event in started(run))
+        assert roles == ["actor"] * actors + ["learner", "parameter_server", "runner"]
+        assert len({event["pid"] for event in started(run)}) == len(roles)
+    assert dict(os.environ) == settings
+
+
+@pytest.mark.parametrize("source", ["numpy", "torch"])
+def test_an_env_that_uses_global_generators_gives_the_same_weights_too(source):
+    job = small_job(toy("Wanderer", source=source), shards=3)
+    assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "ending", "status"),
+    [
+        ("ppo", "CartPole-v1", signal.SIGINT, 130),
+        ("impala", "Acrobot-v1", signal.SIGTERM, 143),
+        ("impala", "CartPole-v1", signal.SIGKILL, -9),
+    ],
+)
+def test_a_stopped_run_resumes_on_other_actors_to_the_same_weights(algorithm, env, ending, status):
+    job = small_job(env, shards=3, envs=4, length=32, algorithm=algorithm, checkpoint={"every_steps": 2000})
+    words = ["train", write_job(job), "resources.actors=2", "steps=1e9", "--out", "run"]
+    with subprocess.Popen([*TROUPER, *words], env=environment(), start_new_session=True) as process:
+        try:
+            wait_until(lambda: len(rows("run")) > 12)
+        finally:
+            os.killpg(process.pid, ending)  # to the whole group, as a terminal does
+    assert process.returncode == status
+    logged = rows("run")[-1]["env_steps"]
+    if ending != signal.SIGKILL:
+        assert summary("run")["status"] == "interrupted"
+        assert Path(f"run/checkpoints/step-{summary('run')['env_steps']:012}").is_dir()
+        assert summary("run")["env_steps"] >= logged
+    assert command("resume", "run", "resources.actors=3", f"steps={logged + 3000}").returncode == 0
+    assert summary("run")["weights_sha256"] == train(job, "straight", steps=logged + 3000).weights_sha256
+    assert summary("run")["exact"]
+    assert timeless_rows("run") == timeless_rows("straight")
+
+
+def test_an_env_that_a_script_defines_and_registers_reaches_the_actors():
+    Path("script.py").write_text("""
+import gymnasium, toy_envs, trouper
+
+class Mine(toy_envs.Wanderer):
+    pass
+
+gymnasium.register("Mine-v0", entry_point="__main__:Mine")
+for out, env, actors in [("a", "Mine-v0", 0), ("b", "Mine-v0", 1), ("c", {"factory": Mine}, 1)]:
+    print(trouper.train({"env": env, "steps": 1, "resources": {"actors": actors}}, out).weights_sha256)
+""")
+    first, *others = subprocess.check_output([sys.executable, "script.py"], env=environment(), text=True).split()
+    assert others == [first, first]
+
+
+def test_arrival_order_lets_quick_shards_run_ahead_of_a_slow_one_within_the_lag():
+    job = small_job(toy("SlowWhereFirst"), algorithm="impala", steps=2000, rollout={"order": "arrival", "lag": 3})
+    train(job, **{"resources.actors": 2, "tracking.info": ["slow"]})
+    assert max(row["policy_lag_max"] for row in rows("run")) == 3
+    assert 0 < sum(row["info/slow"] for row in rows("run")) / len(rows("run")) < 0.4
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", r"(?s)^toy_envs:Faulty, shard 0, step 40: .*ZeroDivisionError: the simulator broke$"),
+        ("exit", "the process of actor 0 was lost"),
+        ("hang", r"no fragment within rollout\.timeout_s"),
+    ],
+)
+def test_an_env_that_fails_on_an_actor_fails_the_run_and_keeps_its_checkpoints(fault, message):
+    job = small_job(toy("Faulty", fault=fault), shards=1, rollout={"timeout_s": 5}, checkpoint={"every_steps": 16})
+    with pytest.raises(trouper.RunError, match=message):
+        train(job, **{"resources.actors": 1})
+    assert summary("run")["status"] == "failed"
+    assert trouper.load_policy("run", checkpoint=64).act([0]) in (0, 1)
