@@ -73,9 +73,9 @@ class Wanderer(gym.Env):
     """A noisy walk of uneven length, whose noise comes from the generator that `source` names."""
 
     observation_space = ANY
-    action_space = spaces.Box(-1, 1, (1,), np.float32)
 
     def __init__(self, source="own", hidden=False):
+        self.action_space = spaces.Box(-1, 1, (1,), np.float32)
         self.source, self.hidden, self.episodes = source, hidden, 0
 
     def draw(self):
@@ -83,6 +83,8 @@ class Wanderer(gym.Env):
             import torch
 
             return torch.rand(()).item()
+        if self.source == "space":
+            return self.action_space.sample().item()
         if self.source == "history":
             return 1 / self.episodes
         return {"own": self.np_random, "numpy": np.random, "python": random}[self.source].random()

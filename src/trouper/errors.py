@@ -14,11 +14,3 @@ class JobError(ValueError):
 
 class RunError(RuntimeError):
     """The run failed. Its checkpoints are intact."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal ended the run."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(signal_number)
-        self.signal_number = signal_number

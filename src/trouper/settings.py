@@ -21,10 +21,10 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
-        return cls.long_form({} if value is None else value)
+        return cls._long_form({} if value is None else value)
 
     @classmethod
-    def long_form(cls, value: Any) -> Any:
+    def _long_form(cls, value: Any) -> Any:
         """Spells out a section that was given in short, as in `env: CartPole-v1`."""
         return value
 

@@ -11,7 +11,7 @@ X = np.zeros(1, np.float32)
 
 
 def test_probabilities_honour_the_mask_and_are_what_sampling_follows():
-    train(small_job(toy("Strict", mask="obs"), algorithm={"lr": 2e-4}))
+    train(small_job(toy("Strict", mask="obs"), algorithm={"lr": 1e-3}))
     policy, observation = trouper.load_policy("run", seed=0), {"x": X, "action_mask": [1, 0, 1]}
     probabilities = policy.probabilities(observation)
     assert (probabilities[1], probabilities.sum()) == (0, pytest.approx(1))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rig import TROUPER, environment, rows, wait_until
+from rig import TROUPER, environment, rows, small_job, summary, toy, wait_until, write_job
 
 
 def is_loopback(text):
@@ -60,6 +60,16 @@ def test_it_leaves_nothing_behind_when_stopped_as_it_starts(ending):
         runner.send_signal(ending)
         assert runner.wait(60) == (130 if ending == signal.SIGINT else -9)
         wait_until(lambda: not any(map(alive, processes)) and not scratch.exists(), 30)
+
+
+def test_a_second_ctrl_c_stops_a_run_whose_env_hangs():
+    job = write_job(small_job(toy("Faulty", fault="hang", at=12), resources={"actors": 1}))
+    with psutil.Popen([*TROUPER, "train", job, "--out", "run"], env=environment()) as runner:
+        wait_until(lambda: rows("run"))
+        processes = runner.children(recursive=True)
+        wait_until(lambda: runner.poll() is not None or runner.send_signal(signal.SIGINT), 60)
+    assert (runner.returncode, summary("run")["status"]) == (130, "interrupted")
+    assert not any(map(alive, processes))
 
 
 def test_it_contacts_no_other_address_prints_only_progress_and_writes_nothing_at_home(program, tmp_path):

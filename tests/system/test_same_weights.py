@@ -31,7 +31,7 @@ def started(run):
 @pytest.mark.parametrize(("algorithm", "env"), [("ppo", "CartPole-v1"), ("impala", "Pendulum-v1")])
 def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
     job = small_job(env, shards=3, envs=5, length=37, steps=8000, algorithm=algorithm, evaluation={"every_steps": 4000})
-    settings = dict(os.environ)
+    settings = os.environ.get("RAY_AUTH_TOKEN"), signal.getsignal(signal.SIGTERM)
     expected = train(job, "0").weights_sha256
     for actors in (1, 2, 3):
         run = str(actors)
@@ -40,12 +40,18 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
         roles = sorted(event["role"] for event in started(run))
         assert roles == ["actor"] * actors + ["learner", "parameter_server", "runner"]
         assert len({event["pid"] for event in started(run)}) == len(roles)
-    assert dict(os.environ) == settings
+    assert (os.environ.get("RAY_AUTH_TOKEN"), signal.getsignal(signal.SIGTERM)) == settings
 
 
 @pytest.mark.parametrize("source", ["numpy", "torch"])
 def test_an_env_that_uses_global_generators_gives_the_same_weights_too(source):
     job = small_job(toy("Wanderer", source=source), shards=3)
+    assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
+
+
+def test_a_learner_with_two_threads_and_a_wide_network_gives_the_same_weights_too():
+    keys = {"network": {"hidden": [256, 256]}, "resources": {"actors": 0, "threads": 2}}
+    job = small_job("CartPole-v1", envs=32, length=64, steps=9000, **keys)
     assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
 
 

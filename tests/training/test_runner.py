@@ -22,6 +22,22 @@ def test_the_resolved_job_repeats_the_run_and_a_seed_changes_it():
     assert train("run/job.yaml", "other", seed=1).weights_sha256 != first.weights_sha256
 
 
+@pytest.mark.parametrize("mode", [None, "NEXT_STEP"])
+@pytest.mark.parametrize("source", ["own", "numpy", "history"])
+def test_an_env_that_ignores_its_seed_is_pointed_out_at_the_start(mode, source, caplog):
+    train(small_job(toy("Wanderer", mode, source=source), steps=1))
+    assert ("can't be resumed exactly" in caplog.text) == (source != "own")
+
+
+def test_an_env_that_samples_its_own_spaces_repeats():
+    job = small_job(toy("Wanderer", source="space"))
+    assert train(job).weights_sha256 == train(job, "again").weights_sha256
+
+
+def test_the_default_minibatches_give_way_to_a_tiny_rollout():
+    assert train(small_job(toy("Counter"), shards=1, envs=3, steps=1, algorithm="impala")).updates == 3
+
+
 def test_watching_a_run_does_not_change_it():
     job = small_job(toy("Wanderer", source="numpy"), algorithm="impala")
     watched = {"evaluation": {"every_steps": 32}, "checkpoint": {"every_steps": 32}, "tracking": {"info": True}}

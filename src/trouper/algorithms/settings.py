@@ -17,7 +17,7 @@ class Schedule(Section):
     steps: Count | None = None  # the job's `steps` unless given
 
     @classmethod
-    def long_form(cls, value: Any) -> Any:
+    def _long_form(cls, value: Any) -> Any:
         return value if isinstance(value, dict | Schedule) else {"start": value, "end": value}
 
     @model_serializer(mode="wrap")
@@ -55,7 +55,7 @@ class ActorCriticSettings(Section):
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         """The defaults that differ for continuous actions."""
-        return {"entropy_weight": 0.0}
+        return {"entropy_weight": _constant(0.0)}
 
     def most_minibatches(self, envs: int, length: int) -> tuple[int, str]:
         """How many parts a round can be split into, and what they are made of."""

@@ -4,15 +4,14 @@ import logging
 import os
 import re
 import shlex
-import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trouper.errors import Interrupted, JobError
+from trouper.errors import JobError
 from trouper.machine import usable_cpus
 from trouper.runtime.base import Runtime
 from trouper.runtime.inline import inline_runtime
@@ -62,7 +61,7 @@ def train(
         RunError: The run failed.
         KeyboardInterrupt: After Ctrl-C and a checkpoint. SIGTERM raises `SystemExit` in the same way.
     """
-    with _attempt() as (exits, stop):
+    with stop_requests() as stop, ExitStack() as exits:
         plan = _plan(job, overrides)
         if out is not None:
             RunFolder(out).require_unused()
@@ -78,7 +77,7 @@ def resume(
     run: str | os.PathLike[str], *, overrides: Overrides = (), ray: str | None = None, progress: bool = True
 ) -> Result:
     """Goes on from a run's last good checkpoint. Arguments and errors are those of `train`."""
-    with _attempt() as (exits, stop):
+    with stop_requests() as stop, ExitStack() as exits:
         folder = RunFolder.existing(run)
         exits.enter_context(folder.claimed())
         draft = Draft.from_file(folder.job_file)
@@ -101,17 +100,6 @@ def resume(
         folder.rewind(env_steps)
         folder.add_event("resumed", env_steps=env_steps)
         return _run(plan, runtime, folder, start, stop, progress)
-
-
-@contextmanager
-def _attempt() -> Iterator[tuple[ExitStack, StopRequest]]:
-    try:
-        with stop_requests() as stop, ExitStack() as exits:
-            yield exits, stop
-    except Interrupted as interruption:
-        if interruption.signal_number == signal.SIGTERM:
-            raise SystemExit(128 + signal.SIGTERM) from None
-        raise KeyboardInterrupt from None
 
 
 def _plan(job: JobLike | None, overrides: Overrides, thorough: bool = False) -> Plan:
@@ -144,7 +132,7 @@ def _run(
         runner = Runner(plan, folder, start, stop, watch)
         try:
             return runner.run(runtime)
-        except Interrupted:
+        except KeyboardInterrupt:
             if steps := folder.checkpoints.steps():
                 log.warning(f"saved at step {steps[-1]:,}; go on with: trouper resume {shlex.quote(str(folder.path))}")
             raise

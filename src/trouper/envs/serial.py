@@ -30,6 +30,9 @@ class SerialBatch(EnvBatch):
     ) -> None:
         super().__init__(len(envs), spaces, seeds, meter)
         self._envs = envs
+        for env in envs:  # for an env that draws from `space.sample()`
+            env.unwrapped.observation_space.seed(self._new_seed())
+            env.unwrapped.action_space.seed(self._new_seed())
         self._discrete = isinstance(spaces.action, Choices)
         self._rewards = np.zeros(self.size)
         self._reward_slots = [self._rewards[i : i + 1] for i in range(self.size)]

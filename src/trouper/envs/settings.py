@@ -27,7 +27,7 @@ class EnvSettings(Section):
     native: bool = True
 
     @classmethod
-    def long_form(cls, value: Any) -> Any:
+    def _long_form(cls, value: Any) -> Any:
         return {"id": value.strip()} if isinstance(value, str) else value
 
     @model_validator(mode="after")

@@ -51,7 +51,7 @@ def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
 class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: _Activation, x: Tensor, *parameters: Tensor) -> Tensor:
-        weights, inputs = parameters[::2], []
+        weights, inputs = parameters[::2], list[Tensor]()
         for weight, bias in zip(weights, parameters[1::2], strict=True):
             if inputs:
                 activation.forward(x)
@@ -83,12 +83,14 @@ class Mlp(nn.ModuleList):
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
         for layer in layers:
             nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 2**0.5)
-            nn.init.zeros_(layer.bias)
+        # Hidden layers keep their random biases. Without them, a tanh network starts as an odd function of
+        # standardised inputs: it is slow to fit a symmetric value, and blind at the mean observation.
+        nn.init.zeros_(layers[-1].bias)
         super().__init__(layers)
         self._activation = _ACTIVATIONS[activation]
         self._in_order = list(self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps [N, inputs] to [N, outputs]."""
-        outputs: Tensor = _Layers.apply(self._activation, x, *self._in_order)
+        outputs: Tensor = _Layers.apply(self._activation, x, *self._in_order)  # type: ignore[no-untyped-call]
         return outputs

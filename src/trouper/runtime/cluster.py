@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
@@ -22,7 +21,7 @@ _CLOSE_SECONDS = 5
 
 
 class Host:
-    """The one Ray actor class. It holds a worker, and reports our own errors as plain results would be."""
+    """The one Ray actor class. It holds a worker of any role."""
 
     def build(self, folder: str, target: str, *args: Any) -> Process:
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
@@ -102,11 +101,11 @@ def connected(address: str, loopback: bool, token: str | None = None) -> Iterato
     """Joins the cluster at `address`, and leaves this process's settings as it found them."""
     with ExitStack() as exits:
         if token:
-            exits.callback(AuthenticationTokenLoader.instance().reset_cache)
-            exits.enter_context(patch.dict(os.environ, RAY_AUTH_TOKEN=token))
-            AuthenticationTokenLoader.instance().reset_cache()
+            exits.callback(_set_token, os.environ.get("RAY_AUTH_TOKEN"))
+            _set_token(token)
         if loopback:  # Otherwise Ray swaps a loopback address for the one that routes to the internet.
-            exits.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            exits.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+            ray_constants.ENABLE_RAY_CLUSTER = False
         on_terminate = signal.getsignal(signal.SIGTERM)
         exits.callback(ray.shutdown)
         try:
@@ -122,6 +121,14 @@ def connected(address: str, loopback: bool, token: str | None = None) -> Iterato
             if on_terminate is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_terminate)
         yield exits.enter_context(joined())
+
+
+def _set_token(token: str | None) -> None:
+    if token is None:
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+    else:
+        os.environ["RAY_AUTH_TOKEN"] = token
+    AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager

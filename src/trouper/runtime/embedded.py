@@ -23,7 +23,6 @@ _LONGEST_TEMP_FOLDER = 18  # Ray's sockets lie 85 characters below it, and macOS
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_worker_niceness": "0",
@@ -56,7 +55,7 @@ def embedded_head(workers: int, bytes_in_flight: int) -> Iterator[Head]:
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
     scratch = tempfile.mkdtemp(prefix="trouper-", dir=None if short else "/tmp")
     store_folder, store_bytes = place_object_store(bytes_in_flight, Path("/dev/shm"), Path(scratch))
-    token = secrets.token_hex(32)
+    token = secrets.token_hex(32)  # other users of this machine can reach loopback
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_CLUSTERS}
     arguments = (os.getpid(), workers, scratch, store_folder, store_bytes)
     with (

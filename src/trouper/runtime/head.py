@@ -58,7 +58,7 @@ def main() -> None:
     runner, workers, scratch, store_folder, store_bytes = sys.argv[1:]
     if sys.platform == "linux":  # Adopt orphans, such as a simulator whose worker died, to end them too.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    # A scheduler signals every process of a job. The runner needs the cluster for its last checkpoint.
+    # A scheduler may signal every process of a job at once. This one must stay to clean up.
     signal.signal(signal.SIGTERM, lambda *_: None)
     failed = threading.Event()
 

@@ -1,4 +1,4 @@
-"""Choosing and opening a runtime. Ray is imported only here, and only when it is needed."""
+"""Choosing and opening a runtime. Ray is imported only once it is needed."""
 
 import ipaddress
 import socket

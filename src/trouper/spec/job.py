@@ -1,6 +1,6 @@
 """The job's schema, composed from each part's own settings."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -87,7 +87,7 @@ class Job(Section):
     module_paths: tuple[str, ...] = ()
 
     @classmethod
-    def long_form(cls, value: Any) -> Any:
+    def _long_form(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
         algorithm, rollout = algorithm_long_form(value.get("algorithm")), value.get("rollout")
@@ -98,7 +98,7 @@ class Job(Section):
             rollout = {**defaults, **({"lag": ARRIVAL_LAG} if arrival else {}), **(rollout or {})}
         return {**value, "algorithm": algorithm, "rollout": rollout}
 
-    def changed(self, section: str, **keys: Any) -> Self:
-        """A copy with these keys of one section replaced."""
-        settings = getattr(self, section)
-        return self.model_copy(update={section: type(settings).model_validate({**dict(settings), **keys})})
+
+def changed(job: Job, section: str, **keys: Any) -> Job:
+    """A copy with these keys of one section replaced, by values that are already of the right type."""
+    return job.model_copy(update={section: getattr(job, section).model_copy(update=keys)})

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 _PLAIN_SECONDS = 5.0
@@ -71,4 +71,5 @@ class _PlainLines:
     def __call__(self, progress: Progress) -> None:
         if progress.last or time.monotonic() >= self._due:
             self._due = time.monotonic() + _PLAIN_SECONDS
-            print(" | ".join(progress.phrases()), file=sys.stderr, flush=True)
+            with suppress(OSError):  # A reader that has gone away is no reason to stop training.
+                print(" | ".join(progress.phrases()), file=sys.stderr, flush=True)

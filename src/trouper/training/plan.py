@@ -11,7 +11,7 @@ from trouper.envs.source import EnvSource
 from trouper.errors import JobError
 from trouper.machine import one_thread, usable_cpus, usable_memory
 from trouper.spaces import Ranges, Spaces
-from trouper.spec.job import EvaluationSettings, Job
+from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.workers.evaluation import Trial
 from trouper.workers.setup import Setup
 
@@ -67,7 +67,7 @@ class Plan:
             )
         if actors > max(1, cpus):
             log.warning(f"{actors} actors will share {cpus} CPUs; resources.actors=auto gives the same result")
-        return replace(self, job=self.job.changed("resources", actors=actors))
+        return replace(self, job=changed(self.job, "resources", actors=actors))
 
     def require_spaces(self, trained_on: Spaces) -> None:
         if self.spaces.model_dump() != trained_on.model_dump():
@@ -89,27 +89,34 @@ def make_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
     with one_thread():
         spaces = probe(source, job.rollout.envs_per_shard, _CHECKED_STEPS if thorough else 1, thorough)
     if job.env.id:
-        job = job.changed("env", id=source.versioned_id)
+        job = changed(job, "env", id=source.versioned_id)
     if isinstance(spaces.action, Ranges):
         defaults = job.algorithm.defaults_for_box_actions().items()
-        job = job.changed("algorithm", **{k: v for k, v in defaults if k not in job.algorithm.model_fields_set})
+        job = changed(job, "algorithm", **{k: v for k, v in defaults if k not in job.algorithm.model_fields_set})
     if job.rollout.shards == "auto":
-        job = job.changed("rollout", shards=usable_cpus())
+        job = changed(job, "rollout", shards=usable_cpus())
+    job = _fit_minibatches(job)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
-    plan = Plan(job.changed("resources", device="cpu", threads=threads), source, spaces)
+    plan = Plan(changed(job, "resources", device="cpu", threads=threads), source, spaces)
     _check_sizes(plan)
     return plan
 
 
-def _check_sizes(plan: Plan) -> None:
-    job = plan.job
-    most, unit = job.algorithm.most_minibatches(plan.shards * job.rollout.envs_per_shard, job.rollout.length)
-    if job.algorithm.minibatches > most:
+def _fit_minibatches(job: Job) -> Job:
+    """The default gives way to a small round. A number that the user chose doesn't."""
+    algorithm, rollout = job.algorithm, job.rollout
+    most, unit = algorithm.most_minibatches(int(rollout.shards) * rollout.envs_per_shard, rollout.length)
+    if algorithm.minibatches > most and "minibatches" in algorithm.model_fields_set:
         raise JobError(
-            f"algorithm.minibatches is {job.algorithm.minibatches}, but a round has only {most} {unit} to "
+            f"algorithm.minibatches is {algorithm.minibatches}, but a round has only {most} {unit} to "
             "split; lower it, or enlarge the rollout",
             ("algorithm", "minibatches"),
         )
+    return changed(job, "algorithm", minibatches=min(algorithm.minibatches, most))
+
+
+def _check_sizes(plan: Plan) -> None:
+    job = plan.job
     # The learner holds a round's features and activations in float32, besides what is in flight.
     needed = plan.bytes_in_flight + 4 * plan.round_steps * (2 * plan.spaces.features + sum(job.network.hidden))
     if needed > usable_memory():

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from typing import Any
 
-from trouper.errors import Interrupted, RunError
+from trouper.errors import RunError
 from trouper.experience import RECENT_EPISODES, Totals, add_totals
 from trouper.runtime.base import Process, Runtime
 from trouper.spec.draft import job_text
@@ -53,7 +53,7 @@ class Runner:
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
 
     def run(self, runtime: Runtime) -> Result:
-        """Raises `Interrupted` or `RunError`, once the folder says so too."""
+        """Raises `KeyboardInterrupt` or `RunError`, once the folder says so too."""
         try:
             with ExitStack() as exits:
                 self._folder.write_job(self._job_text)
@@ -63,7 +63,7 @@ class Runner:
                     self._board = exits.enter_context(closing(board))
                 reason = self._train(self._assemble(runtime))
             return self._end("succeeded", reason)
-        except Interrupted:
+        except KeyboardInterrupt:
             self._end("interrupted", None)
             raise
         except Exception as error:

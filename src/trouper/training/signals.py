@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from trouper.errors import Interrupted
-
 _ECHO_SECONDS = 1.0  # `timeout` and launchers deliver one request twice: to the process and to its group
 
 
@@ -21,27 +19,32 @@ class StopRequest:
 
     def raise_if_made(self) -> None:
         if self.signal_number:
-            raise Interrupted(self.signal_number)
+            raise KeyboardInterrupt
 
     def _handle(self, signal_number: int, frame: FrameType | None) -> None:
         if self.signal_number:
             if time.monotonic() - self._time > _ECHO_SECONDS:
-                raise Interrupted(signal_number)
+                raise KeyboardInterrupt
             return
         self.signal_number, self._time = signal_number, time.monotonic()
         if not self.patient:
-            raise Interrupted(signal_number)
+            raise KeyboardInterrupt
         with suppress(OSError):  # unbuffered, because the signal may have landed inside a print
             os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
 
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
+    """Either signal unwinds as `KeyboardInterrupt`, which is all that Ray lets out of a wait. SIGTERM then exits."""
     request = StopRequest()
     wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, request._handle) for number in wanted}
     try:
         yield request
+    except KeyboardInterrupt:
+        if request.signal_number == signal.SIGTERM:
+            raise SystemExit(128 + signal.SIGTERM) from None
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,27 @@
+import re
+from pathlib import Path
+
+import pytest
+from rig import TESTS, rows, train
+
+from trouper import Job
+from trouper.algorithms.settings import ALGORITHMS
+
+DOCS = TESTS.parent / "docs"
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_every_key_is_in_the_reference(algorithm):
+    keys = []
+    for name, section in Job(env="X", algorithm=algorithm, evaluation={}).model_dump().items():
+        prefix = "" if name in ("env", "algorithm") else f"{name}."
+        keys += [prefix + key for key in section] if isinstance(section, dict) else [name]
+    reference = (DOCS / "jobs.md").read_text()
+    assert [key for key in keys if f"`{key}`" not in reference] == []
+
+
+def test_the_guides_own_env_learns():
+    for name, code in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (DOCS / "environments.md").read_text(), re.DOTALL):
+        Path(name).write_text(code)
+    assert train("job.yaml", **{"resources.actors": 0}).mean_return > -8  # walking straight there gives -6
+    assert rows("run")[-1]["final_info/arrived"] == 1
