@@ -65,7 +65,7 @@ def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
         example = ", as in `env: CartPole-v1`" if key == ("env",) else ""
         return key, f"{dotted(key)} is required{example}"
     if kind == "union_tag_invalid":
-        name = error["ctx"]["tag"]
+        name = "" if given["name"] is None else error["ctx"]["tag"]
         return (
             *key,
             "name",

@@ -16,6 +16,12 @@ MOST_VALUES = 100_000  # counting each use of an alias
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9][0-9_]*"
+# What comes along from web pages and editors, and breaks the syntax somewhere after itself.
+_PASTED = {
+    r"^ *\u00a0|:\u00a0": "a no-break space; replace it with an ordinary one",
+    r"^```": "a Markdown fence; remove it",
+    r"^ *(//|/\*)": "a // or /* comment; start comments with #",
+}
 
 
 class _Resolver(yaml.resolver.BaseResolver):
@@ -102,14 +108,17 @@ def parse(text: str, origin: str, name_lines: bool = True) -> Parsed:
     except yaml.reader.ReaderError as error:
         line, problem = text.count("\n", 0, error.position), f"the character U+{error.character:04X} can't be used"
     except yaml.MarkedYAMLError as error:
-        line, problem = (error.problem_mark.line if error.problem_mark else 0), _explain(error)
+        line, problem = (error.problem_mark.line if error.problem_mark else 0), _explain(error, text)
     raise JobError(f"{origin}:{line + 1}: {problem}" if name_lines else f"{origin}: {problem}")
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = str(error.problem)
     if isinstance(error, _Problem):
         return problem
+    for pattern, cause in _PASTED.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            return f"not valid YAML: line {text.count(chr(10), 0, found.start()) + 1} has {cause}"
     if "'\\t'" in problem:
         return "YAML doesn't allow a tab here; use spaces"
     if "another document" in problem:
