@@ -36,7 +36,7 @@ class Counter(gym.Env):
     def step(self, action):
         self.count += 1
         over = self.count == self.length
-        info = {"count": self.count, "nested": {"double": 2.0 * self.count}, "label": "text"}
+        info = {"count": self.count, "nested": {"double": 2.0 * self.count}, "label": "text", "sentinel": 1.7e308}
         return (
             self.observe(),
             self.reward,
@@ -48,6 +48,35 @@ class Counter(gym.Env):
 
 def vector(num_envs, mode, env="Counter", **kwargs):
     return SyncVectorEnv([lambda: globals()[env](**kwargs)] * num_envs, autoreset_mode=AutoresetMode[mode])
+
+
+class Undeclared(gym.vector.VectorEnv):
+    """A vector of Counters that doesn't say how it resets."""
+
+    def __init__(self, num_envs, mode, hide_finals=False):
+        self.inner, self.num_envs, self.hide_finals = vector(num_envs, mode), num_envs, hide_finals
+        self.single_observation_space, self.single_action_space = ANY, spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return self.inner.reset(seed=seed)
+
+    def step(self, actions):
+        *result, infos = self.inner.step(actions)
+        return *result, {} if self.hide_finals else infos
+
+
+class Fading(Counter):
+    """Each one that is built pays less than the last."""
+
+    built = 0
+
+    def __init__(self):
+        Fading.built += 1
+        super().__init__(reward=1 / Fading.built)
+
+
+def normalised():
+    return gym.wrappers.NormalizeObservation(Counter())
 
 
 class Sign(gym.Env):
@@ -73,9 +102,9 @@ class Wanderer(gym.Env):
     """A noisy walk of uneven length, whose noise comes from the generator that `source` names."""
 
     observation_space = ANY
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
 
     def __init__(self, source="own", hidden=False):
-        self.action_space = spaces.Box(-1, 1, (1,), np.float32)
         self.source, self.hidden, self.episodes = source, hidden, 0
 
     def draw(self):
@@ -131,6 +160,7 @@ class Faulty(Counter):
                 case "exit":
                     os._exit(3)
                 case "hang":
+                    open("hanging", "w").close()
                     time.sleep(3600)
                 case "SIGINT" | "SIGTERM":
                     if not os.path.exists("signalled"):

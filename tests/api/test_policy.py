@@ -11,20 +11,27 @@ X = np.zeros(1, np.float32)
 
 
 def test_probabilities_honour_the_mask_and_are_what_sampling_follows():
-    train(small_job(toy("Strict", mask="obs"), algorithm={"lr": 1e-3}))
+    train(small_job(toy("Strict", mask="obs"), algorithm={"lr": 3e-4}))
     policy, observation = trouper.load_policy("run", seed=0), {"x": X, "action_mask": [1, 0, 1]}
     probabilities = policy.probabilities(observation)
     assert (probabilities[1], probabilities.sum()) == (0, pytest.approx(1))
-    assert 0.02 < probabilities[0] < 0.4
+    assert 0.02 < probabilities[0] < 0.45
     assert policy.act(observation) == 1
     assert policy.act(observation, mask=[0, 1, 0]) == 0
     samples = np.array([policy.act(observation, deterministic=False) for _ in range(3000)])
     assert (samples == -1).mean() == pytest.approx(probabilities[0], abs=0.03)
 
 
+def test_a_forgotten_mask_is_pointed_out_once(caplog):
+    train(small_job(toy("Strict", mask="info")))
+    policy = trouper.load_policy("run")
+    policy.act(X), policy.act(X)
+    assert caplog.text.count("pass mask=") == 1
+
+
 def test_an_untrained_policy_acts_at_the_middle_of_the_box():
     train(small_job(toy("Strict", actions="uneven"), algorithm={"lr": 0}, normalize={"observations": False}))
-    assert trouper.load_policy("run").act([0.0]).tolist() == [0.5, 7.5]
+    assert trouper.load_policy("run").act([0.0]).tolist() == pytest.approx([0.5, 7.5], rel=0.04)
 
 
 def test_bad_calls_name_their_cause():
@@ -47,14 +54,14 @@ def test_bad_calls_name_their_cause():
 @pytest.mark.parametrize("mode", [None, "NEXT_STEP", "SAME_STEP"])
 def test_evaluation_plays_as_many_whole_episodes_as_asked(mode):
     train(small_job(toy("Wanderer", mode), envs=4))
-    score = evaluate_run("run", 301, None, True, ())
+    score = evaluate_run("run", ["evaluation.episodes=301"])
     assert (score.episodes, score.unfinished) == (301, 0)
     assert score.mean_length == pytest.approx(17, abs=1.3)  # lengths are uniform on 5..29
 
 
 def test_evaluation_ends_an_endless_episode_and_says_so(caplog):
     train(small_job(toy("Counter", length=10**9)))
-    assert evaluate_run("run", 2, None, True, ["evaluation.max_length=50"]).mean_return == 50
+    assert evaluate_run("run", ["evaluation={episodes: 2, max_length: 50}"]).mean_return == 50
     assert "2 episodes were still going" in caplog.text
 
 

@@ -49,6 +49,7 @@ def test_the_number_of_actors_follows_the_cpus_on_offer(program):
         (["train"], "name a job file"),
         (["train", "ppo-cartpol"], "did you mean ppo-cartpole?"),
         (["train", "ppo-cartpole", "steps", "5"], "KEY=VALUE"),
+        (["train", "ppo-cartpole", "--steps", "5"], "no such option: --steps"),
         (["train", "env=CartPole-v9"], "argument env=CartPole-v9: no Gymnasium env"),
         (["train", "ppo-cartpole", "--ray", "127.0.0.1"], "HOST:PORT"),
         (["check", "env={factory: 'toy_envs:Faulty', kwargs: {fault: raise}}"], "toy_envs.py:"),
@@ -71,7 +72,9 @@ def test_a_failed_run_exits_1():
 
 def test_a_module_beside_the_job_is_found_again_from_anywhere_and_its_prints_stay_out_of_results(tmp_path):
     Path("project").mkdir()
-    Path("project/my_envs.py").write_text((TESTS / "toy_envs.py").read_text() + "\nprint('hello from the env')\n")
+    Path("project/my_envs.py").write_text(
+        (TESTS / "toy_envs.py").read_text() + "\nprint('hello')\nos.write(1, b'from C')\n"
+    )
     write_job(small_job("my_envs:ToyCounter-v0"), "project/job.json")
     trained = command("train", "project/job.json", env=os.environ)
     (run,) = (tmp_path / "runs").iterdir()

@@ -7,6 +7,7 @@ from rig import MODES, Rig, rows, small_job, toy, train
 
 from trouper.envs.serial import SerialBatch
 from trouper.envs.vector import CartPoleBatch
+from trouper.errors import RunError
 from trouper.workers.episodes import EpisodeCounter
 
 every_mode = pytest.mark.parametrize("mode", [None, *MODES])
@@ -40,6 +41,17 @@ def test_logged_episodes_and_step_counts_are_the_envs_own(mode, algorithm):
     for row in rows("run"):
         assert (row["episode_return"], row["episode_length"]) == (3, 3)
         assert row["env_steps"] == 3 * row["episodes"]
+
+
+@pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP"])
+def test_an_undeclared_reset_mode_is_told_from_the_first_ending(mode):
+    assert train(small_job({**toy("Undeclared"), "batched": True, "kwargs": {"mode": mode}})).mean_return == 3
+
+
+def test_an_undeclared_reset_mode_that_cannot_be_told_stops_the_run():
+    env = {**toy("Undeclared"), "batched": True, "kwargs": {"mode": "SAME_STEP", "hide_finals": True}}
+    with pytest.raises(RunError, match="autoreset_mode"):
+        train(small_job(env))
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])

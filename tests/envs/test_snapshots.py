@@ -69,6 +69,12 @@ def test_history_is_capped_and_episodes_restart_beyond_the_cap(mode, monkeypatch
     assert rebuilt.collect()[0].observations["obs"][0].tolist() == [[0]] * 3
 
 
+def test_shards_in_one_process_do_not_share_a_space_that_they_sample():
+    alone, together = (Rig(small_job(toy("Wanderer", source="space"), shards=shards)) for shards in (1, 2))
+    for _ in range(2):
+        assert content(alone.collect()) == content(together.collect()[:1])
+
+
 @pytest.mark.parametrize("source", ["numpy", "python", "torch"])
 def test_shards_neither_see_nor_disturb_the_processs_global_generators(source):
     def collect(seed):

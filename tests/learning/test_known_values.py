@@ -35,7 +35,7 @@ def test_an_ending_that_is_also_terminal_does_not_bootstrap(name):
 @pytest.mark.parametrize("scale", [1e-3, 1e4])
 def test_observations_near_1000_and_rewards_of_any_scale_are_learned_and_load_in_a_new_process(name, scale):
     train(small_job(toy("Sign", centre=1000, scale=scale), envs=4, length=16, steps=10_000, algorithm=name))
-    assert evaluate_run("run", 200, None, True, ()).mean_return > 0.93 * scale
+    assert evaluate_run("run", ["evaluation.episodes=200"]).mean_return > 0.93 * scale
     script = (
         "import sys, trouper; policy = trouper.load_policy('run'); "
         "print(policy.act([999.5]), policy.act([1000.5]), 'ray' in sys.modules, 'torch' in sys.modules)"

@@ -9,4 +9,4 @@ from trouper.api.evaluation import evaluate_run
 )
 def test_a_recipe_solves_its_task(recipe, target):
     train(recipe, **{"resources.actors": 0})
-    assert evaluate_run("run", 100, None, True, ()).mean_return >= target
+    assert evaluate_run("run", ["evaluation.episodes=100"]).mean_return >= target

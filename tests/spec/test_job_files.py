@@ -145,6 +145,17 @@ def test_python_callers_may_pass_classes_numpy_values_and_jobs_but_nothing_that_
         Draft.of({"env": {"factory": lambda: Counter()}}).job()
 
 
+def test_tuples_reach_the_env_as_tuples_also_from_the_written_job():
+    kwargs = {"goal": (1, 2), "walls": [(0, 1)], "prizes": {(3, 4): 1.0}}
+    job = Draft.of({"env": {"id": "X", "kwargs": kwargs}}).job()
+    assert job.env.kwargs == load(job_text(job)).env.kwargs == kwargs
+
+
+@pytest.mark.parametrize(("value", "on"), [("true", True), ("{}", True), ("off", False), ("null", False)])
+def test_evaluation_can_be_switched(value, on):
+    assert (load("env: X", f"evaluation={value}").evaluation is not None) == on
+
+
 tricky = st.sampled_from(["1e3", "1_0", "no", "~", "", "010", "0x1F", "1:30", "<<", "=", "a: b", "#", "\t", ".5", "😀"])
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=8) | tricky
 plain_data = st.recursive(

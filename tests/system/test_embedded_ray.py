@@ -65,9 +65,12 @@ def test_it_leaves_nothing_behind_when_stopped_as_it_starts(ending):
 def test_a_second_ctrl_c_stops_a_run_whose_env_hangs():
     job = write_job(small_job(toy("Faulty", fault="hang", at=12), resources={"actors": 1}))
     with psutil.Popen([*TROUPER, "train", job, "--out", "run"], env=environment()) as runner:
-        wait_until(lambda: rows("run"))
+        wait_until(Path("hanging").exists)
         processes = runner.children(recursive=True)
-        wait_until(lambda: runner.poll() is not None or runner.send_signal(signal.SIGINT), 60)
+        runner.send_signal(signal.SIGINT)
+        with pytest.raises(psutil.TimeoutExpired):
+            runner.wait(3)
+        runner.send_signal(signal.SIGINT)
     assert (runner.returncode, summary("run")["status"]) == (130, "interrupted")
     assert not any(map(alive, processes))
 

@@ -113,9 +113,16 @@ def test_arrival_order_lets_quick_shards_run_ahead_of_a_slow_one_within_the_lag(
         ("hang", r"no fragment within rollout\.timeout_s"),
     ],
 )
-def test_an_env_that_fails_on_an_actor_fails_the_run_and_keeps_its_checkpoints(fault, message):
+def test_an_env_that_fails_on_an_actor_fails_the_run_and_keeps_its_checkpoints(fault, message, capfd):
     job = small_job(toy("Faulty", fault=fault), shards=1, rollout={"timeout_s": 5}, checkpoint={"every_steps": 16})
     with pytest.raises(trouper.RunError, match=message):
         train(job, **{"resources.actors": 1})
     assert summary("run")["status"] == "failed"
     assert trouper.load_policy("run", checkpoint=64).act([0]) in (0, 1)
+    assert "raylet" not in "".join(capfd.readouterr())
+
+
+def test_a_hang_is_noticed_while_an_evaluation_waits_behind_it():
+    keys = {"algorithm": "impala", "rollout": {"timeout_s": 2}, "evaluation": {"every_steps": 16, "episodes": 1}}
+    with pytest.raises(trouper.RunError, match="timeout_s"):
+        train(small_job(toy("Faulty", fault="hang"), shards=1, **keys), **{"resources.actors": 1})

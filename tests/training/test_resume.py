@@ -45,6 +45,20 @@ def test_a_signal_saves_first(name, exception):
     assert timeless_rows("run") == timeless_rows("straight")
 
 
+def test_a_signal_in_the_last_round_lets_the_run_succeed_and_still_stops_the_program():
+    with pytest.raises(KeyboardInterrupt):
+        train(small_job(toy("Faulty", fault="SIGINT", at=60)))
+    assert summary("run")["status"] == "succeeded"
+
+
+def test_lowering_steps_does_not_turn_a_failed_run_into_a_success():
+    with pytest.raises(trouper.RunError):
+        train(small_job(toy("Faulty", fault="raise"), checkpoint={"every_steps": 32}))
+    with pytest.raises(trouper.JobError, match="past that already"):
+        resume(steps=10)
+    assert summary("run")["status"] == "failed"
+
+
 def test_an_env_that_cannot_be_rebuilt_makes_the_run_say_so_for_good(caplog):
     assert train(small_job(toy("Wanderer", source="history"))).exact
     resume(steps=512)

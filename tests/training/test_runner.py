@@ -1,9 +1,10 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
-from rig import MODES, rows, small_job, summary, toy, train
+from rig import MODES, rows, small_job, summary, toy, train, write_job
 from safetensors.numpy import load_file
 
 import trouper
@@ -36,6 +37,23 @@ def test_an_env_that_samples_its_own_spaces_repeats():
 
 def test_the_default_minibatches_give_way_to_a_tiny_rollout():
     assert train(small_job(toy("Counter"), shards=1, envs=3, steps=1, algorithm="impala")).updates == 3
+
+
+def test_a_wrapper_whose_statistics_would_be_lost_is_pointed_out(caplog):
+    train(small_job(toy("normalised"), steps=1))
+    assert "set normalize.observations: true" in caplog.text
+
+
+def test_each_job_in_a_process_gets_the_modules_beside_it_even_if_it_was_copied():
+    for reward in (1, 100):
+        Path(f"{reward}").mkdir()
+        Path(f"{reward}/twin_rewards.py").write_text(f"REWARD = {reward}")
+        Path(f"{reward}/twin.py").write_text(
+            "import toy_envs, twin_rewards\ndef make(): return toy_envs.Counter(length=1, reward=twin_rewards.REWARD)"
+        )
+    assert train(write_job(small_job({"factory": "twin:make"}), "1/job.json"), "first").mean_return == 1
+    assert train(shutil.copy("first/job.yaml", "100"), "second").mean_return == 100
+    assert trouper.resume("first", overrides={"steps": 512}, progress=False).mean_return == 1
 
 
 def test_watching_a_run_does_not_change_it():
@@ -74,12 +92,12 @@ def test_rows_thin_out_as_a_run_grows():
 
 
 def test_the_best_evaluation_is_kept_past_the_limit_and_can_be_loaded():
-    job = small_job("CartPole-v1", steps=640, evaluation={"every_steps": 32, "episodes": 5}, checkpoint={"keep": 1})
-    result = train(job, **{"algorithm.lr": 0.1})
-    best = max((row["eval_return"], row["env_steps"]) for row in rows("run") if "eval_return" in row)
-    assert best[1] < result.env_steps
-    assert [int(path.name[5:]) for path in sorted(result.path.glob("checkpoints/*"))] == [best[1], result.env_steps]
-    assert evaluate_run("run", 5, "best", True, ()).mean_return == best[0]
+    result = train(small_job(toy("Fading"), evaluation={"every_steps": 64, "episodes": 5}, checkpoint={"keep": 1}))
+    assert [row["env_steps"] for row in rows("run") if "eval_return" in row] == [64, 128, 192, 256]
+    assert [int(path.name[5:]) for path in sorted(result.path.glob("checkpoints/*"))] == [64, 256]
+    best, same, final = (trouper.load_policy("run", checkpoint=which).value([0]) for which in ("best", 64, None))
+    assert best == same != final
+    assert evaluate_run("run", (), "best").episodes == 5
 
 
 @pytest.mark.parametrize("mode", [None, *MODES])

@@ -85,7 +85,7 @@ class PpoSettings(ActorCriticSettings):
         return self
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
-        return {**super().defaults_for_box_actions(), "epochs": 10}
+        return {**super().defaults_for_box_actions(), "epochs": 10, "lr": _constant(5e-4)}
 
 
 class ImpalaSettings(ActorCriticSettings):
@@ -93,13 +93,15 @@ class ImpalaSettings(ActorCriticSettings):
     rollout_defaults: ClassVar[dict[str, int]] = {"envs_per_shard": 8, "length": 64, "lag": 1}
 
     name: Literal["impala"] = "impala"
-    # Nothing limits a step as PPO's clip does. Twice this rate, or half the length, lets a solved CartPole collapse.
-    lr: Schedule = _constant(5e-4)
+    lr: Schedule = _constant(5e-4)  # cautious, because nothing limits a step as PPO's clip does
     entropy_weight: Schedule = _constant(0.001)
     minibatches: Count = 4
     vtrace_lambda: Fraction = 1.0
     rho_clip: Positive = 1.0
     c_clip: Positive = 1.0
+
+    def defaults_for_box_actions(self) -> dict[str, Any]:
+        return {**super().defaults_for_box_actions(), "lr": _constant(1e-3)}
 
     def most_minibatches(self, envs: int, length: int) -> tuple[int, str]:
         return envs, "envs"

@@ -15,14 +15,8 @@ from trouper.workers.evaluation import Score, evaluate
 log = logging.getLogger(__name__)
 
 
-def evaluate_run(
-    run: str | os.PathLike[str],
-    episodes: int,
-    checkpoint: str | None,
-    deterministic: bool,
-    overrides: Iterable[str],
-) -> Score:
-    """Plays episodes in this process. `overrides` may change the seed, or the env for one with its spaces."""
+def evaluate_run(run: str | os.PathLike[str], overrides: Iterable[str] = (), checkpoint: str | None = None) -> Score:
+    """Plays episodes in this process. `overrides` may change `evaluation`, the seed, or the env within its spaces."""
     folder = RunFolder.existing(run)
     saved = folder.checkpoints.policy(checkpoint)
     draft = Draft.from_text(saved.job, f"the job of {run}")
@@ -31,13 +25,11 @@ def evaluate_run(
     with draft.locating():
         if job.network != network:
             raise JobError("the network of a trained policy can't be changed", ("network",))
-        plan = make_plan(job, folder.path)
+        plan = make_plan(job, None)
         plan.require_spaces(saved.spaces)
-    settings = (job.evaluation or EvaluationSettings()).model_copy(
-        update={"episodes": episodes, "deterministic": deterministic}
-    )
-    with one_thread():
-        score = evaluate(plan.setup, plan.trial(settings), saved.weights)
+    settings = job.evaluation or EvaluationSettings()
+    with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.
+        score = evaluate(plan.setup, plan.trial(settings, "held-out evaluation"), saved.weights)
     if score.unfinished:
         log.warning(
             f"{score.unfinished} episodes were still going after {settings.max_length:,} steps, and were "

@@ -1,5 +1,6 @@
 """A trained policy, for use outside training. It needs neither Ray, nor torch, nor the env."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from trouper.spec.draft import Draft
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.run_folder import RunFolder
 
+log = logging.getLogger(__name__)
+
 
 class Policy:
     """Takes one raw observation at a time, as the env gives it. `load_policy` makes one."""
@@ -23,6 +26,7 @@ class Policy:
         network = Draft.from_text(saved.job, "the checkpoint's job").job().network
         self._spaces = saved.spaces
         self._policy = ArrayPolicy(saved.spaces, network, saved.weights)
+        self._misses_mask = any(leaf.kind == "mask" for leaf in saved.spaces.leaves)
         self._generator = np.random.default_rng(seed)
 
     def reset(self) -> None:
@@ -62,6 +66,9 @@ class Policy:
         if mask is None and isinstance(obs, Mapping) and isinstance(action, Choices):
             mask = obs.get("action_mask")
         if mask is None:
+            if self._misses_mask:
+                self._misses_mask = False
+                log.warning("this policy was trained with an action mask; pass mask=, or it may act illegally")
             return {}
         if not isinstance(action, Choices):
             raise ValueError("only Discrete actions can be masked; this policy's are Box")

@@ -89,6 +89,8 @@ def resume(
             check_changes(trained, job)
             if start and (reason := reason_to_end(job, tally := Tally(**start.state["tally"]))):
                 key = reason if reason == "steps" else f"stop.{reason}"
+                if not reason_to_end(trained, tally):
+                    raise JobError(f"at step {tally.env_steps:,}, this run is past that already; raise {key}", (key,))
                 log.warning(f"this run is complete at step {tally.env_steps:,}; raise {key} to go on")
                 return write_summary(folder, job, tally, start.policy, "succeeded", reason)
             plan = make_plan(job, None)

@@ -28,15 +28,17 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+_PASS_UNKNOWN_OPTIONS = {"ignore_unknown_options": True}  # to `_split`, which knows what was meant
+
 JobWords = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[JOB] [KEY=VALUE]...",
+        metavar="JOB|KEY=VALUE",
         help="A job file or a recipe's name, and keys to replace, such as algorithm.lr=1e-3.",
         show_default=False,
     ),
 ]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys of the job to replace.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys of the job to replace.")]
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the Ray cluster at HOST:PORT, or auto.")]
 
@@ -59,7 +61,7 @@ def options(
     logger.handlers, logger.propagate = [_Warnings()], False
 
 
-@app.command()
+@app.command(context_settings=_PASS_UNKNOWN_OPTIONS)
 def train(
     words: JobWords = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. [default: under runs/]")] = None,
@@ -74,7 +76,7 @@ def train(
     _print_result(result)
 
 
-@app.command()
+@app.command(context_settings=_PASS_UNKNOWN_OPTIONS)
 def check(words: JobWords = None) -> None:
     """Validate a job, step its env, and print the resolved job."""
     with _working():
@@ -108,7 +110,7 @@ def resume(run: Run, overrides: Overrides = None, ray: Ray = None) -> None:
 def evaluate(
     run: Run,
     overrides: Overrides = None,
-    episodes: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="How many to play.")] = 20,
+    episodes: Annotated[int | None, typer.Option(metavar="N", help="[default: evaluation.episodes, or 20]")] = None,
     checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")] = "final",
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as training does.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
@@ -118,7 +120,9 @@ def evaluate(
         from trouper.api.evaluation import evaluate_run
         from trouper.telemetry.display import format_return
 
-        score = evaluate_run(run, episodes, checkpoint, not stochastic, overrides or ())
+        flags = [f"evaluation.episodes={episodes}"] * (episodes is not None)
+        flags += ["evaluation.deterministic=false"] * stochastic
+        score = evaluate_run(run, [*(overrides or ()), *flags], checkpoint)
     if as_json:
         print(json.dumps(asdict(score)))
     else:
@@ -149,6 +153,8 @@ def _working() -> Iterator[None]:
 def _split(words: list[str] | None) -> tuple[str | None, list[str]]:
     """Tells the job from the overrides. A file whose name holds `=` is a job, if it exists."""
     words = words or []
+    if option := next((word.partition("=")[0] for word in words if word.startswith("-")), None):
+        raise JobError(f"no such option: {option} (see --help). Set a key of the job as KEY=VALUE, such as steps=1M")
     jobs = [word for word in words if not re.match(r"[\w.]*=", word) or os.path.isfile(word)]
     if len(jobs) > 1:
         raise JobError(f"{jobs[1]!r} follows the job {jobs[0]!r}; write overrides as KEY=VALUE, with no spaces")
@@ -168,4 +174,7 @@ def _print_result(result: "Result") -> None:
 
 
 def main() -> None:
+    # Results keep standard output to themselves, whatever a simulator's native code writes to descriptor 1.
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
     app(prog_name="trouper")

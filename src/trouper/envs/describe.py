@@ -49,8 +49,9 @@ def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
             f"its observation space holds {space!r:.80}; use Box, Discrete, MultiDiscrete or MultiBinary, "
             "or a Dict or Tuple of those"
         )
+    dtype = "float64" if space.dtype == np.longdouble else str(space.dtype)
     name = ".".join(map(str, ("obs", *path)))
-    yield Leaf(name=name, path=path, shape=space.shape or (), dtype=str(space.dtype), **details)
+    yield Leaf(name=name, path=path, shape=space.shape or (), dtype=dtype, **details)
 
 
 def _action(space: Any) -> Choices | Ranges:

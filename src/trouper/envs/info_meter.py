@@ -44,7 +44,7 @@ class InfoMeter:
                 numbers = np.asarray(value, np.float64).ravel()
                 given = rows & infos.get(f"_{key}", True) & np.isfinite(numbers)
                 for kind, where in (("info", given), ("final_info", given & ended)):
-                    self._count(f"{kind}/{name}", float(numbers[where].sum()), int(where.sum()))
+                    self._count(f"{kind}/{name}", sum(numbers[where].tolist()), int(where.sum()))
 
     def take(self) -> Totals:
         totals, self._totals = self._totals, {}

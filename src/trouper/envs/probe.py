@@ -3,10 +3,11 @@
 import logging
 from contextlib import closing
 from typing import Any
+from zlib import crc32
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from trouper.envs.batch import EnvBatch, unpack_reset
 from trouper.envs.describe import describe
@@ -19,9 +20,13 @@ from trouper.spaces import MASK, Choices, Mismatch, Spaces
 
 log = logging.getLogger(__name__)
 
+AnyEnv = gymnasium.Env[Any, Any] | AnyVectorEnv
+
+_OUR_NORMALISERS = {"NormalizeObservation": "normalize.observations", "NormalizeReward": "normalize.rewards"}
+
 
 def probe(source: EnvSource, size: int, steps: int, strict: bool) -> Spaces:
-    """Builds the env, takes random steps, and gives its spaces.
+    """Builds the env, takes the same random steps twice, and gives its spaces.
 
     A broken protocol or space always refuses the job. An exception or a bad value in a step does so only
     when `strict`: otherwise it is left for the run to report, with its shard and step.
@@ -30,35 +35,61 @@ def probe(source: EnvSource, size: int, steps: int, strict: bool) -> Spaces:
     with refusing_the_job(name, "load"):
         _ = source.maker
     with GlobalGenerators(0, "probe").active(), refusing_the_job(name, "start"), closing(source.make(size)) as env:
-        envs = _adapt(env)
-        envs.reset()
+        spaces = _describe(env)
+        _warn_of_pitfalls(name, env)
+        envs = _start(env, spaces)
         with refusing_the_job(name, "step"):
             try:
-                _step_at_random(envs, steps)
-                if problem := envs.restore(envs.snapshot()).reason:
+                if _trace(envs, steps) != _trace(_start(env, spaces), steps):
                     log.warning(
-                        f"{name} can't be resumed exactly: {problem}. Call super().reset(seed=seed), draw only "
-                        "from self.np_random, and keep no state between episodes."
+                        f"{name} gave different results for the same seeds and actions, so a run may not repeat "
+                        "and can't be resumed exactly. Call super().reset(seed=seed), draw only from "
+                        "self.np_random, and keep no state between episodes."
                     )
             except (Exception, SystemExit) as error:
                 if strict or isinstance(error, Mismatch):
                     raise
-    return envs.spaces
+    return spaces
 
 
-def _adapt(env: gymnasium.Env[Any, Any] | AnyVectorEnv) -> EnvBatch:
+def _describe(env: AnyEnv) -> Spaces:
     _, info = unpack_reset(env.reset(seed=0))
-    seeds = stream(0, "probe", "episodes")
     if isinstance(env, VectorEnv):
-        return adapt(env, describe(env.single_observation_space, env.single_action_space, info), seeds, None)
-    return SerialBatch([env], describe(env.observation_space, env.action_space, info), seeds, None)
+        return describe(env.single_observation_space, env.single_action_space, info)
+    return describe(env.observation_space, env.action_space, info)
 
 
-def _step_at_random(envs: EnvBatch, steps: int) -> None:
-    action, generator = envs.spaces.action, stream(0, "probe", "actions")
+def _warn_of_pitfalls(name: str, env: Any) -> None:
+    while env is not env.unwrapped:
+        if key := _OUR_NORMALISERS.get(type(env).__name__):
+            log.warning(
+                f"{name} is wrapped in {type(env).__name__}, whose statistics are not shared between envs or saved "
+                f"with the policy. Remove it, and set {key}: true."
+            )
+        env = env.env
+    if isinstance(env, AsyncVectorEnv) and env.autoreset_mode is AutoresetMode.SAME_STEP:
+        log.warning(
+            f"{name} is an AsyncVectorEnv in same-step mode, which loses the final observation of an env that "
+            "reuses its array. Return copies, or use another mode."
+        )
+
+
+def _start(env: AnyEnv, spaces: Spaces) -> EnvBatch:
+    seeds = stream(0, "probe", "episodes")
+    envs = adapt(env, spaces, seeds, None) if isinstance(env, VectorEnv) else SerialBatch([env], spaces, seeds, None)
+    envs.reset()
+    return envs
+
+
+def _trace(envs: EnvBatch, steps: int) -> int:
+    """A checksum of what random actions lead to."""
+    action, generator, checksum = envs.spaces.action, stream(0, "probe", "actions"), 0
     envs.check()
     for _ in range(steps):
         draws = generator.uniform(-1, 1, (envs.size, action.size))
         if isinstance(action, Choices):
             draws = np.where(envs.observations.get(MASK, True), draws, -2).argmax(1)
-        envs.check(envs.step(action.to_env(draws)))
+        envs.check(outcome := envs.step(action.to_env(draws)))
+        for array in (*envs.observations.values(), outcome.rewards, outcome.terminated, outcome.truncated):
+            checksum = crc32(array.data, checksum)
+    return checksum

@@ -1,6 +1,9 @@
 """Ordinary Gymnasium envs, stepped one after another."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from itertools import product
 from typing import Any
 from zlib import crc32
 
@@ -30,9 +33,12 @@ class SerialBatch(EnvBatch):
     ) -> None:
         super().__init__(len(envs), spaces, seeds, meter)
         self._envs = envs
-        for env in envs:  # for an env that draws from `space.sample()`
-            env.unwrapped.observation_space.seed(self._new_seed())
-            env.unwrapped.action_space.seed(self._new_seed())
+        # An env may draw from `space.sample()`, and a space that its class holds would be shared between shards.
+        for env, name in product(envs, ("observation_space", "action_space")):
+            with suppress(AttributeError):  # A wrapper may be what declares the space, or a property.
+                space = deepcopy(getattr(env.unwrapped, name))
+                space.seed(self._new_seed())
+                setattr(env.unwrapped, name, space)
         self._discrete = isinstance(spaces.action, Choices)
         self._rewards = np.zeros(self.size)
         self._reward_slots = [self._rewards[i : i + 1] for i in range(self.size)]

@@ -20,6 +20,7 @@ from gymnasium.vector import VectorEnv
 
 from trouper.envs.batch import EnvBatch
 from trouper.envs.info_meter import InfoMeter
+from trouper.envs.modules import search_first
 from trouper.envs.serial import SerialBatch
 from trouper.envs.settings import EnvSettings
 from trouper.envs.vector import AnyVectorEnv, adapt
@@ -58,7 +59,7 @@ class EnvSource:
     def maker(self) -> Maker:
         """The env's registration or factory. The first use imports the user's module."""
         if self._maker is None:
-            sys.path[:0] = [folder for folder in self._folders if folder not in sys.path]
+            search_first(self._folders, self.settings.module)
             sys.path += [folder for folder in self._fallback_folders if folder not in sys.path]
             # What a module draws at random as it loads must be the same in every process.
             with GlobalGenerators(0, "import").active():
@@ -130,14 +131,16 @@ class EnvSource:
             factory = pkgutil.resolve_name(self.settings.name)
         except (AttributeError, ValueError):
             names = [known for known in dir(module) if not known.startswith("_")]
-            raise JobError(f"{self.settings.module} has no {name!r}{_suggest(name, names)}", key) from None
+            hint = _suggest(name, names)
+            if self.settings.module == "__main__":
+                hint = "; a script defined it, so move it to a module and pass env.factory=MODULE:NAME"
+            raise JobError(f"{self.settings.module} has no {name!r}{hint}", key) from None
         if not callable(factory):
             raise JobError(f"{self.settings.name} must be a class or function that builds an env", key)
         return factory  # type: ignore[no-any-return]
 
     def _import(self, key: tuple[str, str]) -> Any:
         name = self.settings.module
-        importlib.invalidate_caches()
         try:
             return importlib.import_module(name)
         except ModuleNotFoundError as error:

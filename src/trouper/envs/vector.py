@@ -17,6 +17,8 @@ from trouper.spaces import Mismatch, Spaces
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
+_HOW_TO_DECLARE = "set metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED"
+
 
 def adapt(env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> EnvBatch:
     return (CartPoleBatch if type(env) is CartPoleVectorEnv else VectorBatch)(env, spaces, seeds, meter)
@@ -29,9 +31,8 @@ class VectorBatch(EnvBatch):
         super().__init__(env.num_envs, spaces, seeds, meter)
         self._env = env
         inner = env.unwrapped
-        # The attribute comes first: vector envs of one class share a metadata dict, and overwrite it.
-        mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._mode = _declared_mode(env)  # If there is none, the first ending settles it.
+        self._guessed = self._mode is None
         if isinstance(inner, SyncVectorEnv) and self._mode is AutoresetMode.SAME_STEP:
             inner.envs = [_KeepEndings(part) for part in inner.envs]
         self._log = ActionLog()
@@ -88,9 +89,12 @@ class VectorBatch(EnvBatch):
     def _advance(self, actions: Array, meter: InfoMeter | None) -> Outcome:
         observations, rewards, terminated, truncated, infos = unpack_step(self._env.step(actions))
         live = self.live
-        rewards = np.where(live, self._per_env("rewards", rewards, np.float64), 0.0)
-        terminated = self._per_env("terminated", terminated, np.bool_) & live
-        truncated = self._per_env("truncated", truncated, np.bool_) & live
+        rewards = self._per_env("rewards", rewards, np.float64)
+        terminated = self._per_env("terminated", terminated, np.bool_)
+        truncated = self._per_env("truncated", truncated, np.bool_)
+        if self._guessed:
+            self._guess_mode(rewards, terminated | truncated, infos)
+        rewards, terminated, truncated = np.where(live, rewards, 0.0), terminated & live, truncated & live
         ended = terminated | truncated
         same_step = self._mode is AutoresetMode.SAME_STEP
         if meter:
@@ -108,6 +112,12 @@ class VectorBatch(EnvBatch):
             elif self._mode is AutoresetMode.DISABLED:
                 self._reset_some(ended)
         return Outcome(rewards, terminated, truncated, finals)
+
+    def _guess_mode(self, rewards: Array, ended: Array, infos: dict[str, Any]) -> None:
+        if self._mode is None and ended.any():
+            self._mode = AutoresetMode.SAME_STEP if "final_obs" in infos else AutoresetMode.NEXT_STEP
+        if (ended | (rewards != 0))[~self.live].any():
+            raise Mismatch(f"the step after an ending was not a reset, so say how it resets: {_HOW_TO_DECLARE}")
 
     def _read_finals(self, finals: Tree, infos: dict[str, Any], ended: Array, truncated: Array) -> None:
         if "final_obs" not in infos:
@@ -159,6 +169,15 @@ class CartPoleBatch(VectorBatch):
         self._observe(snapshot["state"].T, {})
         self.live = ~snapshot["prev_done"]
         return Rebuild(np.zeros(self.size, bool))
+
+
+def _declared_mode(env: AnyVectorEnv) -> AutoresetMode | None:
+    # The attribute comes first: vector envs of one class share a metadata dict, and overwrite it.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    try:
+        return None if mode is None else AutoresetMode(mode)
+    except ValueError:
+        raise Mismatch(f"{mode!r} is no auto-reset mode; {_HOW_TO_DECLARE}") from None
 
 
 class _KeepEndings(gymnasium.Wrapper[Any, Any, Any, Any]):

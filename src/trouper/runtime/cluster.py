@@ -106,6 +106,9 @@ def connected(address: str, loopback: bool, token: str | None = None) -> Iterato
         if loopback:  # Otherwise Ray swaps a loopback address for the one that routes to the internet.
             exits.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
             ray_constants.ENABLE_RAY_CLUSTER = False
+        # Ray prints a worker's death, which we report ourselves, even with `log_to_driver` off.
+        exits.callback(setattr, ray._private.worker, "_worker_logs_enabled", True)
+        ray._private.worker._worker_logs_enabled = False
         on_terminate = signal.getsignal(signal.SIGTERM)
         exits.callback(ray.shutdown)
         try:

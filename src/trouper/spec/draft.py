@@ -100,7 +100,7 @@ class Draft:
             inner = section.get(name)
             if isinstance(inner, str) and key[:depth] in _SHORT_FORMS:
                 inner = {_SHORT_FORMS[key[:depth]]: inner}
-            if isinstance(inner, list):
+            if isinstance(inner, list | tuple):
                 raise JobError(f"{place}: {dotted(key[:depth])} is a list; set the whole of it")
             section[name] = inner if isinstance(inner, dict) else {}
             section = section[name]
@@ -110,7 +110,9 @@ class Draft:
 
 def job_text(job: Job) -> str:
     """The job as a file that reads back as the same job."""
-    return syntax.dump(job.model_dump())
+    data = job.model_dump(mode="json", exclude={"env": {"kwargs"}})
+    data["env"]["kwargs"] = job.env.kwargs  # as they are: an env can tell a tuple from a list
+    return syntax.dump(data)
 
 
 def _read_assignment(text: str) -> tuple[str, Any, str]:
@@ -141,14 +143,15 @@ def _plain(value: Any, key: Key) -> Any:
         raise JobError(f"{dotted(key[:3])} is nested more than {syntax.MOST_DEPTH} levels deep")
     if isinstance(value, BaseModel):
         value = {name: given for name, given in value if name in value.model_fields_set or name == "name"}
-    elif isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
+    elif isinstance(value, np.generic):
+        value = value.item()
     elif isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, Mapping):
         return {_plain(name, key): _plain(inner, (*key, name)) for name, inner in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(inner, (*key, i)) for i, inner in enumerate(value)]
+        items = [_plain(inner, (*key, i)) for i, inner in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
     if value is None or type(value) in (str, int, float, bool) or key == ("env", "factory"):
         return value
     raise JobError(

@@ -87,6 +87,8 @@ def _unknown_key(key: Key, algorithm: str) -> str:
     valid = list(section.model_fields) if section else []
     owner = algorithm if parent == ("algorithm",) else dotted(parent) or "a job"
     start, listing = f"unknown key {dotted(key)!r:.80}", f"The keys of {owner} are: {', '.join(valid)}"
+    if "\u00a0" in name:
+        return f"{start}; replace its no-break spaces with ordinary ones"
     if "." in name.strip("."):
         return f"{start}; in a file, write `{name.split('.')[0]}:` and indent the rest under it. {listing}"
     if others := [other for other, model in ALGORITHMS.items() if name in model.model_fields and owner in ALGORITHMS]:
@@ -100,7 +102,8 @@ def _unknown_key(key: Key, algorithm: str) -> str:
     for spellings, cutoff in ((nearby, 0.8), (list(candidates), 0.8), (nearby, 0.0)):
         if nearest := difflib.get_close_matches(name.lower()[:80], spellings, 1, cutoff):
             advice = "did you mean {}?" if cutoff else "the nearest is {}."
-            return f"{start}; {advice.format(candidates[nearest[0]])} {listing}"
+            caveat = " It is their number, not their size." if nearest[0].endswith("batch_size") else ""
+            return f"{start}; {advice.format(candidates[nearest[0]])}{caveat} {listing}"
     return start
 
 

@@ -20,6 +20,10 @@ def _as_keys(value: Any) -> Any:
     raise ValueError("must be true, false, or a list of keys of the env's info")
 
 
+def _switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 class RolloutSettings(Section):
     """`Job` fills in the sizes and the lag, whose defaults depend on the algorithm."""
 
@@ -80,7 +84,7 @@ class Job(Section):
     network: NetworkSettings = NetworkSettings()
     normalize: NormalizeSettings = NormalizeSettings()
     rollout: RolloutSettings
-    evaluation: EvaluationSettings | None = None
+    evaluation: Annotated[EvaluationSettings | None, BeforeValidator(_switch)] = None
     tracking: TrackingSettings = TrackingSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     resources: ResourceSettings = ResourceSettings()

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ MOST_DEPTH = 32
 MOST_VALUES = 100_000  # counting each use of an alias
 
 _TAG = "tag:yaml.org,2002:"
+_TUPLE = "python/tuple"  # as PyYAML writes one
 _DIGITS = r"[0-9][0-9_]*"
 # What comes along from web pages and editors, and breaks the syntax somewhere after itself.
 _PASTED = {
@@ -61,7 +61,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar(_TAG + "str", data, style="'" if ambiguous else None)
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:
-        return self.represent_sequence(_TAG + "seq", data, flow_style=True)
+        return self.represent_sequence(_TAG + ("seq" if isinstance(data, list) else _TUPLE), data, flow_style=True)
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -131,6 +131,10 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     return f"not valid YAML: {problem}{begun}"
 
 
+def _can_be_key(value: Any) -> bool:
+    return all(map(_can_be_key, value)) if isinstance(value, tuple) else not isinstance(value, list | dict)
+
+
 class _Builder:
     def __init__(self, loader: _Loader) -> None:
         self.lines: dict[Key, int] = {}
@@ -146,8 +150,9 @@ class _Builder:
         kind = node.tag.removeprefix(_TAG)
         if isinstance(node, yaml.MappingNode) and kind == "map":
             return self._mapping(node, key, depth)
-        if isinstance(node, yaml.SequenceNode) and kind == "seq":
-            return [self.build(item, (*key, i), depth + 1) for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.SequenceNode) and kind in ("seq", _TUPLE):
+            items = [self.build(item, (*key, i), depth + 1) for i, item in enumerate(node.value)]
+            return items if kind == "seq" else tuple(items)
         if not isinstance(node, yaml.ScalarNode) or kind not in ("str", "int", "float", "bool", "null"):
             raise _Problem(node, f"the tag {node.tag} can't be used: a job is plain data")
         try:
@@ -171,9 +176,9 @@ class _Builder:
                     merged = more | merged
                 continue
             name = self.build(name_node, key, depth + 1)
-            if not isinstance(name, Hashable):
+            if not _can_be_key(name):
                 raise _Problem(name_node, "a key must be a word, not a list or a mapping")
-            if not isinstance(name, str | int | float) or isinstance(name, bool):
+            if name is None or isinstance(name, bool):
                 name = name_node.value  # `on` and `null` are words here
             place: Any = (*key, name)
             if name in own:

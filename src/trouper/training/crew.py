@@ -39,6 +39,7 @@ class Crew:
             "the parameter server", "trouper.workers.parameter_server:ParameterServer", job.rollout.lag, cpus=0
         )
         self._published: dict[int, Future] = {}
+        self._last_asked: dict[int, Future] = {}  # by actor
         self.version = 0  # the newest, which the learner may still be making
         self._learned = [0] * plan.shards  # how many of each shard's fragments the learner has been given
 
@@ -84,7 +85,9 @@ class Crew:
         return [reason for reason in map(self.runtime.get, built) if reason]
 
     def collect(self, shard: int, version: int) -> Future:
-        return self._host(shard).call("collect", shard, self._learned[shard], self._published[version])
+        fragment = self._host(shard).call("collect", shard, self._learned[shard], self._published[version])
+        self._last_asked[self.host_of(shard)] = fragment
+        return fragment
 
     def learn(self, fragments: Sequence[tuple[int, Future]]) -> Future:
         """Starts a round on these (shard, fragment) pairs, and gives its `Report` to come."""
@@ -106,6 +109,8 @@ class Crew:
         return done
 
     def evaluate(self, trial: Trial) -> Score:
+        # An evaluation has no time limit, but the fragments that it queues behind do.
+        self.wait_for_actors([self._last_asked[0]], 1, calls=self._plan.job.rollout.lag + 1)
         score: Score = self.runtime.get(self._actors[0].call("evaluate", trial, self._published[self.version]))
         return score
 

@@ -74,16 +74,16 @@ class Plan:
             name = self.job.env.name
             raise JobError(f"the spaces of {name} are not those that this run trained on", ("env",))
 
-    def trial(self, settings: EvaluationSettings) -> Trial:
+    def trial(self, settings: EvaluationSettings, purpose: str = "evaluation") -> Trial:
         envs = self.job.rollout.envs_per_shard
-        return Trial(self.source, settings.episodes, envs, settings.max_length, settings.deterministic)
+        return Trial(self.source, settings.episodes, envs, settings.max_length, settings.deterministic, purpose)
 
 
 def make_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
     """`folder` holds the job's file. A thorough plan steps the env for longer, and accepts no fault."""
     if job.env.module:
         bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
-        folders = dict.fromkeys(os.path.abspath(path) for path in (*bases, folder or Path(), Path()))
+        folders = dict.fromkeys(os.path.abspath(path) for path in (*filter(None, [folder]), *bases, Path()))
         job = job.model_copy(update={"module_paths": tuple(folders)})
     source = EnvSource(job.env, job.module_paths)
     with one_thread():

@@ -135,6 +135,7 @@ class Runner:
         self._folder.checkpoints.save(Checkpoint(policy, {**state, "tally": vars(tally)}), self._job.checkpoint.keep)
         self._folder.add_event("checkpoint", env_steps=tally.env_steps)
         self._saved = policy
+        self._summarise("running")
 
     def _smooth(self, rates: Totals, seconds: float) -> None:
         fade = math.exp(-seconds / _SMOOTHING_SECONDS)

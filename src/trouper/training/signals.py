@@ -15,19 +15,17 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal_number = 0
         self.patient = False  # until there is something to save
-        self._time = 0.0
+        self._time = -_ECHO_SECONDS
 
     def raise_if_made(self) -> None:
         if self.signal_number:
             raise KeyboardInterrupt
 
     def _handle(self, signal_number: int, frame: FrameType | None) -> None:
-        if self.signal_number:
-            if time.monotonic() - self._time > _ECHO_SECONDS:
-                raise KeyboardInterrupt
+        if time.monotonic() - self._time < _ECHO_SECONDS:
             return
-        self.signal_number, self._time = signal_number, time.monotonic()
-        if not self.patient:
+        repeated, self.signal_number, self._time = self.signal_number, signal_number, time.monotonic()
+        if repeated or not self.patient:
             raise KeyboardInterrupt
         with suppress(OSError):  # unbuffered, because the signal may have landed inside a print
             os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
@@ -41,6 +39,7 @@ def stop_requests() -> Iterator[StopRequest]:
     previous = {number: signal.signal(number, request._handle) for number in wanted}
     try:
         yield request
+        request.raise_if_made()  # A run that finished anyway must still stop the program around it.
     except KeyboardInterrupt:
         if request.signal_number == signal.SIGTERM:
             raise SystemExit(128 + signal.SIGTERM) from None

@@ -1,5 +1,6 @@
 """The runner's counts, and the metric rows made from them. A checkpoint holds all of it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -74,6 +75,7 @@ class Tally:
         means = {name: amount / count for name, (amount, count) in sorted(self.totals.items())}
         for share in ("actor_busy", "learner_busy"):  # A fragment may have been collected before the last row.
             means[share] = min(1.0, means[share])
+        means = {name: mean for name, mean in means.items() if math.isfinite(mean)}  # an env's info may overflow
         row = {
             "env_steps": self.env_steps,
             "seconds": round(self.seconds, 3),

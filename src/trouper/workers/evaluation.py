@@ -21,6 +21,7 @@ class Trial:
     most_envs: int
     max_length: int
     deterministic: bool
+    purpose: str  # keys its streams
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,11 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights) -> Score:
     returns, lengths, playing = np.zeros((waves, size)), np.zeros((waves, size)), np.ones((waves, size), bool)
     playing.flat[trial.episodes :] = False
     counted = playing.copy()
-    generator, step = stream(setup.seed, "evaluation", "actions"), 0
+    generator, step = stream(setup.seed, trial.purpose, "actions"), 0
     with (
         failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}"),
-        GlobalGenerators(setup.seed, "evaluation").active(),
-        closing(trial.source.open(size, spaces, stream(setup.seed, "evaluation", "episodes"))) as envs,
+        GlobalGenerators(setup.seed, trial.purpose).active(),
+        closing(trial.source.open(size, spaces, stream(setup.seed, trial.purpose, "episodes"))) as envs,
     ):
         for wave in range(waves):
             step = 0
