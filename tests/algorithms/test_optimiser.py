@@ -12,7 +12,8 @@ def test_it_steps_like_torchs_adam_after_clipping_and_aligns_each_parameter():
     optimiser, reference = FlatAdam(ours, 0.5), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for scale in (10, 0.01, 10, 0.01):
         inputs = torch.randn(8, 3)
-        norm = optimiser.step(scale * ours(inputs).square().mean(), 0.01)
+        optimiser.differentiate(scale * ours(inputs).square().mean())
+        norm = optimiser.step(0.01)
         reference.zero_grad()
         (scale * theirs(inputs).square().mean()).backward()
         torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from rig import Rig, rows, small_job, toy, train
 
+from trouper.algorithms import lanes
 from trouper.algorithms.ppo import adapt_rate, policy_losses, value_losses
 
 
@@ -37,6 +38,15 @@ def test_the_rate_adapts_after_each_epoch(wanted, factor):
 def test_early_stop(target_kl, updates):
     job = small_job("CartPole-v1", steps=1, algorithm={"epochs": 4, "minibatches": 4, "target_kl": target_kl})
     assert train(job).updates == updates
+
+
+def test_the_second_lane_does_not_change_the_result(monkeypatch):
+    job, hashes = small_job("Pendulum-v1", envs=16, length=128, steps=8000, algorithm={"epochs": 2}), set()
+    for cpus in (1, 2):
+        monkeypatch.setattr(lanes, "usable_cpus", lambda cpus=cpus: cpus)
+        monkeypatch.setattr(lanes, "WORTHWHILE_FROM", 0)
+        hashes.add(train(job, f"{cpus}").weights_sha256)
+    assert len(hashes) == 1
 
 
 def test_195_samples_split_into_4_minibatches():

@@ -70,7 +70,8 @@ class Impala:
             part = batch.envs(start, stop)
             if part.valid.any():
                 loss, metrics = impala_loss(self._model, part, settings, now.value(settings.entropy_weight))
-                steps.append({**metrics, "grad_norm": self._optimiser.step(loss, lr)})
+                self._optimiser.differentiate(loss)
+                steps.append({**metrics, "grad_norm": self._optimiser.step(lr)})
         return Update(len(steps), {**mean_metrics(steps), "lr": lr})
 
     def state(self) -> State:

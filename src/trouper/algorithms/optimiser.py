@@ -1,5 +1,7 @@
 """Adam with gradient clipping, as one fused kernel over one flat buffer."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
@@ -18,20 +20,24 @@ class FlatAdam:
         self._max_grad_norm = max_grad_norm
         sizes = [p.numel() + -p.numel() % (ALIGNMENT // p.element_size()) for p in self._parameters]
         self._values, self._gradients = torch.zeros(sum(sizes)), torch.zeros(sum(sizes))
-        self._gradient_views = []
+        self._gradient_views: dict[Tensor, Tensor] = {}
         slots = zip(self._parameters, self._values.split(sizes), self._gradients.split(sizes), strict=True)
         for parameter, values, gradients in slots:
             parameter.data = values[: parameter.numel()].view_as(parameter).copy_(parameter.data)
-            self._gradient_views.append(gradients[: parameter.numel()].view_as(parameter))
+            self._gradient_views[parameter] = gradients[: parameter.numel()].view_as(parameter)
         self._state = {
             "first_moments": torch.zeros_like(self._values),
             "second_moments": torch.zeros_like(self._values),
             "steps": torch.zeros(()),
         }
 
-    def step(self, loss: Tensor, lr: float) -> Tensor:
-        """Takes one step down `loss`, and gives the gradient's norm before clipping."""
-        torch._foreach_copy_(self._gradient_views, torch.autograd.grad(loss, self._parameters))
+    def differentiate(self, loss: Tensor, parameters: Sequence[Tensor] | None = None) -> None:
+        """Sets the gradients of `parameters`, or of all. Threads may do so at once for different parameters."""
+        parameters = parameters or self._parameters
+        torch._foreach_copy_([self._gradient_views[p] for p in parameters], torch.autograd.grad(loss, parameters))
+
+    def step(self, lr: float) -> Tensor:
+        """Takes one step, and gives the gradient's norm before clipping."""
         norm: Tensor = torch.linalg.vector_norm(self._gradients)
         if self._max_grad_norm is not None:
             self._gradients /= (norm / self._max_grad_norm).clamp_(min=1)

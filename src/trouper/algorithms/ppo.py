@@ -1,10 +1,13 @@
 """Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics, values_around_steps
 from trouper.algorithms.batch import Batch
+from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings import PpoSettings
 from trouper.arrays import State
@@ -43,6 +46,8 @@ class Ppo:
         self._settings = settings
         self._optimiser = FlatAdam(model, settings.max_grad_norm)
         self._lr = settings.lr.start
+        self._lanes = Lanes()
+        self._critic_size = sum(parameter.numel() for parameter in model.critic_parameters)
 
     def update(self, batch: Batch, now: Round) -> Update:
         settings = self._settings
@@ -54,13 +59,17 @@ class Ppo:
             order = torch.from_numpy(now.generator.permutation(batch.valid.numel()))
             first, stopped = len(steps), False
             for rows in order.tensor_split(settings.minibatches):
-                loss, metrics = self._loss({k: v.index_select(0, rows) for k, v in samples.items()}, now)
-                steps.append(metrics)
+                of_policy, of_critic = self._lanes.both(
+                    partial(self._differentiate_policy, samples, rows, now),
+                    partial(self._differentiate_critic, samples, rows),
+                    len(rows) * self._critic_size,
+                )
+                steps.append(metrics := of_policy | of_critic)
                 # The first step always counts, or a lagging actor could stop all learning.
                 if settings.target_kl and len(steps) > 1 and metrics["kl"] > settings.target_kl:
                     stopped = True
                     break
-                metrics["grad_norm"] = self._optimiser.step(loss, self._lr)
+                metrics["grad_norm"] = self._optimiser.step(self._lr)
             if settings.adaptive_kl:
                 self._lr = adapt_rate(self._lr, mean_metrics(steps[first:])["kl"], settings.adaptive_kl)
             if stopped:
@@ -93,23 +102,33 @@ class Ppo:
             **({MASK: observations[MASK][:count]} if MASK in observations else {}),
         }, explained_variance(values.flatten(), returns, shares).item()
 
-    def _loss(self, samples: dict[str, Tensor], now: Round) -> tuple[Tensor, dict[str, Tensor]]:
-        model, settings, clip, shares = self._model, self._settings, now.value(self._settings.clip), samples["shares"]
-        log_probs, entropies = model.score(samples["features"], samples.get(MASK), samples["actions"])
-        log_ratios = log_probs - samples["log_probs"]
+    def _differentiate_policy(self, samples: dict[str, Tensor], rows: Tensor, now: Round) -> dict[str, Tensor]:
+        model, clip = self._model, now.value(self._settings.clip)
+        features, actions, old_log_probs, advantages, shares = (
+            samples[name].index_select(0, rows) for name in ("features", "actions", "log_probs", "advantages", "shares")
+        )
+        mask = samples[MASK].index_select(0, rows) if MASK in samples else None
+        log_probs, entropies = model.score(features, mask, actions)
+        log_ratios = log_probs - old_log_probs
         ratios = log_ratios.exp()
-        predictions = model.predict(samples["features"])
-        policy = shares @ policy_losses(ratios, samples["advantages"], clip)
-        value = shares @ value_losses(predictions, samples["predictions"], samples["targets"], settings.value_clip)
-        entropy = shares @ entropies
-        loss = policy.add(value, alpha=settings.value_weight).sub(entropy, alpha=now.value(settings.entropy_weight))
-        return loss, {
-            "policy_loss": policy.detach(),
-            "value_loss": value.detach(),
+        surrogate, entropy = shares @ policy_losses(ratios, advantages, clip), shares @ entropies
+        loss = surrogate.sub(entropy, alpha=now.value(self._settings.entropy_weight))
+        self._optimiser.differentiate(loss, model.policy_parameters)
+        return {
+            "policy_loss": surrogate.detach(),
             "entropy": entropy.detach(),
             "kl": shares @ approximate_kl(log_ratios.detach()),
             "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
         }
+
+    def _differentiate_critic(self, samples: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+        model, settings = self._model, self._settings
+        features, old_predictions, targets, shares = (
+            samples[name].index_select(0, rows) for name in ("features", "predictions", "targets", "shares")
+        )
+        loss = shares @ value_losses(model.predict(features), old_predictions, targets, settings.value_clip)
+        self._optimiser.differentiate(settings.value_weight * loss, model.critic_parameters)
+        return {"value_loss": loss.detach()}
 
     def state(self) -> State:
         return {"optimiser": self._optimiser.state(), "lr": self._lr}

@@ -29,6 +29,8 @@ class ActorCritic(nn.Module):
             if normalize.observations and leaf.kind == "real"
         }
         self.observation_moments = nn.ModuleDict({str(i): m for i, m in self._observation_moments.items()})
+        self.critic_parameters = list(self.critic.parameters())
+        self.policy_parameters = [p for name, p in self.named_parameters() if not name.startswith("critic.")]
         self.value_moments = Moments()
         self.return_moments = Moments()
 

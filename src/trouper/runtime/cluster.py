@@ -104,11 +104,11 @@ def connected(address: str, loopback: bool, token: str | None = None) -> Iterato
             exits.callback(_set_token, os.environ.get("RAY_AUTH_TOKEN"))
             _set_token(token)
         if loopback:  # Otherwise Ray swaps a loopback address for the one that routes to the internet.
-            exits.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-            ray_constants.ENABLE_RAY_CLUSTER = False
+            _switch_off(exits, ray_constants, "ENABLE_RAY_CLUSTER")
+        # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
+        _switch_off(exits, ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
         # Ray prints a worker's death, which we report ourselves, even with `log_to_driver` off.
-        exits.callback(setattr, ray._private.worker, "_worker_logs_enabled", True)
-        ray._private.worker._worker_logs_enabled = False
+        _switch_off(exits, ray._private.worker, "_worker_logs_enabled")
         on_terminate = signal.getsignal(signal.SIGTERM)
         exits.callback(ray.shutdown)
         try:
@@ -124,6 +124,11 @@ def connected(address: str, loopback: bool, token: str | None = None) -> Iterato
             if on_terminate is not None and threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_terminate)
         yield exits.enter_context(joined())
+
+
+def _switch_off(exits: ExitStack, module: object, name: str) -> None:
+    exits.callback(setattr, module, name, getattr(module, name, True))
+    setattr(module, name, False)
 
 
 def _set_token(token: str | None) -> None:
