@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 _aten = torch.ops.aten
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS == "AVX512"  # on narrower ones, BLAS is as quick
 _ONEDNN_FROM = 2**20  # multiplications; below this, its overhead outweighs its quicker kernels
 _ONEDNN_TRANSPOSED_FROM = 2**25  # where an operand must first be copied in transposed order
+_MINUS_ONE = torch.tensor(-1.0)
 
 
 class _Activation(NamedTuple):
@@ -21,11 +23,16 @@ class _Activation(NamedTuple):
     backward: Callable[[Tensor, Tensor], object]
 
 
+def _tanh(x: Tensor) -> None:
+    """torch's own is three times slower than the first form on AVX2, and ten times slower than NumPy's on AVX-512."""
+    if _VECTORS == "AVX2":
+        torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
+    else:
+        np.tanh(values := x.numpy(), out=values)
+
+
 _ACTIVATIONS = {
-    "tanh": _Activation(
-        lambda x: np.tanh(values := x.numpy(), out=values),  # ten times quicker than torch's
-        lambda g, y: _aten.tanh_backward.grad_input(g, y, grad_input=g),
-    ),
+    "tanh": _Activation(_tanh, lambda g, y: _aten.tanh_backward.grad_input(g, y, grad_input=g)),
     "relu": _Activation(torch.relu_, lambda g, y: _aten.threshold_backward.grad_input(g, y, 0, grad_input=g)),
     "elu": _Activation(
         nn.functional.elu_, lambda g, y: _aten.elu_backward.grad_input(g, 1, 1, 1, True, y, grad_input=g)
