@@ -5,18 +5,20 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import trouper
+from trouper.runtime.inline import InlineRuntime
 from trouper.spec.draft import Draft
+from trouper.storage.checkpoints import Checkpoints
+from trouper.training.feeds import start_feed
 from trouper.training.plan import make_plan
 from trouper.workers.actor import Actor
-from trouper.workers.learner import Learner
-from trouper.workers.shard import ShardPlan
 
 TESTS = Path(__file__).parent
 TROUPER = [sys.executable, "-m", "trouper"]
-TIMINGS = ("seconds", "steps_per_second", "actor_busy", "learner_busy")
+TIMINGS = ("seconds", "_per_second", "_busy")
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 
 
@@ -32,23 +34,25 @@ def small_job(env, shards=2, envs=2, length=8, **keys):
     return {"env": env, "steps": 256, "resources": {"actors": 0}, "rollout": rollout, **keys}
 
 
+def replay_job(name, env, algorithm=(), **keys):
+    """A small job for sac, td3 or dqn."""
+    algorithm = {"name": name, "batch_size": 16, "warmup_steps": 40, **dict(algorithm)}
+    return small_job(env, algorithm=algorithm, **{"network": {"hidden": [32, 32]}, **keys})
+
+
 def train(job, out="run", **overrides):
     return trouper.train(job, out, overrides=overrides, progress=False)
 
 
 class Rig:
-    """An actor and a learner, without a runner."""
+    """An actor and a learner, with any replay shards, and no runner."""
 
     def __init__(self, job, snapshots=None):
         self.plan = plan = make_plan(Draft.of(job).job(), None)
-        job = plan.job
-        self.learner = Learner(plan.setup, job.algorithm, job.normalize, job.steps, 1)
-        self.actor = Actor(plan.setup)
+        self.feed = start_feed(plan, InlineRuntime(ExitStack()), 1, Checkpoints(Path("checkpoints")))
+        self.learner, self.actor, self.rounds = self.feed.learner._instance, Actor(plan.setup), 0
         self.inexact = [
-            self.actor.host(
-                ShardPlan(i, plan.source, job.rollout.envs_per_shard, job.rollout.length, job.tracking.info), snapshot
-            )
-            for i, snapshot in enumerate(snapshots or [None] * plan.shards)
+            self.actor.host(plan.shard(i), snapshot) for i, snapshot in enumerate(snapshots or [None] * plan.shards)
         ]
 
     def collect(self):
@@ -56,8 +60,9 @@ class Rig:
 
     def learn(self):
         """One round's metrics."""
-        report, _ = self.learner.learn(*self.collect())
-        return {name: amount / count for name, (amount, count) in report.totals.items()}
+        report, _ = self.feed.learn(self.rounds, list(enumerate(self.collect())))
+        self.rounds += 1
+        return {name: amount / count for name, (amount, count) in self.feed.finish(report.result()).totals.items()}
 
 
 def rows(run, name="metrics"):
@@ -67,7 +72,7 @@ def rows(run, name="metrics"):
 
 
 def timeless_rows(run):
-    return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows(run)]
+    return [{key: value for key, value in row.items() if not key.endswith(TIMINGS)} for row in rows(run)]
 
 
 def summary(run):

@@ -20,7 +20,9 @@ class Counter(gym.Env):
     observation_space = ANY
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=3, reward=1.0, ending="truncated", reuse=False, constant=False):
+    def __init__(self, length=3, reward=1.0, ending="truncated", reuse=False, constant=False, box=False):
+        if box:
+            self.action_space = spaces.Box(-1, 1, (1,), np.float32)
         self.length, self.reward, self.ending, self.reuse, self.constant = length, reward, ending, reuse, constant
         self.array = np.zeros(1, np.float32)
 
@@ -178,6 +180,8 @@ class Strict(gym.Env):
             "uneven": spaces.Box(np.float32([0, -5]), np.float32([1, 20])),
             "matrix": spaces.Box(-2, 3, (2, 2), np.int32),
             "scalar": spaces.Box(0.1, 0.3, (), np.float64),
+            "endless": spaces.Box(np.float32([-1, -np.inf]), np.float32([1, np.inf])),
+            "huge": spaces.Box(np.float32([-1, -5]), np.float32([1, np.finfo(np.float32).max])),
             "text": spaces.Text(3),
         }[actions]
         inner = {
@@ -213,6 +217,29 @@ class Strict(gym.Env):
         self.count += 1
         observation, info = self.observe()
         return observation, float(np.sum(action)), False, self.count == 4, info
+
+
+class Noise(Counter):
+    """Random pictures."""
+
+    def __init__(self, side, still):
+        super().__init__(length=11)
+        self.observation_space, self.still = spaces.Box(0, 255, (side, 5, 3), np.uint8), still
+
+    def observe(self):
+        return self.np_random.integers(1 if self.still else 256, size=self.observation_space.shape, dtype=np.uint8)
+
+
+def stacked(form="first", padding="reset", side=6):
+    """Gymnasium's stack of four pictures, rearranged in the ways that users do."""
+    env = gym.wrappers.FrameStackObservation(Noise(side, form == "still"), 4, padding_type=padding)
+    if form == "beside":
+        space = spaces.Dict(count=spaces.Discrete(12), view=env.observation_space)
+        return gym.wrappers.TransformObservation(env, lambda x: {"count": env.unwrapped.count, "view": x}, space)
+    forms = {"channels": lambda x: np.concatenate(x, -1), "flat": np.ravel, "newest_first": lambda x: x[::-1]}
+    change = forms.get(form, np.array)
+    space = spaces.Box(0, 255, change(env.observation_space.low).shape, np.uint8)
+    return gym.wrappers.TransformObservation(env, change, space)
 
 
 class SlowWhereFirst(Counter):

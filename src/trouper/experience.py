@@ -48,7 +48,7 @@ class Fragment:
     version: int  # of the weights that acted
     observations: Tree  # [T + 1, B, ...]; the last row opens the next fragment
     actions: Array  # [T, B, ...], as the policy drew them: before any shift, scaling or clipping
-    log_probs: Array  # [T, B]
+    log_probs: Array  # [T, B]; zeros for an algorithm that learns from replay
     rewards: Array  # [T, B]
     terminated: Array  # [T, B]
     truncated: Array  # [T, B]
@@ -57,6 +57,13 @@ class Fragment:
     episodes: Episodes
     info: Totals
     seconds: float
+
+
+@dataclass(frozen=True)
+class ReplayReport:
+    size: int
+    samples: int  # that the learner used
+    seconds: float  # of the busiest shard
 
 
 @dataclass(frozen=True)
@@ -72,3 +79,4 @@ class Report:
     most_lag: int
     collect_seconds: list[tuple[int, float]]  # (shard, seconds), for each fragment
     learn_seconds: float
+    replay: ReplayReport | None = None

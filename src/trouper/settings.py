@@ -4,10 +4,21 @@ import math
 import numbers
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 _COUNT = re.compile(r"([-+]?\d[\d_]{0,30}(?:\.\d{0,30})?(?:e[-+]?\d{1,2})?) ?([kmb]?)", re.IGNORECASE)
@@ -27,6 +38,13 @@ class Section(BaseModel):
     def _long_form(cls, value: Any) -> Any:
         """Spells out a section that was given in short, as in `env: CartPole-v1`."""
         return value
+
+    def defaulting(self, **defaults: Any) -> Self:
+        """A copy with these values, which are of the right type, for the keys that the user left out."""
+        given = self.model_fields_set
+        copy = self.model_copy(update={key: value for key, value in defaults.items() if key not in given})
+        copy.model_fields_set.intersection_update(given)
+        return copy
 
 
 def _whole(value: Any) -> int:
@@ -71,6 +89,22 @@ def _count_or_auto(least: int, most: int) -> Callable[[Any], int | str]:
     return parse
 
 
+def _real_or_auto(above: float, wording: str) -> Callable[[Any], float | str]:
+    def parse(value: Any) -> float | str:
+        if _lower(value) == "auto":
+            return "auto"
+        with suppress(ValueError):
+            if (number := _real(value)) > above:
+                return number
+        raise ValueError(f"must be auto, or {wording}")
+
+    return parse
+
+
+def _switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
 Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**63)]
 Real = Annotated[float, BeforeValidator(_real)]
@@ -80,3 +114,46 @@ Fraction = Annotated[Real, Field(ge=0, le=1)]
 AnyCase = BeforeValidator(_lower)
 CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto(1, 4096))]
 WholeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto(0, 4096))]
+RealOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(-math.inf, "a number"))]
+PositiveOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(0, "a number above 0"))]
+Switch = BeforeValidator(_switch)  # for a section that `true` turns on with its defaults, and `false` turns off
+
+
+class Schedule(Section):
+    """A number that goes from `start` to `end` as the run's env steps pass. A bare number is constant."""
+
+    start: NonNegative
+    end: NonNegative
+    shape: Annotated[Literal["linear", "cosine"], AnyCase] = "linear"
+    steps: Count | None = None  # the job's `steps` unless given
+
+    @classmethod
+    def _long_form(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Schedule) else {"start": value, "end": value}
+
+    @model_serializer(mode="wrap")
+    def _short_form(self, long_form: SerializerFunctionWrapHandler) -> Any:
+        return self.start if self.constant else long_form(self)
+
+    @property
+    def constant(self) -> bool:
+        return self.start == self.end
+
+    def at(self, env_steps: int, total_steps: int) -> float:
+        done = min(1.0, env_steps / (self.steps or total_steps))
+        if self.shape == "cosine":
+            done = (1 - math.cos(math.pi * done)) / 2
+        return self.start + (self.end - self.start) * done
+
+
+def constant(value: float) -> Schedule:
+    return Schedule(start=value, end=value)
+
+
+def _at_most_one(schedule: Schedule) -> Schedule:
+    if max(schedule.start, schedule.end) > 1:
+        raise ValueError("must be from 0 to 1")
+    return schedule
+
+
+FractionSchedule = Annotated[Schedule, AfterValidator(_at_most_one)]

@@ -13,7 +13,7 @@ from trouper.arrays import Array, Tree
 MASK = "mask"
 """The name of the legal-action mask in an observation tree."""
 
-_UNBOUNDED = 1e9  # A bound this large stands for "no limit", as float32's and int32's maxima do.
+UNBOUNDED = 1e9  # A bound this large stands for "no limit", as float32's and int32's maxima do.
 
 
 class Mismatch(ValueError):
@@ -134,12 +134,21 @@ class Ranges(_Frozen):
     def size(self) -> int:
         return len(self.low)
 
+    @property
+    def limits(self) -> tuple[Array, Array]:
+        low = np.array([-np.inf if bound is None else bound for bound in self.low])
+        return low, np.array([np.inf if bound is None else bound for bound in self.high])
+
+    @property
+    def bounded(self) -> Array:
+        """Which dimensions have both bounds."""
+        bounded: Array = np.abs(self.limits).max(0) < UNBOUNDED
+        return bounded
+
     @cached_property
     def _mapping(self) -> tuple[Array, Array, Array, Array]:
-        low = np.array([-np.inf if bound is None else bound for bound in self.low])
-        high = np.array([np.inf if bound is None else bound for bound in self.high])
-        bounded = (np.abs(low) < _UNBOUNDED) & (np.abs(high) < _UNBOUNDED)
-        first, last = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+        low, high = self.limits
+        first, last = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
         return (first + last) / 2, (last - first) / 2, low, high
 
     def to_env(self, actions: Array) -> Array:
@@ -165,6 +174,10 @@ class Spaces(_Frozen):
     def features(self) -> int:
         return sum(leaf.features for leaf in self.inputs)
 
+    @property
+    def observation_bytes(self) -> int:
+        return sum(leaf.size * leaf.numpy_dtype.itemsize for leaf in self.leaves)
+
     def allocate(self, *batch: int) -> Tree:
         return {leaf.name: np.empty(batch + leaf.shape, leaf.numpy_dtype) for leaf in self.leaves}
 
@@ -173,3 +186,20 @@ class Spaces(_Frozen):
             if fault := leaf.find_fault(observations[leaf.name]):
                 return fault
         return None
+
+
+class Stacks(_Frozen):
+    """The leaves that hold an env's last `depth` frames. Each can be read as [outer size, depth, inner size]."""
+
+    depth: int = 1
+    outer_sizes: dict[str, int] = {}
+
+    def split(self, name: str, values: Array) -> Array:
+        """From [N, ...] to [N, outer size, depth, inner size]."""
+        outer = self.outer_sizes[name]
+        return values.reshape(len(values), outer, self.depth, math.prod(values.shape[1:]) // outer // self.depth)
+
+    def frame_shape(self, leaf: Leaf) -> tuple[int, ...]:
+        """What each step adds to a leaf, which is all of one that is no stack."""
+        outer = self.outer_sizes.get(leaf.name)
+        return (outer, leaf.size // outer // self.depth) if outer else leaf.shape

@@ -20,3 +20,13 @@ def test_it_steps_like_torchs_adam_after_clipping_and_aligns_each_parameter():
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     assert all(parameter.data_ptr() % 64 == 0 for parameter in ours.parameters())
+
+
+def test_the_moments_of_a_parameter_that_has_stopped_learning_never_become_subnormal():
+    layer = torch.nn.Linear(1, 1)
+    optimiser = FlatAdam(layer, None)
+    for step in range(1000):
+        optimiser.differentiate(layer(torch.ones(1)).sum() * (step == 0))
+        optimiser.step(0.01)
+        moments = abs(optimiser.state()["first_moments"])
+        assert ((moments == 0) | (moments > torch.finfo().tiny)).all()

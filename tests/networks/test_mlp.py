@@ -22,3 +22,32 @@ def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes)
         torch.autograd.grad((outputs * weighting).sum(), leaves),
         torch.autograd.grad((expected * weighting).sum(), leaves),
     )
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+@pytest.mark.parametrize(("rows", "width", "amd"), [(7, 16, False), (600, 256, False), (600, 256, True)])
+def test_an_ensemble_is_its_members_and_a_frozen_one_has_gradients_for_its_inputs_alone(
+    layer_norm, rows, width, amd, monkeypatch
+):
+    monkeypatch.setattr("trouper.networks.mlp._SLOW_BLAS", amd)
+    torch.manual_seed(0)
+    mlp = Mlp((5, width, width, 2), "tanh", members=3, layer_norm=layer_norm)
+    inputs, weighting = torch.randn(rows, 5, requires_grad=True), torch.randn(3, rows, 2) / rows
+
+    def member(i):
+        x = inputs
+        for depth, layer in enumerate(mlp):
+            if depth:
+                x = (torch.nn.functional.layer_norm(x, (width,)) if layer_norm else x).tanh()
+            x = x @ layer.weight[i].T + layer.bias[i]
+        return x
+
+    def gradients(outputs):
+        return torch.autograd.grad((outputs * weighting).sum(), [inputs, *mlp.parameters()], allow_unused=True)
+
+    expected = torch.stack([member(i) for i in range(3)])
+    assert not torch.allclose(expected[0], expected[1])
+    torch.testing.assert_close(mlp(inputs), expected)
+    torch.testing.assert_close(mlp.frozen(inputs, member=1), expected[1])
+    torch.testing.assert_close(gradients(mlp(inputs)), wanted := gradients(expected))
+    torch.testing.assert_close(gradients(mlp.frozen(inputs)), (wanted[0], *[None] * 6))

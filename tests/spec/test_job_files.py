@@ -77,7 +77,7 @@ def test_ways_of_saving_the_same_job(content):
         (PLAIN.replace("lr:", "learning_rte:"), ["job.yaml:4:", "learning_rte", "did you mean algorithm.lr?"]),
         (PLAIN.replace("lr:", "gama:"), ["job.yaml:4:", "did you mean algorithm.gamma?"]),
         (PLAIN.replace("lr:", "batch_size:"), ["job.yaml:4:", "batch_size", "algorithm.minibatches"]),
-        (PLAIN.replace("lr:", "warmup_steps:"), ["job.yaml:4:", "warmup_steps", "nearest", "keys of ppo"]),
+        (PLAIN.replace("lr:", "warmup_steps:"), ["job.yaml:4:", "a setting of sac", "nearest", "keys of ppo"]),
         (PLAIN.replace("lr:", "rho_clip:"), ["job.yaml:4:", "a setting of impala"]),
         (PLAIN + "steps: 5", ["job.yaml:6:", "duplicate key steps", "line 5"]),
         (PLAIN + "gamma: 0.9", ["job.yaml:6:", "did you mean algorithm.gamma?"]),
@@ -178,11 +178,12 @@ def every_key(data, prefix=""):
 
 
 @pytest.mark.parametrize("value", [None, True, -1, 1e300, "x", [], [[]], {}, {"x": 1}, {1: 1}, {"name": []}])
-def test_any_value_at_any_key_is_a_job_or_a_clear_refusal(value):
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "td3", "{name: dqn, distributional: true}"])
+def test_any_value_at_any_key_is_a_job_or_a_clear_refusal(value, algorithm):
     refusals = {}
-    for key in every_key(Job(env="X", evaluation={}).model_dump()):
+    for key in every_key(load(text := f"{{env: X, evaluation: true, algorithm: {algorithm}}}").model_dump()):
         try:
-            load("env: X", f"{key}={json.dumps(value)}")
+            load(text, f"{key}={json.dumps(value)}")
         except JobError as error:
             refusals[key] = str(error)
     assert refusals
@@ -192,7 +193,8 @@ def test_any_value_at_any_key_is_a_job_or_a_clear_refusal(value):
 
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_valid(name):
-    assert name.startswith(Draft.of(name).job().algorithm.name)
+    family = name.partition("-")[0]
+    assert Draft.of(name).job().algorithm.name == {"apex": "dqn", "ddpg": "td3"}.get(family, family)
 
 
 def test_json_escapes_of_wide_characters_are_joined():

@@ -13,6 +13,9 @@ def test_a_job_with_more_actors_than_cpus_runs_on_an_existing_cluster_and_leaves
         words = ["train", write_job(job), "--ray", head.address()]
         refused = command(*words, "resources.actors=1", env=environment(RAY_AUTH_TOKEN="wrong"))
         assert (refused.returncode, "RAY_AUTH_TOKEN" in refused.stderr) == (2, True), refused.stderr
+        too_large = ("algorithm=sac", "replay.capacity=1e12", "resources.actors=1")
+        refused = command(*words, *too_large, env=environment(RAY_AUTH_TOKEN=head.token))
+        assert (refused.returncode, "the cluster's nodes have" in refused.stderr) == (2, True), refused.stderr
         for actors, count in (("3", 3), ("auto", 2)):
             done = command(
                 *words, f"resources.actors={actors}", "--out", actors, env=environment(RAY_AUTH_TOKEN=head.token)

@@ -11,6 +11,7 @@ from rig import (
     TROUPER,
     command,
     environment,
+    replay_job,
     rows,
     small_job,
     summary,
@@ -41,6 +42,55 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
         assert roles == ["actor"] * actors + ["learner", "parameter_server", "runner"]
         assert len({event["pid"] for event in started(run)}) == len(roles)
     assert (os.environ.get("RAY_AUTH_TOKEN"), signal.getsignal(signal.SIGTERM)) == settings
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "replay"),
+    [
+        ("sac", "Pendulum-v1", {"prioritized": True, "shards": 2, "n_step": 2}),
+        ("td3", toy("Wanderer"), {"shards": 1}),
+        ("dqn", "CartPole-v1", {"prioritized": True, "shards": 4}),
+    ],
+)
+def test_any_number_of_actors_gives_the_same_weights_and_rows_with_a_replay(name, env, replay):
+    keys = {"replay": {**replay, "capacity": 300}, "algorithm": {"batch_size": 130}, "network": {"hidden": [160, 160]}}
+    job = replay_job(name, env, envs=3, length=11, steps=500, **keys)
+    expected = train(job, "0").weights_sha256
+    assert train(job, "other", seed=1).weights_sha256 != expected
+    for actors in (1, 2):
+        assert train(job, run := str(actors), **{"resources.actors": actors}).weights_sha256 == expected
+        assert timeless_rows(run) == timeless_rows("0")
+        assert len({event["pid"] for event in started(run) if event["role"] == "replay"}) == replay["shards"]
+
+
+def test_a_killed_run_with_a_replay_of_several_segments_resumes_to_the_same_weights():
+    keys = {"replay": {"prioritized": True, "capacity": 1500}, "checkpoint": {"every_steps": 400}}
+    job = replay_job("dqn", toy("stacked", side=2000), length=25, network={"hidden": [2]}, **keys)
+    job["algorithm"] |= {"updates_per_step": 0.02, "batch_size": 4}
+    words = ["train", write_job(job), "resources.actors=2", "steps=1e9", "--out", "run"]
+    with subprocess.Popen([*TROUPER, *words], env=environment()) as process:
+        try:
+            wait_until(lambda: len(rows("run")) > 25)
+        finally:
+            process.kill()
+    assert len(list(Path("run/checkpoints/replay").glob("*.safetensors"))) >= 3
+    steps = rows("run")[-1]["env_steps"] + 500
+    assert command("resume", "run", "resources.actors=1", f"steps={steps}").returncode == 0
+    assert summary("run")["weights_sha256"] == train(job, "straight", steps=steps).weights_sha256
+    assert timeless_rows("run") == timeless_rows("straight")
+
+
+def test_a_lost_replay_shard_fails_the_run_by_name():
+    job = replay_job("dqn", "CartPole-v1", steps=10**9, replay={"shards": 2})
+    words = ["train", write_job(job), "resources.actors=1", "--out", "run"]
+    with subprocess.Popen([*TROUPER, *words], env=environment(), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(lambda: len(rows("run")) > 3)
+            os.kill(next(event["pid"] for event in started("run") if event["role"] == "replay"), signal.SIGKILL)
+            assert "the process of replay shard" in process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1
 
 
 @pytest.mark.parametrize("source", ["numpy", "torch"])

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from trouper.algorithms.batch import Batch
-from trouper.algorithms.settings import Schedule
+from trouper.algorithms.minibatch import Minibatch
 from trouper.arrays import State
 from trouper.maths.moments import weighted_moments
 from trouper.networks.actor_critic import ActorCritic
+from trouper.settings import Schedule
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Round:
     def value(self, schedule: Schedule) -> float:
         return schedule.at(self.env_steps, self.total_steps)
 
+    def normal(self, *shape: int) -> Tensor:
+        return torch.tensor(self.generator.standard_normal(shape, np.float32))
+
 
 @dataclass(frozen=True)
 class Update:
@@ -33,16 +37,31 @@ class Update:
     metrics: dict[str, float]
 
 
-class Algorithm(Protocol):
-    """Built from an `ActorCritic` and the job's `algorithm` section."""
+Lesson = tuple[Tensor, dict[str, Tensor]]
+"""From one minibatch: each sample's absolute error, which sets its priority, and metrics."""
 
-    def update(self, batch: Batch, now: Round) -> Update:
-        """Learns from one round, which has at least one valid step."""
+
+class Algorithm(Protocol):
+    """Built from its model and the job's `algorithm` section."""
 
     def state(self) -> State:
         """Everything but the model that later updates depend on."""
 
     def load(self, state: State) -> None: ...
+
+
+class TrajectoryAlgorithm(Algorithm, Protocol):
+    """Its model is an `ActorCritic`."""
+
+    def update(self, batch: Batch, now: Round) -> Update:
+        """Learns from one round, which has at least one valid step."""
+
+
+class ReplayAlgorithm(Algorithm, Protocol):
+    """Its model is an `ActingModel`."""
+
+    def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
+        """Takes one gradient step. `update` counts them, from 1."""
 
 
 def values_around_steps(model: ActorCritic, batch: Batch, predictions: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,7 +75,8 @@ def values_around_steps(model: ActorCritic, batch: Batch, predictions: Tensor) -
 
 def mean_metrics(steps: list[dict[str, Tensor]]) -> dict[str, float]:
     """Averages each metric over the gradient steps that have it."""
-    return {name: fmean(step[name].item() for step in steps if name in step) for name in steps[0]}
+    names = dict.fromkeys(name for step in steps for name in step)
+    return {name: fmean(step[name].item() for step in steps if name in step) for name in names}
 
 
 def explained_variance(values: Tensor, returns: Tensor, shares: Tensor) -> Tensor:

@@ -38,16 +38,16 @@ class Batch:
             first_env += ended.shape[1]
         names = fragments[0].observations
         return Batch(
-            observations={name: _join([f.observations[name] for f in fragments], 1) for name in names},
-            actions=_join([f.actions for f in fragments], 1),
-            log_probs=_join([f.log_probs for f in fragments], 1),
-            rewards=_join([f.rewards for f in fragments], 1),
-            terminated=_join([f.terminated for f in fragments], 1),
-            truncated=_join([f.truncated for f in fragments], 1),
-            valid=_join([f.valid for f in fragments], 1),
-            cut_at=_join(places, 0),
+            observations={name: concatenate([f.observations[name] for f in fragments], 1) for name in names},
+            actions=concatenate([f.actions for f in fragments], 1),
+            log_probs=concatenate([f.log_probs for f in fragments], 1),
+            rewards=concatenate([f.rewards for f in fragments], 1),
+            terminated=concatenate([f.terminated for f in fragments], 1),
+            truncated=concatenate([f.truncated for f in fragments], 1),
+            valid=concatenate([f.valid for f in fragments], 1),
+            cut_at=concatenate(places, 0),
             cut_observations={
-                name: _join([f.final_observations[name][c] for f, c in zip(fragments, cuts, strict=True)], 0)
+                name: concatenate([f.final_observations[name][c] for f, c in zip(fragments, cuts, strict=True)], 0)
                 for name in names
             },
         )
@@ -77,7 +77,7 @@ class Batch:
         return valid / valid.sum()
 
 
-def _join(arrays: Sequence[Array], axis: int) -> Tensor:
+def concatenate(arrays: Sequence[Array], axis: int) -> Tensor:
     """Concatenates into torch's own memory: how Ray aligned an array must not reach the arithmetic."""
     shape = list(arrays[0].shape)
     shape[axis] = sum(array.shape[axis] for array in arrays)

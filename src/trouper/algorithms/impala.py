@@ -8,7 +8,7 @@ from torch import Tensor
 from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics, values_around_steps
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.optimiser import FlatAdam
-from trouper.algorithms.settings import ImpalaSettings
+from trouper.algorithms.settings.on_policy import ImpalaSettings
 from trouper.arrays import State
 from trouper.maths.returns import vtrace
 from trouper.networks.actor_critic import ActorCritic

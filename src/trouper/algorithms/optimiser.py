@@ -8,6 +8,10 @@ from torch.optim.adam import adam
 
 from trouper.arrays import ALIGNMENT, State
 
+# The moments of a dead ReLU's weights decay into subnormal numbers and stay there, and those are many times slower.
+# The CPU's flag that flushes them belongs to each thread, so setting it could make the result depend on the host.
+_FLUSH_INTERVAL, _NEGLIGIBLE = 64, 1e-28
+
 
 class FlatAdam:
     """Takes over the storage of a module's parameters.
@@ -15,9 +19,9 @@ class FlatAdam:
     It calls torch's functional Adam, because `torch.optim.Adam` spends two seconds on importing the compiler.
     """
 
-    def __init__(self, module: nn.Module, max_grad_norm: float | None) -> None:
+    def __init__(self, module: nn.Module, max_grad_norm: float | None, epsilon: float = 1e-5) -> None:
         self._parameters = list(module.parameters())
-        self._max_grad_norm = max_grad_norm
+        self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
         sizes = [p.numel() + -p.numel() % (ALIGNMENT // p.element_size()) for p in self._parameters]
         self._values, self._gradients = torch.zeros(sum(sizes)), torch.zeros(sum(sizes))
         self._gradient_views: dict[Tensor, Tensor] = {}
@@ -55,9 +59,12 @@ class FlatAdam:
             beta2=0.999,
             lr=lr,
             weight_decay=0,
-            eps=1e-5,
+            eps=self._epsilon,
             maximize=False,
         )
+        if state["steps"].item() % _FLUSH_INTERVAL == 0:
+            for moments in (state["first_moments"], state["second_moments"]):
+                moments.masked_fill_(moments.abs() < _NEGLIGIBLE, 0)
         return norm
 
     def state(self) -> State:

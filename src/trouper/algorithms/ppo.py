@@ -9,7 +9,7 @@ from trouper.algorithms.base import Round, Update, approximate_kl, explained_var
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.optimiser import FlatAdam
-from trouper.algorithms.settings import PpoSettings
+from trouper.algorithms.settings.on_policy import PpoSettings
 from trouper.arrays import State
 from trouper.maths.moments import weighted_moments
 from trouper.maths.returns import gae

@@ -20,11 +20,12 @@ def evaluate_run(run: str | os.PathLike[str], overrides: Iterable[str] = (), che
     folder = RunFolder.existing(run)
     saved = folder.checkpoints.policy(checkpoint)
     draft = Draft.from_text(saved.job, f"the job of {run}")
-    network = draft.job().network
+    trained = draft.job()
     job = draft.override(overrides).job()
     with draft.locating():
-        if job.network != network:
-            raise JobError("the network of a trained policy can't be changed", ("network",))
+        for section in ("network", "algorithm"):
+            if getattr(job, section) != getattr(trained, section):
+                raise JobError(f"the {section} of a trained policy can't be changed", (section,))
         plan = make_plan(job, None)
         plan.require_spaces(saved.spaces)
     settings = job.evaluation or EvaluationSettings()

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from trouper.arrays import Array, Tree
 from trouper.errors import JobError
-from trouper.networks.array_policy import ArrayPolicy, log_softmax
+from trouper.networks.array_policy import ArrayPolicy
 from trouper.spaces import MASK, Choices
 from trouper.spec.draft import Draft
 from trouper.storage.checkpoints import SavedPolicy
@@ -23,9 +23,10 @@ class Policy:
     """Takes one raw observation at a time, as the env gives it. `load_policy` makes one."""
 
     def __init__(self, saved: SavedPolicy, seed: int | None) -> None:
-        network = Draft.from_text(saved.job, "the checkpoint's job").job().network
+        job = Draft.from_text(saved.job, "the checkpoint's job").job()
         self._spaces = saved.spaces
-        self._policy = ArrayPolicy(saved.spaces, network, saved.weights)
+        self._policy = ArrayPolicy(saved.spaces, job.network, job.algorithm.head(saved.spaces.action), saved.weights)
+        self._head = self._policy.head()
         self._misses_mask = any(leaf.kind == "mask" for leaf in saved.spaces.leaves)
         self._generator = np.random.default_rng(seed)
 
@@ -37,22 +38,17 @@ class Policy:
 
         `mask` marks the legal actions. A mask in `obs["action_mask"]` is read without it.
         """
-        outputs = self._policy.outputs(self._read(obs) | self._read_mask(obs, mask))
-        if not deterministic:
-            outputs += self._policy.noise(self._generator, 1)
-        actions = self._spaces.action.to_env(self._policy.choose(outputs))
+        head, scores = self._head, self._policy.scores(self._read(obs) | self._read_mask(obs, mask))
+        chosen = head.best(scores) if deterministic else head.sample(scores, head.noise(self._generator, 1))
+        actions = self._spaces.action.to_env(chosen)
         return int(actions[0]) if isinstance(self._spaces.action, Choices) else actions[0, ...]
 
     def probabilities(self, obs: Any, mask: ArrayLike | None = None) -> Array:
         """The probability of each Discrete action, from the space's first."""
-        if not isinstance(self._spaces.action, Choices):
-            raise ValueError("only a policy with Discrete actions has probabilities; this one's are Box")
-        outputs = self._policy.outputs(self._read(obs) | self._read_mask(obs, mask))
-        probabilities: Array = np.exp(log_softmax(outputs[0].astype(np.float64)))
-        return probabilities
+        return self._head.probabilities(self._policy.scores(self._read(obs) | self._read_mask(obs, mask))[0])
 
     def value(self, obs: Any) -> float:
-        """The expected discounted return, in the env's own reward units."""
+        """The expected discounted return, in the env's own reward units. Only PPO and IMPALA have one."""
         return float(self._policy.values(self._read(obs))[0])
 
     def _read(self, obs: Any) -> Tree:

@@ -36,7 +36,11 @@ Overrides = Mapping[str, Any] | Iterable[str]
 
 def check(job: JobLike | None, overrides: Overrides = ()) -> str:
     """Validates a job and steps its env. Gives the resolved job as YAML."""
-    return job_text(_plan(job, overrides, thorough=True).placed(usable_cpus()).job)
+    draft = Draft.of(job).override(overrides)
+    with draft.locating():
+        plan = make_plan(draft.job(), draft.folder, thorough=True)
+        plan.require_memory()
+    return job_text(plan.placed(usable_cpus()).job)
 
 
 def train(
@@ -62,10 +66,12 @@ def train(
         KeyboardInterrupt: After Ctrl-C and a checkpoint. SIGTERM raises `SystemExit` in the same way.
     """
     with stop_requests() as stop, ExitStack() as exits:
-        plan = _plan(job, overrides)
-        if out is not None:
-            RunFolder(out).require_unused()
-        plan, runtime = _open_runtime(exits, plan, ray)
+        draft = Draft.of(job).override(overrides)
+        with draft.locating():
+            plan = make_plan(draft.job(), draft.folder)
+            if out is not None:
+                RunFolder(out).require_unused()
+            plan, runtime = _open_runtime(exits, plan, ray)
         stop.patient = True
         folder = RunFolder(_new_folder(plan) if out is None else out)
         exits.enter_context(folder.claimed())
@@ -83,7 +89,7 @@ def resume(
         draft = Draft.from_file(folder.job_file)
         trained = draft.job()
         job = draft.override(overrides).job()
-        if start := starting_point(folder):
+        if start := starting_point(folder, job):
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
         with draft.locating():
             check_changes(trained, job)
@@ -95,8 +101,8 @@ def resume(
                 return write_summary(folder, job, tally, start.policy, "succeeded", reason)
             plan = make_plan(job, None)
             if start:
-                carry_over(start, trained, plan)
-        plan, runtime = _open_runtime(exits, plan, ray)
+                plan = carry_over(start, trained, plan)
+            plan, runtime = _open_runtime(exits, plan, ray)
         stop.patient = True
         env_steps = start.policy.env_steps if start else 0
         folder.rewind(env_steps)
@@ -104,24 +110,20 @@ def resume(
         return _run(plan, runtime, folder, start, stop, progress)
 
 
-def _plan(job: JobLike | None, overrides: Overrides, thorough: bool = False) -> Plan:
-    draft = Draft.of(job).override(overrides)
-    validated = draft.job()
-    with draft.locating():
-        return make_plan(validated, draft.folder, thorough)
-
-
 def _open_runtime(exits: ExitStack, plan: Plan, address: str | None) -> tuple[Plan, Runtime]:
     if plan.job.resources.actors == 0:
         if address:
             raise JobError("resources.actors is 0, which runs without Ray; raise it, or leave out --ray")
+        plan.require_memory()
         return plan, exits.enter_context(inline_runtime())
     plan.source.require_portable()
     if address or already_on_ray():
         runtime = exits.enter_context(existing_runtime(address))
+        plan.require_memory(runtime.memories())
         return plan.placed(runtime.cpus()), runtime
+    plan.require_memory()
     plan = plan.placed(usable_cpus())
-    return plan, exits.enter_context(embedded_runtime(plan.actors + 2, plan.bytes_in_flight))
+    return plan, exits.enter_context(embedded_runtime(plan.actors + len(plan.replay_shards) + 2, plan.bytes_in_flight))
 
 
 def _run(

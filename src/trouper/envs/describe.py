@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
+from trouper.errors import JobError
 from trouper.spaces import MASK, Choices, Leaf, Mismatch, Ranges, Spaces
 
 MASK_KEY = "action_mask"
@@ -28,6 +29,23 @@ def describe(observation_space: Any, action_space: Any, first_info: Mapping[str,
             )
         )
     return Spaces(leaves=tuple(leaf for leaf in leaves if leaf.size), action=action)
+
+
+def narrowed(spaces: Spaces, low: Any, high: Any) -> Spaces:
+    """Applies `env.action_bounds`. The env's own bounds still hold."""
+    action, key = spaces.action, ("env", "action_bounds")
+    if isinstance(action, Choices):
+        raise JobError("env.action_bounds is for Box actions, and this env's are Discrete; remove it", key)
+    try:
+        low, high = (np.broadcast_to(bound, action.shape).ravel() for bound in (low, high))
+    except ValueError:
+        raise JobError(f"env.action_bounds needs single numbers, or lists of shape {action.shape}", key) from None
+    own_low, own_high = action.limits
+    low, high = np.maximum(low, own_low), np.minimum(high, own_high)
+    if (empty := (low >= high) & (own_low < own_high) | (low > high)).any():
+        i = empty.argmax()
+        raise JobError(f"env.action_bounds leaves out dimension {i}'s range, {own_low[i]:g} to {own_high[i]:g}", key)
+    return Spaces(leaves=spaces.leaves, action=Ranges(shape=action.shape, dtype=action.dtype, low=low, high=high))
 
 
 def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:

@@ -1,7 +1,9 @@
 """Trying a job's env before anything else starts."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import closing
+from copy import deepcopy
 from typing import Any
 from zlib import crc32
 
@@ -9,24 +11,27 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from trouper.envs.batch import EnvBatch, unpack_reset
-from trouper.envs.describe import describe
+from trouper.arrays import Tree
+from trouper.envs.batch import EnvBatch, Outcome, unpack_reset
+from trouper.envs.describe import describe, narrowed
 from trouper.envs.faults import refusing_the_job
 from trouper.envs.serial import SerialBatch
 from trouper.envs.source import EnvSource
+from trouper.envs.stacks import find_stacks
 from trouper.envs.vector import AnyVectorEnv, adapt
 from trouper.randomness import GlobalGenerators, stream
-from trouper.spaces import MASK, Choices, Mismatch, Spaces
+from trouper.spaces import MASK, Choices, Mismatch, Spaces, Stacks
 
 log = logging.getLogger(__name__)
 
 AnyEnv = gymnasium.Env[Any, Any] | AnyVectorEnv
 
+_MOST_STEPS_FOR_STACKS = 300
 _OUR_NORMALISERS = {"NormalizeObservation": "normalize.observations", "NormalizeReward": "normalize.rewards"}
 
 
-def probe(source: EnvSource, size: int, steps: int, strict: bool) -> Spaces:
-    """Builds the env, takes the same random steps twice, and gives its spaces.
+def probe(source: EnvSource, size: int, steps: int, strict: bool, with_stacks: bool) -> tuple[Spaces, Stacks]:
+    """Builds the env, takes the same random steps twice, and gives its spaces and, if asked, its frame stacks.
 
     A broken protocol or space always refuses the job. An exception or a bad value in a step does so only
     when `strict`: otherwise it is left for the run to report, with its shard and step.
@@ -35,7 +40,9 @@ def probe(source: EnvSource, size: int, steps: int, strict: bool) -> Spaces:
     with refusing_the_job(name, "load"):
         _ = source.maker
     with GlobalGenerators(0, "probe").active(), refusing_the_job(name, "start"), closing(source.make(size)) as env:
-        spaces = _describe(env)
+        spaces, stacks = _describe(env), Stacks()
+        if source.settings.action_bounds:
+            spaces = narrowed(spaces, *source.settings.action_bounds)
         _warn_of_pitfalls(name, env)
         envs = _start(env, spaces)
         with refusing_the_job(name, "step"):
@@ -46,10 +53,12 @@ def probe(source: EnvSource, size: int, steps: int, strict: bool) -> Spaces:
                         "and can't be resumed exactly. Call super().reset(seed=seed), draw only from "
                         "self.np_random, and keep no state between episodes."
                     )
+                if with_stacks:
+                    stacks = find_stacks(spaces.inputs, _steps_within_episodes(env, spaces))
             except (Exception, SystemExit) as error:
                 if strict or isinstance(error, Mismatch):
                     raise
-    return spaces
+    return spaces, stacks
 
 
 def _describe(env: AnyEnv) -> Spaces:
@@ -81,15 +90,30 @@ def _start(env: AnyEnv, spaces: Spaces) -> EnvBatch:
     return envs
 
 
-def _trace(envs: EnvBatch, steps: int) -> int:
-    """A checksum of what random actions lead to."""
-    action, generator, checksum = envs.spaces.action, stream(0, "probe", "actions"), 0
+def _random_steps(envs: EnvBatch, steps: int) -> Iterator[Outcome]:
+    action, generator = envs.spaces.action, stream(0, "probe", "actions")
     envs.check()
     for _ in range(steps):
         draws = generator.uniform(-1, 1, (envs.size, action.size))
         if isinstance(action, Choices):
             draws = np.where(envs.observations.get(MASK, True), draws, -2).argmax(1)
         envs.check(outcome := envs.step(action.to_env(draws)))
+        yield outcome
+
+
+def _trace(envs: EnvBatch, steps: int) -> int:
+    """A checksum of what random actions lead to."""
+    checksum = 0
+    for outcome in _random_steps(envs, steps):
         for array in (*envs.observations.values(), outcome.rewards, outcome.terminated, outcome.truncated):
             checksum = crc32(array.data, checksum)
     return checksum
+
+
+def _steps_within_episodes(env: AnyEnv, spaces: Spaces) -> Iterator[tuple[Tree, Tree]]:
+    envs = _start(env, spaces)
+    before, live = deepcopy((envs.observations, envs.live))
+    for outcome in _random_steps(envs, _MOST_STEPS_FOR_STACKS):
+        within = live & ~(outcome.terminated | outcome.truncated)
+        yield {n: v[within] for n, v in before.items()}, {n: v[within] for n, v in envs.observations.items()}
+        before, live = deepcopy((envs.observations, envs.live))

@@ -1,11 +1,14 @@
 """The job's `env` section."""
 
 import sys
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from trouper.settings import AnyCase, Section
+from trouper.spaces import UNBOUNDED
 
 
 def _importable_name(factory: Any) -> Any:
@@ -18,6 +21,21 @@ def _importable_name(factory: Any) -> Any:
     return f"{module}:{name}"
 
 
+def _low_and_high(given: Any) -> Any:
+    """A reach, a pair, or {low, high}, as a pair. Each half is a number, or one for each dimension."""
+    if given is None:
+        return None
+    if isinstance(given, dict) and given.keys() == {"low", "high"}:
+        given = given["low"], given["high"]
+    elif isinstance(given, int | float) and not isinstance(given, bool):
+        given = -given, given
+    with suppress(TypeError, ValueError, OverflowError):
+        low, high = (np.array(half, float) for half in (given if isinstance(given, list | tuple) else ()))
+        if (low < high).all() and low.size and high.size and max(np.abs(low).max(), np.abs(high).max()) < UNBOUNDED:
+            return low.tolist(), high.tolist()
+    raise ValueError("must be [low, high], such as [-1, 1] or [[0, -5], [1, 20]], finite and with low below high")
+
+
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     factory: Annotated[str | None, BeforeValidator(_importable_name)] = None
@@ -25,6 +43,7 @@ class EnvSettings(Section):
     kwargs: Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)] = Field({})
     batched: bool = False
     native: bool = True
+    action_bounds: Annotated[tuple[Any, Any] | None, BeforeValidator(_low_and_high)] = None
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

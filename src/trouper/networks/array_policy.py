@@ -1,16 +1,23 @@
-"""`ActorCritic`'s forward pass in NumPy.
+"""A `Model`'s forward pass in NumPy.
 
 At a shard's batch size torch spends more time on dispatch than on arithmetic, and importing it takes seconds.
 """
 
-import math
 from collections.abc import Callable
 from itertools import count, takewhile
 
 import numpy as np
 
 from trouper.arrays import Array, Tree, aligned_copy
-from trouper.networks.settings import ILLEGAL_LOGIT, OBSERVATION_CLIP, VARIANCE_FLOOR, NetworkSettings
+from trouper.networks.heads import Head, make_head
+from trouper.networks.settings import (
+    ILLEGAL_LOGIT,
+    LAYER_NORM_FLOOR,
+    OBSERVATION_CLIP,
+    VARIANCE_FLOOR,
+    HeadSettings,
+    NetworkSettings,
+)
 from trouper.spaces import MASK, Leaf, Spaces
 from trouper.weights import Weights
 
@@ -24,43 +31,30 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 class ArrayPolicy:
     """One version of the weights. Methods take raw observations [N, ...]."""
 
-    def __init__(self, spaces: Spaces, network: NetworkSettings, weights: Weights) -> None:
+    def __init__(self, spaces: Spaces, network: NetworkSettings, head: HeadSettings, weights: Weights) -> None:
         self.version = weights.version
         self._arrays = weights.unpack()
-        self._spaces = spaces
+        self._head_settings = head
         self._activation = _ACTIVATIONS[network.activation]
         self._encoders = [(leaf.name, self._encoder(i, leaf)) for i, leaf in enumerate(spaces.inputs)]
         self._policy = self._layers("policy")
-        self._log_std = self._arrays.get("log_std")
+        self._head = self.head()
 
-    def outputs(self, observations: Tree) -> Array:
-        """Logits with the mask applied, or the means of Box actions: [N, size]."""
-        outputs = self._forward(self._policy, observations)
+    def head(self, epsilon_power: float = 1.0) -> Head:
+        """What turns `scores` into actions."""
+        return make_head(self._head_settings, self._arrays, epsilon_power)
+
+    def scores(self, observations: Tree) -> Array:
+        """The policy's outputs [N, ...], with the mask applied."""
+        scores = self._head.scores(self._forward(self._policy, observations))
         if MASK in observations:
-            outputs[~observations[MASK]] = ILLEGAL_LOGIT
-        return outputs
-
-    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
-        """What turns `choose(outputs + noise)` into a sample. A whole fragment's can be drawn at once."""
-        shape = (*batch, self._spaces.action.size)
-        if self._log_std is None:
-            return generator.gumbel(size=shape).astype(np.float32)
-        scaled: Array = generator.standard_normal(shape, np.float32) * np.exp(self._log_std)
-        return scaled
-
-    def choose(self, outputs: Array) -> Array:
-        """The most likely actions."""
-        return outputs.argmax(-1) if self._log_std is None else outputs
-
-    def log_probs(self, outputs: Array, actions: Array) -> Array:
-        if self._log_std is None:
-            return np.take_along_axis(log_softmax(outputs), actions[..., None], -1)[..., 0]
-        distances = np.square((actions - outputs) * np.exp(-self._log_std)).sum(-1)
-        densities: Array = -0.5 * distances - (self._log_std + 0.5 * math.log(2 * math.pi)).sum()
-        return densities
+            scores[~observations[MASK]] = ILLEGAL_LOGIT
+        return scores
 
     def values(self, observations: Tree) -> Array:
         """The critic's estimates, in the env's own reward units."""
+        if "critic.0.weight" not in self._arrays:
+            raise ValueError("only the policies of ppo and impala have a value; this one learned from replay")
         predictions = self._forward(self._layers("critic"), observations)[:, 0]
         values: Array = predictions * self._deviation("value_moments") + self._arrays["value_moments.mean"]
         return values * self._deviation("return_moments")
@@ -69,7 +63,9 @@ class ArrayPolicy:
         parts = [encode(observations[name]) for name, encode in self._encoders]
         x = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
         for depth, (weight, bias) in enumerate(layers):
-            x = np.dot(self._activation(x) if depth else x, weight)
+            if depth:
+                x = self._activation(_layer_norm(x) if self._head_settings.layer_norm else x)
+            x = np.dot(x, weight)
             x += bias
         return x
 
@@ -108,7 +104,7 @@ class ArrayPolicy:
         return standardise
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits - logits.max(-1, keepdims=True)
-    log_probs: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return log_probs
+def _layer_norm(x: Array) -> Array:
+    x -= x.mean(1, keepdims=True)
+    x /= np.sqrt(np.square(x).mean(1, keepdims=True) + LAYER_NORM_FLOOR)
+    return x

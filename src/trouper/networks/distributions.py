@@ -2,19 +2,22 @@
 
 import math
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from trouper.networks.settings import ILLEGAL_LOGIT
+from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    return scores if mask is None else scores.masked_fill(~mask, ILLEGAL_LOGIT)
+
+
 def categorical(logits: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Log-probabilities of `actions`, and entropies, over the legal actions."""
-    if mask is not None:
-        logits = logits.masked_fill(~mask, ILLEGAL_LOGIT)
     # Samples go last, so that CPU kernels vectorise over the many samples and not the few actions.
-    log_probs = logits.t().contiguous().log_softmax(0)
+    log_probs = masked(logits, mask).t().contiguous().log_softmax(0)
     return log_probs.gather(0, actions[None])[0], -(log_probs.exp() * log_probs).sum(0)
 
 
@@ -23,3 +26,16 @@ def gaussian(means: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, T
     log_volume = (log_std + _HALF_LOG_2PI).sum()
     distances = ((actions - means) * (-log_std).exp()).square().sum(-1)
     return -0.5 * distances - log_volume, (log_volume + 0.5 * len(log_std)).expand(len(means))
+
+
+def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The actions that standard normal `noise` gives through tanh, and their log-densities.
+
+    log(1 - tanh(u)^2) is taken as 2 (log 2 - u - softplus(-2u)), which stays exact where tanh rounds to 1.
+    """
+    means, log_stds = outputs.chunk(2, 1)
+    log_stds = log_stds.clamp(*LOG_STD_RANGE)
+    samples = torch.addcmul(means, log_stds.exp(), noise)
+    constants = (noise * noise).mul_(-0.5).sub_(_HALF_LOG_2PI + 2 * math.log(2))
+    terms = torch.add(constants - log_stds, samples + nn.functional.softplus(-2 * samples), alpha=2)
+    return samples.tanh(), terms.sum(1)

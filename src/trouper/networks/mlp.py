@@ -8,9 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trouper.arrays import State
+from trouper.machine import cpu_is_amd
+from trouper.networks.settings import LAYER_NORM_FLOOR
+
 _aten = torch.ops.aten
 _VECTORS = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS == "AVX512"  # on narrower ones, BLAS is as quick
+_SLOW_BLAS = cpu_is_amd()  # There it has half oneDNN's speed, which outweighs its batching.
 _ONEDNN_FROM = 2**20  # multiplications; below this, its overhead outweighs its quicker kernels
 _ONEDNN_TRANSPOSED_FROM = 2**25  # where an operand must first be copied in transposed order
 _MINUS_ONE = torch.tensor(-1.0)
@@ -41,8 +46,13 @@ _ACTIVATIONS = {
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: int = _ONEDNN_FROM) -> Tensor:
-    """x @ weight.T + bias. The kernel follows from the shapes alone, so results repeat."""
-    if _HAS_ONEDNN and x.shape[0] * weight.numel() >= onednn_from and x.dtype == torch.float32:
+    """x @ weight.T + bias, for one network or a batch. The kernel follows from the shapes alone, so results repeat."""
+    onednn = _HAS_ONEDNN and x.shape[-2] * weight.shape[-2:].numel() >= onednn_from and x.dtype == torch.float32
+    if weight.dim() == 3 and onednn and _SLOW_BLAS:
+        return torch.stack([_linear(x[i], w, None if bias is None else bias[i], 0) for i, w in enumerate(weight)])
+    if weight.dim() == 3:
+        return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias[:, None], x, weight.mT)
+    if onednn:
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return product
     return nn.functional.linear(x, weight, bias)
@@ -50,16 +60,20 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: 
 
 def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
     """gradient.T @ inputs. BLAS is several times quicker with the narrow operand first."""
-    if inputs.shape[1] < gradient.shape[1]:
-        return _weight_gradient(inputs, gradient).t()
-    return _linear(gradient.t(), inputs.t(), onednn_from=_ONEDNN_TRANSPOSED_FROM)
+    if inputs.shape[-1] < gradient.shape[-1]:
+        return _weight_gradient(inputs, gradient).mT
+    return _linear(gradient.mT, inputs.mT, onednn_from=_ONEDNN_TRANSPOSED_FROM)
 
 
 class _Layers(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, activation: _Activation, x: Tensor, *parameters: Tensor) -> Tensor:
-        weights, inputs = parameters[::2], list[Tensor]()
+    def forward(ctx: Any, activation: _Activation, layer_norm: bool, x: Tensor, *parameters: Tensor) -> Tensor:
+        weights, inputs, ctx.norms = parameters[::2], list[Tensor](), []
         for weight, bias in zip(weights, parameters[1::2], strict=True):
+            if inputs and layer_norm:
+                normalised, *moments = torch.native_layer_norm(x, x.shape[-1:], None, None, LAYER_NORM_FLOOR)
+                ctx.norms.append((x, x.shape[-1:], *moments))
+                x = normalised
             if inputs:
                 activation.forward(x)
             inputs.append(x)
@@ -70,34 +84,80 @@ class _Layers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, gradients = ctx.saved_tensors, list[Tensor]()
-        depth = len(saved) // 2
+        saved, gradients = ctx.saved_tensors, list[Tensor | None]()
+        depth, (for_inputs, for_parameters) = len(saved) // 2, ctx.needs_input_grad[2:4]
         gradient = gradient.contiguous()
         for layer in reversed(range(depth)):
             inputs, weight = saved[layer], saved[depth + layer]
-            gradients += [gradient.sum(0), _weight_gradient(gradient, inputs)]
-            if layer or ctx.needs_input_grad[1]:
-                gradient = _linear(gradient, weight.t())
+            gradients += [gradient.sum(-2), _weight_gradient(gradient, inputs)] if for_parameters else [None, None]
+            if layer or for_inputs:
+                gradient = _linear(gradient, weight.mT)
             if layer:
                 ctx.activation.backward(gradient, inputs)
-        return None, gradient if ctx.needs_input_grad[1] else None, *reversed(gradients)
+            if layer and ctx.norms:
+                wanted = (True, False, False)
+                gradient = _aten.native_layer_norm_backward(gradient, *ctx.norms[layer - 1], None, None, wanted)[0]
+        return None, None, gradient if for_inputs else None, *reversed(gradients)
 
 
-class Mlp(nn.ModuleList):
-    """Linear layers of these sizes, orthogonal at the start, with an activation after all but the last."""
+class _Members(nn.Module):
+    """One layer of several networks."""
 
-    def __init__(self, sizes: Sequence[int], activation: str, last_gain: float) -> None:
-        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.stack([layer.weight.detach() for layer in layers]))
+        self.bias = nn.Parameter(torch.stack([layer.bias.detach() for layer in layers]))
+
+
+def _new_layers(sizes: Sequence[int], last_gain: float | None) -> list[nn.Linear]:
+    layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+    if last_gain is not None:
         for layer in layers:
             nn.init.orthogonal_(layer.weight, last_gain if layer is layers[-1] else 2**0.5)
         # Hidden layers keep their random biases. Without them, a tanh network starts as an odd function of
         # standardised inputs: it is slow to fit a symmetric value, and blind at the mean observation.
         nn.init.zeros_(layers[-1].bias)
-        super().__init__(layers)
-        self._activation = _ACTIVATIONS[activation]
+    return layers
+
+
+class Mlp(nn.ModuleList):
+    """Linear layers of these sizes, with an activation after all but the last.
+
+    Args:
+        last_gain: Makes the layers orthogonal at the start, in place of torch's default.
+        members: Makes it this many networks, which take the same inputs and are evaluated as one batch.
+        layer_norm: Standardises each hidden layer before its activation, with no learned scale.
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: str,
+        last_gain: float | None = None,
+        members: int | None = None,
+        layer_norm: bool = False,
+    ) -> None:
+        networks = [_new_layers(sizes, last_gain) for _ in range(members or 1)]
+        super().__init__(map(_Members, zip(*networks, strict=True)) if members else networks[0])
+        self._activation, self._layer_norm = _ACTIVATIONS[activation], layer_norm
         self._in_order = list(self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
-        """Maps [N, inputs] to [N, outputs]."""
-        outputs: Tensor = _Layers.apply(self._activation, x, *self._in_order)  # type: ignore[no-untyped-call]
+        """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
+        return self._through(x, self._in_order)
+
+    def frozen(self, x: Tensor, member: int | None = None) -> Tensor:
+        """`forward`, of all members or of one, with gradients for `x` alone."""
+        return self._through(x, [p.detach() if member is None else p.detach()[member] for p in self._in_order])
+
+    def state(self) -> State:
+        return {name: tensor.numpy().copy() for name, tensor in self.state_dict().items()}
+
+    def load(self, state: State) -> None:
+        self.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+
+    def _through(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        if parameters[0].dim() == 3:
+            x = x.expand(len(parameters[0]), -1, -1)
+        outputs: Tensor = _Layers.apply(self._activation, self._layer_norm, x, *parameters)  # type: ignore[no-untyped-call]
         return outputs

@@ -35,8 +35,11 @@ class Runtime(Protocol):
     def cpus(self) -> int:
         """How many the workers can share."""
 
-    def start(self, name: str, target: str, *args: Any, cpus: float) -> Worker:
-        """Builds `target`, given as `module:Class` so that only the worker's process imports it."""
+    def start(self, name: str, target: str, *args: Any, cpus: float, memory: int = 0) -> Worker:
+        """Builds `target`, given as `module:Class` so that only the worker's process imports it.
+
+        It runs where this many CPUs and bytes are free, and waits until they are.
+        """
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         """Those that are done or failed, once `count` are or the time is up. Fetches no data."""

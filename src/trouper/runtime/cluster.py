@@ -60,9 +60,14 @@ class RayRuntime:
     def cpus(self) -> int:
         return int(ray.cluster_resources().get("CPU", 0))
 
-    def start(self, name: str, target: str, *args: Any, cpus: float) -> _RayWorker:
+    def memories(self) -> list[int]:
+        """The bytes that each node has for workers."""
+        return [int(node["Resources"].get("memory", 0)) for node in ray.nodes() if node["Alive"]]
+
+    def start(self, name: str, target: str, *args: Any, cpus: float, memory: int = 0) -> _RayWorker:
         options = {"num_cpus": cpus, "max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
-        self._workers.append(_RayWorker(name, self._host.options(**options).remote(), target, args))
+        handle = self._host.options(**options, memory=memory or None).remote()
+        self._workers.append(_RayWorker(name, handle, target, args))
         return self._workers[-1]
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:

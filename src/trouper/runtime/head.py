@@ -18,6 +18,8 @@ from contextlib import suppress
 
 import psutil
 
+from trouper.machine import usable_memory
+
 _PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 
 
@@ -34,6 +36,7 @@ def start_node(workers: int, scratch: str, store_folder: str, store_bytes: int) 
         node_ip_address="127.0.0.1",
         num_cpus=workers,  # Ray starts this many worker processes ahead of need
         num_gpus=0,
+        memory=usable_memory(),  # Ray would offer only what is free now, and a replay shard could wait for ever
         temp_dir=scratch,
         plasma_directory=store_folder,
         object_store_memory=store_bytes,

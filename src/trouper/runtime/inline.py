@@ -52,7 +52,7 @@ class InlineRuntime:
     def cpus(self) -> int:
         return usable_cpus()
 
-    def start(self, name: str, target: str, *args: Any, cpus: float) -> _InlineWorker:
+    def start(self, name: str, target: str, *args: Any, cpus: float, memory: int = 0) -> _InlineWorker:
         build = pkgutil.resolve_name(target)
         self._exits.enter_context(one_thread())  # after the import, to undo it for what that loaded too
         worker = _InlineWorker(build(*args))

@@ -5,11 +5,15 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from trouper.errors import JobError
 from trouper.runtime.base import Runtime
 from trouper.runtime.embedded import embedded_head
+
+if TYPE_CHECKING:
+    from trouper.runtime.cluster import RayRuntime
 
 
 def already_on_ray() -> bool:
@@ -27,7 +31,7 @@ def embedded_runtime(workers: int, bytes_in_flight: int) -> Iterator[Runtime]:
 
 
 @contextmanager
-def existing_runtime(address: str | None) -> Iterator[Runtime]:
+def existing_runtime(address: str | None) -> Iterator["RayRuntime"]:
     """The cluster at `address`, or the one that this process has joined."""
     from trouper.runtime.cluster import connected, joined
 

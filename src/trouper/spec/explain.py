@@ -8,8 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
-from trouper.algorithms.settings import ALGORITHMS, Schedule
+from trouper.algorithms.settings import ALGORITHMS
 from trouper.errors import Key
+from trouper.settings import Schedule
 from trouper.spec.job import Job
 
 # What other libraries call our keys. A misspelling of one of these finds its key too.
@@ -26,10 +27,30 @@ _KNOWN_AS = {
     "entropy_weight": ("ent_coef", "entropy_coef"),
     "value_weight": ("vf_coef", "critic_coef"),
     "adaptive_kl": ("kl_threshold", "desired_kl"),
+    "updates_per_step": ("gradient_steps", "train_freq", "train_frequency", "utd_ratio", "replay_ratio"),
+    "warmup_steps": ("learning_starts", "start_steps", "init_random_frames", "num_warmup_steps"),
+    "tau": ("polyak", "critic_tau"),
+    "target_interval": ("target_update_interval", "target_network_frequency"),
+    "critics": ("n_critics", "num_critics"),
+    "temperature": ("alpha", "ent_coef", "autotune"),
+    "policy_delay": ("policy_frequency",),
+    "target_noise": ("policy_noise", "target_policy_noise"),
+    "exploration_noise": ("action_noise",),
+    "epsilon": ("exploration_fraction", "exploration_final_eps", "start_e", "end_e"),
+    "distributional": ("c51", "n_atoms", "num_atoms"),
+    "low": ("v_min",),
+    "high": ("v_max",),
+    "capacity": ("buffer_size", "replay_buffer_size"),
+    "prioritized": ("per",),
     "hidden": ("net_arch", "layers", "units"),
     "envs_per_shard": ("n_envs", "num_envs"),
     "length": ("n_steps", "num_steps", "horizon_length"),
     "actors": ("workers", "num_workers"),
+}
+_VARIANTS = {
+    "ddpg": "it is td3 with critics: 1, policy_delay: 1 and target_noise: 0, as in the recipe ddpg-pendulum",
+    "c51": "it is dqn with distributional: true",
+    **dict.fromkeys(("apex", "ape-x"), "it is dqn with the settings of the recipe apex-cartpole"),
 }
 _WORDING = {
     "model_type": "must be a section of keys and values",
@@ -66,10 +87,8 @@ def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
         return key, f"{dotted(key)} is required{example}"
     if kind == "union_tag_invalid":
         name = "" if given["name"] is None else error["ctx"]["tag"]
-        return (
-            *key,
-            "name",
-        ), f"unknown algorithm {name!r:.60}{_offer(name, ALGORITHMS)} Valid: {', '.join(ALGORITHMS)}"
+        advice = f"; {_VARIANTS[name]}." if name in _VARIANTS else _offer(name, ALGORITHMS)
+        return (*key, "name"), f"unknown algorithm {name!r:.60}{advice} Valid: {', '.join(ALGORITHMS)}"
     if key[-1] in ("start", "end") and not isinstance(_lookup(data, key[:-1]), dict):
         key = key[:-1]  # a schedule that was given as a bare number
     cause = _WORDING[kind].format(**error.get("ctx", {})) if kind in _WORDING else error["msg"]
@@ -102,7 +121,8 @@ def _unknown_key(key: Key, algorithm: str) -> str:
     for spellings, cutoff in ((nearby, 0.8), (list(candidates), 0.8), (nearby, 0.0)):
         if nearest := difflib.get_close_matches(name.lower()[:80], spellings, 1, cutoff):
             advice = "did you mean {}?" if cutoff else "the nearest is {}."
-            caveat = " It is their number, not their size." if nearest[0].endswith("batch_size") else ""
+            mistaken = nearest[0].endswith("batch_size") and candidates[nearest[0]] == "algorithm.minibatches"
+            caveat = " It is their number, not their size." if mistaken else ""
             return f"{start}; {advice.format(candidates[nearest[0]])}{caveat} {listing}"
     return start
 

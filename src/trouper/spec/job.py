@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from trouper.algorithms.settings import ALGORITHMS, AlgorithmSettings, PpoSettings
+from trouper.algorithms.settings import ALGORITHMS, AlgorithmSettings
 from trouper.envs.settings import EnvSettings
 from trouper.networks.settings import NetworkSettings, NormalizeSettings
-from trouper.settings import AnyCase, Count, CountOrAuto, Positive, Real, Section, Whole, WholeOrAuto
+from trouper.replay.settings import ReplaySettings
+from trouper.settings import AnyCase, Count, CountOrAuto, Positive, Real, Section, Switch, Whole, WholeOrAuto
 
 ARRIVAL_LAG = 16
 
@@ -18,10 +19,6 @@ def _as_keys(value: Any) -> Any:
     if isinstance(value, bool) or (isinstance(value, list | tuple) and all(isinstance(k, str) for k in value)):
         return value
     raise ValueError("must be true, false, or a list of keys of the env's info")
-
-
-def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
 
 
 class RolloutSettings(Section):
@@ -84,7 +81,8 @@ class Job(Section):
     network: NetworkSettings = NetworkSettings()
     normalize: NormalizeSettings = NormalizeSettings()
     rollout: RolloutSettings
-    evaluation: Annotated[EvaluationSettings | None, BeforeValidator(_switch)] = None
+    replay: ReplaySettings | None = None
+    evaluation: Annotated[EvaluationSettings | None, Switch] = None
     tracking: TrackingSettings = TrackingSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     resources: ResourceSettings = ResourceSettings()
@@ -94,13 +92,14 @@ class Job(Section):
     def _long_form(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        algorithm, rollout = algorithm_long_form(value.get("algorithm")), value.get("rollout")
-        if rollout is None or isinstance(rollout, dict):
-            name = algorithm.get("name") if isinstance(algorithm, dict) else getattr(algorithm, "name", "")
-            defaults = ALGORITHMS.get(str(name), PpoSettings).rollout_defaults
-            arrival = str((rollout or {}).get("order")).strip().lower() == "arrival"
-            rollout = {**defaults, **({"lag": ARRIVAL_LAG} if arrival else {}), **(rollout or {})}
-        return {**value, "algorithm": algorithm, "rollout": rollout}
+        job = {**value, "algorithm": (algorithm := algorithm_long_form(value.get("algorithm")))}
+        if isinstance(rollout := job.get("rollout"), dict) and str(rollout.get("order")).strip().lower() == "arrival":
+            job["rollout"] = {"lag": ARRIVAL_LAG, **rollout}
+        name = algorithm.get("name") if isinstance(algorithm, dict) else getattr(algorithm, "name", "")
+        for section, defaults in ALGORITHMS.get(str(name), ALGORITHMS["ppo"]).section_defaults.items():
+            if (given := job.get(section)) is None or isinstance(given, dict):
+                job[section] = defaults | (given or {})
+        return job
 
 
 def changed(job: Job, section: str, **keys: Any) -> Job:

@@ -7,7 +7,10 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +20,8 @@ from trouper.arrays import State, Tree
 from trouper.errors import JobError, RunError
 from trouper.spaces import Spaces
 from trouper.storage import state as nested
-from trouper.storage.files import sync, write_durably
+from trouper.storage.files import Damaged, read_bytes, sync, write_durably
+from trouper.storage.segments import Segments
 from trouper.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -43,15 +47,13 @@ class SavedPolicy:
 class Checkpoint:
     policy: SavedPolicy
     state: State
-
-
-class _Damaged(Exception):
-    pass
+    segments: list[list[str]] | None = None  # each replay shard's, oldest first; None if it holds no replay
 
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.segments = Segments(folder / "replay")
 
     def steps(self) -> list[int]:
         matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
@@ -71,6 +73,7 @@ class Checkpoints:
             "job": policy.job,
             "spaces": policy.spaces.model_dump(mode="json"),
             "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
+            "segments": checkpoint.segments,
             "state": outline,
         }
         files[_MANIFEST] = json.dumps({**manifest, "sha256": _digest(manifest)}).encode()
@@ -83,10 +86,19 @@ class Checkpoints:
         sync(self.folder)
         for step in set(self.steps()[:-keep]) - {policy.best_step}:
             shutil.rmtree(self._path(step).rename(draft))
+        self.sweep_segments(checkpoint.segments or [])
 
-    def latest(self) -> Checkpoint:
-        """The newest one that is whole."""
-        return self._newest(self._read_all)
+    def sweep_segments(self, in_use: list[list[str]]) -> None:
+        """Removes all but these, and those that a checkpoint lists."""
+        listed = list(in_use)
+        for step in self.steps():
+            with suppress(Damaged):
+                listed += self._read_manifest(step)["segments"] or []
+        self.segments.keep_only(chain.from_iterable(listed))
+
+    def latest(self, needs_replay: bool = True) -> Checkpoint:
+        """The newest one that is whole, or whole but for a replay that isn't needed."""
+        return self._newest(partial(self._read_all, needs_replay))
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that `latest` passed over, so that their steps can be saved again."""
@@ -108,14 +120,14 @@ class Checkpoints:
             raise JobError(f"no checkpoint {which!r} in {self.folder}; give final, best, or a step of: {steps}")
         try:
             return self._read_policy(which)
-        except _Damaged as damage:
+        except Damaged as damage:
             raise RunError(f"checkpoint {self._path(which)} is damaged: {damage}") from None
 
     def _newest(self, read: Callable[[int], T]) -> T:
         for step in reversed(self.steps()):
             try:
                 return read(step)
-            except _Damaged as damage:
+            except Damaged as damage:
                 log.warning(f"checkpoint {self._path(step)} is damaged ({damage}); trying the one before")
         raise RunError(f"{self.folder} holds no usable checkpoint; restore a backup, or train its job.yaml anew")
 
@@ -125,16 +137,24 @@ class Checkpoints:
         spaces = Spaces.model_validate(manifest["spaces"])
         return SavedPolicy(manifest["env_steps"], manifest["job"], spaces, weights, manifest["best_step"])
 
-    def _read_all(self, step: int) -> Checkpoint:
+    def _read_all(self, needs_replay: bool, step: int) -> Checkpoint:
         manifest = self._read_manifest(step)
         state = nested.merge(manifest["state"], self._read_arrays(step, _STATE, manifest))
-        return Checkpoint(self._read_policy(step), state)
+        segments = manifest["segments"]
+        try:
+            for name in chain.from_iterable(segments or ()):
+                self.segments.check(name)
+        except Damaged as damage:
+            if needs_replay:
+                raise Damaged(f"replay/{damage}; replay.save=false would go on with an empty replay") from None
+            segments = None
+        return Checkpoint(self._read_policy(step), state, segments)
 
     def _read_manifest(self, step: int) -> dict[str, Any]:
         try:
-            manifest = json.loads(self._read(step, _MANIFEST))
+            manifest = json.loads(read_bytes(self._path(step) / _MANIFEST))
         except (ValueError, RecursionError):
-            raise _Damaged(f"{_MANIFEST} is not JSON") from None
+            raise Damaged(f"{_MANIFEST} is not JSON") from None
         # A newer format is not damage: falling back past it would throw training away.
         version = manifest.get("format_version") if isinstance(manifest, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
@@ -143,20 +163,11 @@ class Checkpoints:
                 f"{FORMAT_VERSION}; upgrade Trouper"
             )
         if version is None or manifest.pop("sha256", None) != _digest(manifest):
-            raise _Damaged(f"{_MANIFEST} fails its checksum")
+            raise Damaged(f"{_MANIFEST} fails its checksum")
         return dict(manifest)
 
     def _read_arrays(self, step: int, name: str, manifest: dict[str, Any]) -> Tree:
-        content = self._read(step, name)
-        if hashlib.sha256(content).hexdigest() != manifest["files"][name]:
-            raise _Damaged(f"{name} fails its checksum")
-        return safetensors.load(content)
-
-    def _read(self, step: int, name: str) -> bytes:
-        try:
-            return (self._path(step) / name).read_bytes()
-        except OSError as error:
-            raise _Damaged(f"{name}: {error.strerror}") from None
+        return safetensors.load(read_bytes(self._path(step) / name, manifest["files"][name]))
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:012d}"

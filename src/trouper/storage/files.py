@@ -1,10 +1,25 @@
 """Writes that a crash can't leave half done."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+
+class Damaged(Exception):
+    """A stored file is missing, or isn't what was written."""
+
+
+def read_bytes(path: Path, sha256: str | None = None) -> bytes:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise Damaged(f"{path.name}: {error.strerror}") from None
+    if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+        raise Damaged(f"{path.name} fails its checksum")
+    return content
 
 
 def write_durably(path: Path, content: bytes) -> None:
@@ -23,9 +38,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.part")
-    write_durably(draft, text.encode())
+    write_durably(draft, content.encode() if isinstance(content, str) else content)
     draft.replace(path)
 
 

@@ -16,20 +16,19 @@ class Progress:
     episode_return: float | None
     steps_per_second: float
     seconds_left: float
-    actor_busy: float  # the busiest actor's share of the time
-    learner_busy: float
+    busy: dict[str, float]  # for each role, its busiest worker's share of the time
     last: bool
 
     def phrases(self) -> list[str]:
         score = "-" if self.episode_return is None else format_return(self.episode_return)
         minutes, seconds = divmod(round(self.seconds_left), 60)
-        slowest = "actors" if self.actor_busy >= self.learner_busy else "learner"
+        shares = ", ".join(f"{who} {share:.0%}" for who, share in self.busy.items())
         return [
             f"{self.env_steps:,}/{self.total_steps:,} steps",
             f"return {score}",
             f"{self.steps_per_second:,.0f} steps/s",
             f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left",
-            f"bottleneck: {slowest} (actors {self.actor_busy:.0%} busy, learner {self.learner_busy:.0%})",
+            f"bottleneck: {max(self.busy, key=self.busy.__getitem__)} (busy: {shares})",
         ]
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from trouper.arrays import State
 from trouper.errors import RunError
+from trouper.experience import Report
 from trouper.runtime.base import Future, Process, Runtime, Worker
-from trouper.storage.checkpoints import Checkpoint
+from trouper.storage.checkpoints import Checkpoint, Checkpoints
+from trouper.training.feeds import Fragments, start_feed
 from trouper.training.plan import Plan
 from trouper.weights import Weights
 from trouper.workers.evaluation import Score, Trial
-from trouper.workers.shard import ShardPlan
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +22,13 @@ _PATIENCE_SECONDS = 20
 
 
 class Crew:
-    def __init__(self, plan: Plan, runtime: Runtime) -> None:
+    def __init__(self, plan: Plan, runtime: Runtime, checkpoints: Checkpoints) -> None:
         job, hosts = plan.job, max(1, plan.actors)
         self.runtime, self._plan = runtime, plan
         # Each worker reserves a CPU, or an equal fraction of one where the cluster would never have that many.
         share = math.floor(1000 / math.ceil((hosts + 1) / max(1, runtime.cpus()))) / 1000
-        self._learner = runtime.start(
-            "the learner",
-            "trouper.workers.learner:Learner",
-            *(plan.setup, job.algorithm, job.normalize, job.steps, job.resources.threads),
-            cpus=share,
-        )
+        self._feed = start_feed(plan, runtime, share, checkpoints)
+        self._learner = self._feed.learner
         self._actors = [
             runtime.start(f"actor {i}", "trouper.workers.actor:Actor", plan.setup, cpus=share) for i in range(hosts)
         ]
@@ -46,6 +43,7 @@ class Crew:
     def processes(self, on_patience_lost: Callable[[], None]) -> Iterator[tuple[str, Process]]:
         """Each worker's role and process, as it comes up."""
         roles = {actor.ready: "actor" for actor in self._actors}
+        roles |= {shard.ready: "replay" for shard in self._feed.replays}
         roles |= {self._learner.ready: "learner", self._server.ready: "parameter_server"}
         started, warned = time.monotonic(), False
         while roles:
@@ -55,23 +53,16 @@ class Crew:
                 if not warned:
                     log.warning(
                         f"waiting for {len(roles)} workers to start: the cluster has {self.runtime.cpus()} CPUs, "
-                        "which may be taken. Free some, add a node, or lower resources.actors."
+                        "and they or its memory may be taken. Free some, add a node, or lower resources.actors."
                     )
                 warned = True
                 on_patience_lost()
 
     def begin(self, checkpoint: Checkpoint | None) -> list[str]:
         """Builds the shards and publishes the first weights. Gives the reasons why a resume is inexact."""
-        plan, rollout = self._plan, self._plan.job.rollout
-        snapshots = checkpoint.state["shards"] if checkpoint else [None] * plan.shards
-        built = [
-            self._host(index).call(
-                "host",
-                ShardPlan(index, plan.source, rollout.envs_per_shard, rollout.length, plan.job.tracking.info),
-                snapshot,
-            )
-            for index, snapshot in enumerate(snapshots)
-        ]
+        snapshots = checkpoint.state["shards"] if checkpoint else [None] * self._plan.shards
+        built = [self._host(i).call("host", self._plan.shard(i), snapshot) for i, snapshot in enumerate(snapshots)]
+        reasons = []
         if checkpoint is None:
             self._publish(0, self._learner.call("weights"))
         else:
@@ -81,21 +72,25 @@ class Crew:
                 self._publish(older["version"], Weights.pack(older["version"], older["arrays"]))
             self._publish(newest.version, newest)
             self._learned = list(state["learned"])
+            reasons = self._feed.restore(checkpoint)
         # A rebuild replays whole episodes, so it can't be held to the time of a fragment.
-        return [reason for reason in map(self.runtime.get, built) if reason]
+        return reasons + [reason for reason in map(self.runtime.get, built) if reason]
 
     def collect(self, shard: int, version: int) -> Future:
         fragment = self._host(shard).call("collect", shard, self._learned[shard], self._published[version])
         self._last_asked[self.host_of(shard)] = fragment
         return fragment
 
-    def learn(self, fragments: Sequence[tuple[int, Future]]) -> Future:
-        """Starts a round on these (shard, fragment) pairs, and gives its `Report` to come."""
-        report, weights = self._learner.call_for_two("learn", *(fragment for _, fragment in fragments))
+    def learn(self, fragments: Fragments) -> Future:
+        """Starts a round, and gives its report to come. Pass that to `finish` before the next."""
+        report, weights = self._feed.learn(self.version, fragments)
         self._publish(self.version + 1, weights)
         for shard, _ in fragments:
             self._learned[shard] += 1
         return report
+
+    def finish(self, report: Future) -> Report:
+        return self._feed.finish(self.runtime.get(report))
 
     def wait_for_actors(self, futures: Sequence[Future], count: int, calls: int = 1) -> list[Future]:
         """Waits as long as `calls` fragments of each shard may take, on the actor with the most shards."""
@@ -114,19 +109,24 @@ class Crew:
         score: Score = self.runtime.get(self._actors[0].call("evaluate", trial, self._published[self.version]))
         return score
 
-    def state(self) -> tuple[Weights, State]:
-        """The newest weights, and all else that `begin` needs. Call it between rounds."""
+    def state(self) -> tuple[Weights, State, list[list[str]] | None]:
+        """The newest weights, all else that `begin` needs, and the replay's segments. Call it between rounds."""
         learner, versions = self._learner.call("state"), self._server.call("versions")
         shards = [self._host(i).call("snapshot", i, learned) for i, learned in enumerate(self._learned)]
         self.wait_for_actors(shards, len(shards), calls=self._plan.job.rollout.lag + 1)
         *older, newest = self.runtime.get(versions)
         older = older if self._plan.job.rollout.order == "fixed" else []
-        return newest, {
+        of_feed, segments = self._feed.state()
+        state = {
             "learner": self.runtime.get(learner),
             "older_weights": [{"version": weights.version, "arrays": weights.unpack()} for weights in older],
             "shards": [self.runtime.get(shard) for shard in shards],
             "learned": list(self._learned),
         }
+        return newest, state | of_feed, segments
+
+    def close(self) -> None:
+        self._feed.close()
 
     def host_of(self, shard: int) -> int:
         return shard % len(self._actors)

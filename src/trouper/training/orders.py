@@ -23,8 +23,7 @@ class FixedOrder:
         fragments = self._rounds.popleft()
         report = crew.learn(list(enumerate(fragments)))
         crew.wait_for_actors(fragments, len(fragments))
-        result: Report = crew.runtime.get(report)
-        return result
+        return crew.finish(report)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +63,7 @@ class ArrivalOrder:
         while report not in (done := crew.runtime.wait([report, *self._flying], 1, None)):
             self._receive(done)
             self._ask(version)
-        result: Report = crew.runtime.get(report)
-        return result
+        return crew.finish(report)
 
     def _ask(self, version: int) -> None:
         """Keeps up to two rounds in hand, or as many as `version` is still fresh enough for."""

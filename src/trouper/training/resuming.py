@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from trouper.errors import JobError, Key
+from trouper.spaces import Stacks
 from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.storage.checkpoints import Checkpoint
@@ -13,15 +15,25 @@ from trouper.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
-MAY_CHANGE = ("steps", "stop", "resources", "evaluation", "tracking", "checkpoint", "module_paths", "rollout.timeout_s")
+MAY_CHANGE = (
+    "steps",
+    "stop",
+    "resources",
+    "evaluation",
+    "tracking",
+    "checkpoint",
+    "module_paths",
+    "rollout.timeout_s",
+    "replay.save",
+)
 
 
-def starting_point(folder: RunFolder) -> Checkpoint | None:
+def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
     """The last good checkpoint. None only for a run that is known to have died before its first."""
     if not folder.checkpoints.steps() and folder.events("started") and not folder.events("checkpoint"):
         log.warning("this run ended before its first checkpoint, so it starts again from step 0")
         return None
-    return folder.checkpoints.latest()
+    return folder.checkpoints.latest(needs_replay=bool(job.replay and job.replay.save))
 
 
 def check_changes(before: Job, after: Job) -> None:
@@ -35,13 +47,16 @@ def check_changes(before: Job, after: Job) -> None:
             )
 
 
-def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
+def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> Plan:
     """Checks that the env is still the one that was trained on, and notes what will change the result."""
     plan.require_spaces(checkpoint.policy.spaces)
     if before.resources.threads != plan.job.resources.threads:
         reason = f"resources.threads went from {before.resources.threads} to {plan.job.resources.threads}"
         log.warning(f"this resume is not exact: {reason}")
         checkpoint.state["tally"]["inexact"].append(f"at step {checkpoint.policy.env_steps}: {reason}")
+    if checkpoint.segments is None:
+        return plan
+    return replace(plan, stacks=Stacks(**checkpoint.state["replay"]["stacks"]))  # as the saved rows are laid out
 
 
 def _differences(old: Any, new: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:

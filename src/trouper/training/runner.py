@@ -21,7 +21,7 @@ from trouper.training.orders import ORDERS
 from trouper.training.plan import Plan
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
-from trouper.training.tally import Tally
+from trouper.training.tally import BUSY_SHARES, Tally
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Runner:
                 if self._job.tracking.tensorboard:
                     board = TensorBoardLog(self._folder.tensorboard, self._tally.env_steps)
                     self._board = exits.enter_context(closing(board))
-                reason = self._train(self._assemble(runtime))
+                reason = self._train(self._assemble(runtime, exits))
             return self._end("succeeded", reason)
         except KeyboardInterrupt:
             self._end("interrupted", None)
@@ -74,9 +74,9 @@ class Runner:
                 self._end("failed", str(failure))
             raise failure from error.__cause__
 
-    def _assemble(self, runtime: Runtime) -> Crew:
+    def _assemble(self, runtime: Runtime, exits: ExitStack) -> Crew:
         self._folder.add_event("started", role="runner", **asdict(Process.current()))
-        crew = Crew(self._plan, runtime)
+        crew = exits.enter_context(closing(Crew(self._plan, runtime, self._folder.checkpoints)))
         for role, process in crew.processes(self._stop.raise_if_made):
             self._folder.add_event("started", role=role, **asdict(process))
         for reason in dict.fromkeys(crew.begin(self._start)):
@@ -95,7 +95,7 @@ class Runner:
             report = order.run_round()
             previous, clock = clock, time.perf_counter()
             self._smooth(tally.add(report, clock - previous, warm, crew.host_of), clock - previous)
-            warm = True
+            warm = warm or report.updates > 0
             if not report.env_steps:  # Every env spent the round on resetting.
                 continue
             reason = reason_to_end(job, tally)
@@ -129,10 +129,11 @@ class Runner:
 
     def _save(self, crew: Crew) -> None:
         tally = self._tally
-        weights, state = crew.state()
+        weights, state, segments = crew.state()
         policy = SavedPolicy(tally.env_steps, self._job_text, self._plan.spaces, weights, tally.best_step)
         self._folder.sync_metrics()
-        self._folder.checkpoints.save(Checkpoint(policy, {**state, "tally": vars(tally)}), self._job.checkpoint.keep)
+        checkpoint = Checkpoint(policy, {**state, "tally": vars(tally)}, segments)
+        self._folder.checkpoints.save(checkpoint, self._job.checkpoint.keep)
         self._folder.add_event("checkpoint", env_steps=tally.env_steps)
         self._saved = policy
         self._summarise("running")
@@ -155,8 +156,7 @@ class Runner:
                 episode_return=tally.mean_return,
                 steps_per_second=rates["steps_per_second"],
                 seconds_left=0 if last else max(0, left),
-                actor_busy=min(1, rates["actor_busy"]),
-                learner_busy=min(1, rates["learner_busy"]),
+                busy={who: min(1, rates[name]) for name, who in BUSY_SHARES.items() if name in rates},
                 last=last,
             )
         )

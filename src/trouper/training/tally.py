@@ -8,6 +8,7 @@ from typing import Any
 
 from trouper.experience import RECENT_EPISODES, Report, Totals, add_totals
 
+BUSY_SHARES = {"actor_busy": "actors", "learner_busy": "learner", "replay_busy": "replay"}
 _ROWS_PER_DOUBLING = 100
 
 
@@ -20,8 +21,9 @@ class Tally:
     recent_returns: list[float] = field(default_factory=list)
     recent_lengths: list[int] = field(default_factory=list)
     seconds: float = 0.0
-    warm_steps: int = 0  # like the next, without the first round after each start
+    warm_steps: int = 0  # like the next, without the rounds up to the first update after each start
     warm_seconds: float = 0.0
+    replay_size: int | None = None
     best_return: float | None = None
     best_step: int | None = None
     inexact: list[str] = field(default_factory=list)
@@ -49,7 +51,20 @@ class Tally:
             "actor_busy": [max(busy.values()), seconds],
             "learner_busy": [report.learn_seconds, seconds],
         }
-        add_totals(self.totals, report.totals | rates)
+        add_totals(self.totals, report.totals)
+        if replay := report.replay:
+            self.replay_size = replay.size
+            rates |= {
+                "replay_busy": [replay.seconds, seconds],
+                "replay_inserts_per_second": [report.env_steps, seconds],
+                "replay_samples_per_second": [replay.samples, seconds],
+            }
+            waited = max(0.0, seconds - report.learn_seconds)
+            add_totals(
+                self.totals,
+                {"samples_per_insert": [replay.samples, report.env_steps], "learner_wait_seconds": [waited, 1]},
+            )
+        add_totals(self.totals, rates)
         return rates
 
     @property
@@ -73,7 +88,7 @@ class Tally:
 
     def take_row(self) -> dict[str, Any]:
         means = {name: amount / count for name, (amount, count) in sorted(self.totals.items())}
-        for share in ("actor_busy", "learner_busy"):  # A fragment may have been collected before the last row.
+        for share in BUSY_SHARES.keys() & means:  # A fragment may have been collected before the last row.
             means[share] = min(1.0, means[share])
         means = {name: mean for name, mean in means.items() if math.isfinite(mean)}  # an env's info may overflow
         row = {
@@ -83,6 +98,7 @@ class Tally:
             "episodes": self.episodes,
             "episode_return": self.mean_return,
             "episode_length": fmean(self.recent_lengths) if self.recent_lengths else None,
+            **({} if self.replay_size is None else {"replay_size": self.replay_size}),
             **means,
             "policy_lag_max": self.most_lag,
         }

@@ -31,7 +31,7 @@ class Actor:
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
         if self._policy is None or self._policy.version != weights.version:
-            self._policy = ArrayPolicy(self._setup.spaces, self._setup.network, weights)
+            self._policy = self._setup.policy(weights)
         shard = self._shards[index]
         fragment = shard.collect(self._policy)
         kept = {count: snapshot for count, snapshot in self._snapshots[index].items() if count >= learned}

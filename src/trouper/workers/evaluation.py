@@ -8,7 +8,6 @@ import numpy as np
 
 from trouper.envs.faults import failing_the_run
 from trouper.envs.source import EnvSource
-from trouper.networks.array_policy import ArrayPolicy
 from trouper.randomness import GlobalGenerators, stream
 from trouper.weights import Weights
 from trouper.workers.setup import Setup
@@ -38,8 +37,8 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights) -> Score:
 
     Taking whichever episodes end first would favour short ones. The same seed gives the same starts.
     """
-    spaces = setup.spaces
-    policy = ArrayPolicy(spaces, setup.network, weights)
+    spaces, policy = setup.spaces, setup.policy(weights)
+    head = policy.head()
     waves = math.ceil(trial.episodes / trial.most_envs)
     size = math.ceil(trial.episodes / waves)
     returns, lengths, playing = np.zeros((waves, size)), np.zeros((waves, size)), np.ones((waves, size), bool)
@@ -56,11 +55,10 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights) -> Score:
             envs.reset()
             envs.check()
             while playing[wave].any() and step < trial.max_length:
-                outputs = policy.outputs(envs.observations)
-                if not trial.deterministic:
-                    outputs += policy.noise(generator, size)
+                scores = policy.scores(envs.observations)
+                actions = head.best(scores) if trial.deterministic else head.sample(scores, head.noise(generator, size))
                 step += 1
-                outcome = envs.step(spaces.action.to_env(policy.choose(outputs)))
+                outcome = envs.step(spaces.action.to_env(actions))
                 envs.check(outcome)
                 returns[wave] += outcome.rewards * playing[wave]
                 lengths[wave] += playing[wave]

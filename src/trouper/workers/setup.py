@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from trouper.networks.settings import NetworkSettings
+from trouper.networks.array_policy import ArrayPolicy
+from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.spaces import Spaces
+from trouper.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -11,3 +13,7 @@ class Setup:
     seed: int
     spaces: Spaces
     network: NetworkSettings
+    head: HeadSettings
+
+    def policy(self, weights: Weights) -> ArrayPolicy:
+        return ArrayPolicy(self.spaces, self.network, self.head, weights)

@@ -24,6 +24,7 @@ class ShardPlan:
     envs: int
     length: int
     info_keys: bool | tuple[str, ...] = False
+    epsilon_power: float = 1.0
 
 
 class Shard:
@@ -50,9 +51,9 @@ class Shard:
     def collect(self, policy: ArrayPolicy) -> Fragment:
         started = time.perf_counter()
         envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
-        shape = (length, envs.size)
-        noise = policy.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
-        observations, outputs = spaces.allocate(length + 1, envs.size), np.empty_like(noise)
+        shape, head = (length, envs.size), policy.head(self._plan.epsilon_power)
+        noise = head.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
+        observations, scores, chosen = spaces.allocate(length + 1, envs.size), [], []
         rewards = np.empty(shape)
         terminated, truncated, valid = (np.empty(shape, bool) for _ in range(3))
         finals: list[Tree] = [spaces.allocate(0)]
@@ -60,21 +61,23 @@ class Shard:
             envs.check()
             self._record(observations, 0)
             for t in range(length):
-                outputs[t], valid[t] = policy.outputs(envs.observations), envs.live
+                valid[t] = envs.live
+                scores.append(policy.scores(envs.observations))
+                chosen.append(head.sample(scores[t], noise[t]))
                 self._step += 1
-                outcome = envs.step(spaces.action.to_env(policy.choose(outputs[t] + noise[t])))
+                outcome = envs.step(spaces.action.to_env(chosen[t]))
                 envs.check(outcome)
                 rewards[t], terminated[t], truncated[t], ended = outcome
                 if ended:
                     finals.append(ended)
                 self._record(observations, t + 1)
-        actions = policy.choose(outputs + noise)
+        actions = np.array(chosen)
         return Fragment(
             shard=self._plan.index,
             version=policy.version,
             observations=observations,
             actions=actions,
-            log_probs=policy.log_probs(outputs, actions),
+            log_probs=head.log_probs(np.array(scores), actions),
             rewards=rewards.astype(np.float32),
             terminated=terminated,
             truncated=truncated,

@@ -1,0 +1,78 @@
+"""DQN (Mnih et al., 2015), with double Q (arXiv:1509.06461), duelling (1511.06581) and C51 (1707.06887)."""
+
+import torch
+from torch import Tensor
+
+from trouper.algorithms.base import Lesson, Round
+from trouper.algorithms.critics import Target
+from trouper.algorithms.minibatch import Minibatch
+from trouper.algorithms.optimiser import FlatAdam
+from trouper.algorithms.settings.off_policy import DqnSettings
+from trouper.arrays import State
+from trouper.maths.projection import project
+from trouper.networks import distributions
+from trouper.networks.mlp import Mlp
+from trouper.networks.model import ActingModel
+
+
+class Dqn:
+    def __init__(self, model: ActingModel, settings: DqnSettings) -> None:
+        self._online, self._settings = model.policy, settings
+        self._atoms = model.head.support
+        self._support = torch.tensor(self._atoms)
+        self._target = Target(model.policy, settings)
+        self._optimiser = FlatAdam(model.policy, settings.max_grad_norm, epsilon=1e-8)
+
+    def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
+        with torch.no_grad():
+            following = self._outputs(self._target.network, batch.next_features)
+            judge = self._outputs(self._online, batch.next_features) if self._settings.double else following
+            following = _of_actions(following, distributions.masked(self._means(judge), batch.next_mask).argmax(1))
+        outputs = _of_actions(self._outputs(self._online, batch.features), batch.actions)
+        losses, targets, metrics = (self._cross_entropies if self._atoms else self._squares)(outputs, following, batch)
+        loss, values = losses @ batch.shares, self._means(outputs.detach())
+        self._optimiser.differentiate(loss)
+        norm = self._optimiser.step(now.value(self._settings.lr))
+        self._target.follow(update)
+        metrics |= {"value_loss": loss.detach(), "q_value": values.mean(), "grad_norm": norm}
+        return (values - targets).abs(), metrics
+
+    def _outputs(self, network: Mlp, features: Tensor) -> Tensor:
+        """[N, actions, atoms]: the logits of each action's return, or its value as the only atom."""
+        outputs: Tensor = network(features).view(len(features), -1, len(self._atoms) or 1)
+        if not self._settings.duelling:
+            return outputs
+        of_state, advantages = outputs.split([1, outputs.shape[1] - 1], 1)
+        combined: Tensor = advantages + (of_state - advantages.mean(1, keepdim=True))
+        return combined
+
+    def _means(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1) @ self._support if self._atoms else outputs[..., 0]
+
+    def _squares(
+        self, outputs: Tensor, following: Tensor, batch: Minibatch
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Not Huber's loss, whose minimum is not the expected return where outcomes are rare and large."""
+        targets = torch.addcmul(batch.rewards, batch.discounts, following[:, 0])
+        return (outputs[:, 0] - targets).square(), targets, {}
+
+    def _cross_entropies(
+        self, outputs: Tensor, following: Tensor, batch: Minibatch
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        low, high, probabilities = self._atoms[0], self._atoms[-1], following.softmax(1)
+        returns = torch.addcmul(batch.rewards[:, None], batch.discounts[:, None], self._support)
+        targets = project(probabilities, returns, low, high)
+        margin = 1e-4 * (high - low)  # for rounding, where the support ends exactly at the largest return
+        outside = (probabilities * ((returns < low - margin) | (returns > high + margin))).sum(1).mean()
+        return -(targets * outputs.log_softmax(1)).sum(1), targets @ self._support, {"outside_support": outside}
+
+    def state(self) -> State:
+        return {"target": self._target.state(), "optimiser": self._optimiser.state()}
+
+    def load(self, state: State) -> None:
+        self._target.load(state["target"])
+        self._optimiser.load(state["optimiser"])
+
+
+def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    return outputs.gather(1, actions[:, None, None].expand(-1, 1, outputs.shape[2]))[:, 0]

@@ -1,0 +1,177 @@
+"""The settings of the algorithms that learn from replay."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import Field
+
+from trouper.algorithms.settings.base import BaseSettings
+from trouper.errors import JobError
+from trouper.networks.settings import HeadSettings
+from trouper.settings import (
+    Count,
+    Fraction,
+    FractionSchedule,
+    NonNegative,
+    Positive,
+    PositiveOrAuto,
+    Real,
+    RealOrAuto,
+    Schedule,
+    Section,
+    Switch,
+    Whole,
+    constant,
+)
+from trouper.spaces import Choices, Ranges
+
+
+def _section_defaults(envs_per_shard: int) -> dict[str, dict[str, Any]]:
+    return {
+        "rollout": {"shards": 2, "envs_per_shard": envs_per_shard, "length": 25, "lag": 1},
+        "network": {"hidden": (256, 256), "activation": "relu"},
+        "normalize": {"values": False},
+        "replay": {},
+    }
+
+
+class OffPolicySettings(BaseSettings):
+    """What SAC, TD3 and DQN share."""
+
+    section_defaults = _section_defaults(envs_per_shard=2)
+
+    lr: Schedule = constant(1e-3)
+    batch_size: Annotated[Count, Field(le=2**20)] = 256
+    updates_per_step: Annotated[Positive, Field(le=1000)] = 1.0
+    warmup_steps: Whole = 500
+    tau: Annotated[Fraction, Field(gt=0)] = 0.005
+    target_interval: Count = 1
+    layer_norm: bool = False
+
+    def default_n_step(self, action: Choices | Ranges) -> int:
+        return 3 if isinstance(action, Choices) else 1
+
+    def exploration(self) -> tuple[Schedule, Schedule]:
+        """After the warm-up: the share of random actions, and the deviation of the noise on the others."""
+        return constant(0), constant(0)
+
+    def epsilon_power(self, shard: int, shards: int) -> float:
+        """An env shard raises the share of random actions to this power."""
+        return 1.0
+
+    def _require_bounds(self, action: Ranges) -> None:
+        if not action.bounded.all():
+            raise JobError(
+                f"{self.name} squashes its actions into the env's bounds, but dimension {action.bounded.argmin()} "
+                "of this action space has none; give the range to use, as in env.action_bounds: [-1, 1]",
+                ("env",),
+            )
+
+
+class SacSettings(OffPolicySettings):
+    implementation = "trouper.algorithms.sac:Sac"
+
+    name: Literal["sac"] = "sac"
+    critics: Annotated[Count, Field(le=64)] = 2
+    temperature: PositiveOrAuto = "auto"
+    target_entropy: RealOrAuto = "auto"
+
+    def fitted(self, action: Choices | Ranges) -> Self:
+        if isinstance(action, Choices):
+            least, most, usual = 0.0, math.log(action.size), 0.5 * math.log(action.size)
+            fitted = self.defaulting(batch_size=128, updates_per_step=0.25, tau=0.01, lr=constant(5e-4))
+        else:
+            self._require_bounds(action)
+            least, most, usual, fitted = -math.inf, action.size * math.log(2), -float(action.size), self
+        entropy = usual if self.target_entropy == "auto" else self.target_entropy
+        if entropy != usual and not least < entropy < most:
+            raise JobError(
+                f"algorithm.target_entropy is {entropy:g}, which no temperature can give; these actions have an "
+                f"entropy between {least:g} and {most:.3g}",
+                ("algorithm", "target_entropy"),
+            )
+        return fitted.model_copy(update={"target_entropy": entropy})
+
+    def head(self, action: Choices | Ranges) -> HeadSettings:
+        return HeadSettings("categorical" if isinstance(action, Choices) else "squashed", action.size)
+
+
+class Td3Settings(OffPolicySettings):
+    implementation = "trouper.algorithms.td3:Td3"
+
+    name: Literal["td3"] = "td3"
+    critics: Annotated[Count, Field(le=64)] = 2
+    policy_delay: Count = 2
+    exploration_noise: Schedule = constant(0.1)
+    target_noise: NonNegative = 0.2
+    target_noise_clip: NonNegative = 0.5
+
+    def fitted(self, action: Choices | Ranges) -> Self:
+        if isinstance(action, Choices):
+            raise JobError("td3 needs Box actions, and this env's are Discrete; use dqn, sac or ppo", ("algorithm",))
+        self._require_bounds(action)
+        return self.defaulting(target_interval=self.policy_delay)
+
+    def head(self, action: Choices | Ranges) -> HeadSettings:
+        return HeadSettings("deterministic", action.size)
+
+    def exploration(self) -> tuple[Schedule, Schedule]:
+        return constant(0), self.exploration_noise
+
+
+class SupportSettings(Section):
+    """The returns that a distributional head can tell apart."""
+
+    atoms: Annotated[Count, Field(ge=2, le=1024)] = 101
+    low: Real | None = None
+    high: Real | None = None
+
+    def fitted(self, gamma: float) -> Self:
+        """By default it covers any return from rewards between -1 and 1."""
+        reach = round(1 / (1 - gamma), 6) if gamma < 1 else math.inf
+        low, high = -reach if self.low is None else self.low, reach if self.high is None else self.high
+        if not -math.inf < low < high < math.inf:
+            raise JobError(
+                f"algorithm.distributional would span {low:g} to {high:g}; set its low and high to the least and "
+                "the most that a discounted return can be",
+                ("algorithm", "distributional"),
+            )
+        return self.model_copy(update={"low": low, "high": high})
+
+
+class DqnSettings(OffPolicySettings):
+    implementation = "trouper.algorithms.dqn:Dqn"
+    section_defaults: ClassVar[dict[str, dict[str, Any]]] = _section_defaults(envs_per_shard=4)
+
+    name: Literal["dqn"] = "dqn"
+    lr: Schedule = constant(5e-4)
+    max_grad_norm: Positive | None = 10.0
+    batch_size: Annotated[Count, Field(le=2**20)] = 128
+    updates_per_step: Annotated[Positive, Field(le=1000)] = 0.25
+    tau: Annotated[Fraction, Field(gt=0)] = 0.01
+    layer_norm: bool = True
+    double: bool = True
+    duelling: bool = True
+    distributional: Annotated[SupportSettings | None, Switch] = None
+    epsilon: FractionSchedule = Schedule(start=1, end=0.05, steps=20_000)
+    epsilon_spread: NonNegative = 0.0
+
+    def fitted(self, action: Choices | Ranges) -> Self:
+        if isinstance(action, Ranges):
+            raise JobError("dqn needs Discrete actions, and this env's are Box; use sac, td3 or ppo", ("algorithm",))
+        support = self.distributional and self.distributional.fitted(self.gamma)
+        fitted = self.defaulting(tau=1.0) if self.target_interval > 1 else self
+        return fitted.model_copy(update={"distributional": support})
+
+    def head(self, action: Choices | Ranges) -> HeadSettings:
+        support = self.distributional
+        atoms = np.linspace(support.low or 0, support.high or 0, support.atoms).tolist() if support else ()
+        return HeadSettings("greedy", action.size, self.duelling, tuple(atoms), self.layer_norm)
+
+    def exploration(self) -> tuple[Schedule, Schedule]:
+        return self.epsilon, constant(0)
+
+    def epsilon_power(self, shard: int, shards: int) -> float:
+        """Ape-X's ladder (Horgan et al., 2018, section 4.1)."""
+        return 1 + self.epsilon_spread * shard / max(1, shards - 1)

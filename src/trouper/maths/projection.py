@@ -1,0 +1,17 @@
+"""Distributions of returns, on a fixed support."""
+
+import torch
+from torch import Tensor
+
+
+def project(probabilities: Tensor, values: Tensor, low: float, high: float) -> Tensor:
+    """Moves distributions [N, atoms] over `values` onto as many evenly spaced atoms (Bellemare et al., 2017).
+
+    Each value's mass is split between its two neighbours, so the mean stays unless a value lies outside.
+    """
+    last = probabilities.shape[1] - 1
+    places = ((values - low) * (last / (high - low))).clamp_(0, last)
+    below = places.nan_to_num().floor_().clamp_(max=last - 1)
+    above_shares, indices = places - below, below.long()
+    projected = torch.zeros_like(probabilities).scatter_add_(1, indices, probabilities * (1 - above_shares))
+    return projected.scatter_add_(1, indices + 1, probabilities * above_shares)

@@ -1,0 +1,176 @@
+"""From a policy network's outputs [..., width] to actions, in NumPy."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from trouper.arrays import Array, Tree
+from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, HeadSettings
+
+
+class Head(ABC):
+    def __init__(self, settings: HeadSettings, arrays: Tree) -> None:
+        self._settings, self._size, self._arrays = settings, settings.actions, arrays
+
+    def scores(self, outputs: Array) -> Array:
+        """What the other methods take. For Discrete actions there is one for each, to be masked."""
+        return outputs
+
+    @abstractmethod
+    def best(self, scores: Array) -> Array: ...
+
+    @abstractmethod
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        """All the randomness of `sample`, so that a whole fragment's can be drawn at once."""
+
+    @abstractmethod
+    def sample(self, scores: Array, noise: Array) -> Array: ...
+
+    def log_probs(self, scores: Array, actions: Array) -> Array:
+        """Zeros, for a head whose algorithm learns from replay and has no use for them."""
+        return np.zeros(scores.shape[:-1], np.float32)
+
+    def probabilities(self, scores: Array) -> Array:
+        raise ValueError("only a policy with Discrete actions has probabilities; this one's are Box")
+
+
+class Categorical(Head):
+    def best(self, scores: Array) -> Array:
+        actions: Array = scores.argmax(-1)
+        return actions
+
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        return generator.gumbel(size=(*batch, self._size)).astype(np.float32)
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        return self.best(scores + noise)
+
+    def log_probs(self, scores: Array, actions: Array) -> Array:
+        return np.take_along_axis(_log_softmax(scores), actions[..., None], -1)[..., 0]
+
+    def probabilities(self, scores: Array) -> Array:
+        probabilities: Array = np.exp(_log_softmax(scores.astype(np.float64)))
+        return probabilities
+
+
+class Greedy(Head):
+    """The outputs are action values, or the logits of their distributions. A duelling head's first is the state's."""
+
+    def scores(self, outputs: Array) -> Array:
+        support = self._settings.support
+        values = outputs.reshape(len(outputs), -1, len(support) or 1)
+        if self._settings.duelling:
+            values = values[:, 1:] + (values[:, :1] - values[:, 1:].mean(1, keepdims=True))
+        return (np.exp(_log_softmax(values)) * np.array(support, np.float32)).sum(-1) if support else values[..., 0]
+
+    def best(self, scores: Array) -> Array:
+        actions: Array = scores.argmax(-1)
+        return actions
+
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        return np.empty((*batch, 0), np.float32)
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        return self.best(scores)
+
+    def probabilities(self, scores: Array) -> Array:
+        chosen: Array = np.arange(self._size) == self.best(scores)[..., None]
+        return chosen.astype(np.float64)
+
+
+class Gaussian(Head):
+    """The outputs are means. The deviations are learned, and the same for every observation."""
+
+    def best(self, scores: Array) -> Array:
+        return scores
+
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        noise: Array = generator.standard_normal((*batch, self._size), np.float32) * np.exp(self._arrays["log_std"])
+        return noise
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        actions: Array = scores + noise
+        return actions
+
+    def log_probs(self, scores: Array, actions: Array) -> Array:
+        log_std = self._arrays["log_std"]
+        distances = np.square((actions - scores) * np.exp(-log_std)).sum(-1)
+        densities: Array = -0.5 * distances - (log_std + 0.5 * math.log(2 * math.pi)).sum()
+        return densities
+
+
+class Squashed(Head):
+    """The outputs are the means and then the log-deviations of a Gaussian, whose samples go through tanh."""
+
+    def best(self, scores: Array) -> Array:
+        actions: Array = np.tanh(scores[..., : self._size])
+        return actions
+
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        return generator.standard_normal((*batch, self._size), np.float32)
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        means, log_stds = scores[..., : self._size], scores[..., self._size :].clip(*LOG_STD_RANGE)
+        actions: Array = np.tanh(means + np.exp(log_stds) * noise)
+        return actions
+
+
+class Deterministic(Squashed):
+    """The action is the tanh of the outputs. A sample adds Gaussian noise to it."""
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        actions: Array = (self.best(scores) + self._arrays["action_noise"] * noise).clip(-1, 1)
+        return actions
+
+
+class SometimesRandom(Head):
+    """With probability epsilon, takes any legal action in place of another head's."""
+
+    def __init__(self, inner: Head, settings: HeadSettings, arrays: Tree, epsilon_power: float) -> None:
+        super().__init__(settings, arrays)
+        self._inner, self._epsilon = inner, float(arrays["epsilon"]) ** epsilon_power
+
+    def scores(self, outputs: Array) -> Array:
+        return self._inner.scores(outputs)
+
+    def best(self, scores: Array) -> Array:
+        return self._inner.best(scores)
+
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        uniforms = generator.random((*batch, 1 + self._size), np.float32)
+        return np.concatenate([uniforms, self._inner.noise(generator, *batch)], -1)
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        own = self._inner.sample(scores, noise[..., 1 + self._size :])
+        if not self._epsilon:
+            return own
+        at_random, uniforms = noise[..., 0] < self._epsilon, noise[..., 1 : 1 + self._size]
+        if own.ndim == scores.ndim:  # Box actions
+            return np.where(at_random[..., None], 2 * uniforms - 1, own)
+        return np.where(at_random, np.where(scores > ILLEGAL_LOGIT, uniforms, -1).argmax(-1), own)
+
+    def probabilities(self, scores: Array) -> Array:
+        own, legal = self._inner.probabilities(scores), scores > ILLEGAL_LOGIT
+        mixed: Array = (1 - self._epsilon) * own + self._epsilon * legal / legal.sum(-1, keepdims=True)
+        return mixed
+
+
+_HEADS: dict[str, type[Head]] = {
+    "categorical": Categorical,
+    "greedy": Greedy,
+    "gaussian": Gaussian,
+    "squashed": Squashed,
+    "deterministic": Deterministic,
+}
+
+
+def make_head(settings: HeadSettings, arrays: Tree, epsilon_power: float = 1.0) -> Head:
+    head = _HEADS[settings.kind](settings, arrays)
+    return SometimesRandom(head, settings, arrays, epsilon_power) if "epsilon" in arrays else head
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(-1, keepdims=True)
+    log_probs: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return log_probs

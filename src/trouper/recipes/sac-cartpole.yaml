@@ -1,0 +1,6 @@
+# SAC balances CartPole's pole, with Discrete actions.
+env: CartPole-v1
+algorithm:
+  name: sac
+  lr: {start: 5e-4, end: 0}
+steps: 30k

@@ -1,0 +1,4 @@
+# TD3 swings up Pendulum.
+env: Pendulum-v1
+algorithm: td3
+steps: 20k

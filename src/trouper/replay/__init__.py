@@ -1,0 +1,1 @@
+"""Storing steps, and sampling them again. None of it needs torch."""

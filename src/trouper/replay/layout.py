@@ -1,0 +1,46 @@
+"""What a row of the replay holds."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trouper.spaces import Choices, Spaces, Stacks
+
+TERMINAL, NO_STEP = -1, 0  # in the column `ahead`
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A row is one observation, or the newest frame of one, and the step that was taken from it.
+
+    `ahead` is how many rows later that step's next observation lies. `behind` is how many rows before this one
+    belong to its stack; any older frames repeat the oldest of those.
+    """
+
+    spaces: Spaces
+    stacks: Stacks
+
+    @cached_property
+    def columns(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+        """The shape and dtype of each, for one row."""
+        action = self.spaces.action
+        discrete = isinstance(action, Choices)
+        return {
+            **{leaf.name: (self.stacks.frame_shape(leaf), leaf.numpy_dtype) for leaf in self.spaces.leaves},
+            "action": ((), np.min_scalar_type(action.size - 1)) if discrete else ((action.size,), np.dtype("float32")),
+            "reward": ((), np.dtype("float32")),
+            "ahead": ((), np.dtype("int8")),
+            "behind": ((), np.dtype("uint8")),
+        }
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.columns.values())
+
+    @property
+    def sample_bytes(self) -> int:
+        """Of one sample on its way to the learner."""
+        return 2 * self.spaces.observation_bytes + 4 * self.spaces.action.size + 28

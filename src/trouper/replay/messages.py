@@ -1,0 +1,44 @@
+"""What replay shards, the learner and the runner tell each other."""
+
+from dataclasses import dataclass
+
+from trouper.arrays import Array, Tree
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Steps [N, ...], each with where its episode stood up to n steps later."""
+
+    observations: Tree
+    actions: Array
+    rewards: Array  # the discounted sum over those steps
+    discounts: Array  # of the next observation's value; 0 after a termination
+    next_observations: Tree
+
+
+@dataclass(frozen=True)
+class Census:
+    """A shard, after a round's inserts."""
+
+    size: int  # steps that can be sampled
+    mass: float  # the sum of their priorities
+    segments: int  # how many of its newest segments still hold rows that it has
+    seconds: float  # of work since the last census
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One shard's part of a round's samples."""
+
+    places: Array  # of its samples among the round's, which are the minibatches end to end
+    ids: Array
+    priorities: Array
+    transitions: Transitions
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """The absolute errors of the samples that a round learned from, by shard."""
+
+    ids: list[Array]
+    errors: list[Array]

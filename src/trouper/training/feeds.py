@@ -1,0 +1,157 @@
+"""The two ways in which fragments feed the learner: directly, or through the replay."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.arrays import State
+from trouper.errors import RunError
+from trouper.experience import ReplayReport, Report
+from trouper.replay.messages import Census, Feedback
+from trouper.replay.pace import Pace
+from trouper.runtime.base import Future, Runtime, Worker
+from trouper.storage.checkpoints import Checkpoint, Checkpoints
+from trouper.storage.files import Damaged
+from trouper.storage.segment_writer import SegmentWriter
+from trouper.training.plan import Plan
+
+Fragments = Sequence[tuple[int, Future]]  # each with its env shard
+
+
+def _start_learner(target: str, plan: Plan, runtime: Runtime, cpus: float, *more: object) -> Worker:
+    job = plan.job
+    common = (plan.setup, job.algorithm, job.normalize, job.steps, job.resources.threads)
+    return runtime.start("the learner", target, *common, *more, cpus=cpus)
+
+
+class DirectFeed:
+    """The learner learns from each round's own fragments."""
+
+    def __init__(self, plan: Plan, runtime: Runtime, cpus: float) -> None:
+        self.learner = _start_learner("trouper.workers.trajectory_learner:TrajectoryLearner", plan, runtime, cpus)
+        self.replays: list[Worker] = []
+
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        """Gives the reasons why the resume is inexact."""
+        return []
+
+    def learn(self, number: int, fragments: Fragments) -> tuple[Future, Future]:
+        """Starts round `number`, and gives its `Report` and `Weights` to come."""
+        return self.learner.call_for_two("learn", *(fragment for _, fragment in fragments))
+
+    def finish(self, report: Report) -> Report:
+        return report
+
+    def state(self) -> tuple[State, list[list[str]] | None]:
+        """Between rounds: its part of a checkpoint's state, and the checkpoint's segments."""
+        return {}, None
+
+    def close(self) -> None:
+        """It holds nothing but references."""
+
+
+class ReplayFeed:
+    """While the learner is in round k, the replay shards prepare the next, so that it never waits for them.
+
+    They apply the priorities from round k - 1, store the fragments of round k, and draw the samples of round k + 1.
+    """
+
+    def __init__(
+        self, plan: Plan, algorithm: OffPolicySettings, runtime: Runtime, cpus: float, checkpoints: Checkpoints
+    ) -> None:
+        self._plan, self._runtime, self._checkpoints = plan, runtime, checkpoints
+        self._shard_plans, self._batch_size = plan.replay_shards, algorithm.batch_size
+        self._settings = self._shard_plans[0].settings
+        self.learner = _start_learner(
+            "trouper.workers.replay_learner:ReplayLearner", plan, runtime, cpus, self._settings
+        )
+        self.replays = [
+            runtime.start(
+                f"replay shard {p.index}", "trouper.workers.replay_shard:ReplayShard", p, cpus=0, memory=p.memory
+            )
+            for p in self._shard_plans
+        ]
+        self._pace = Pace(algorithm.warmup_steps, algorithm.updates_per_step)
+        self._writer = SegmentWriter(checkpoints, [[] for _ in self.replays])
+        self._added: list[tuple[Future, Future]] = []  # each shard's newest census, and any segment
+        self._censuses: list[Census] = []
+        self._feedback: Future = None  # which the shards haven't had yet
+        self._draws: list[Future] = []
+        self._drawn = 0  # minibatches in those
+
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        if checkpoint.segments is None:
+            return [
+                "the checkpoint holds no replay, so it refills, and learning goes on after "
+                f"{self._pace.warmup_steps:,} new steps"
+            ]
+        state, get = checkpoint.state["replay"], self._runtime.get
+        for shard, names, own in zip(self.replays, checkpoint.segments, state["shards"], strict=True):
+            for name in names:
+                try:
+                    get(shard.call("load_segment", self._checkpoints.segments.read(name)))
+                except Damaged as damage:
+                    raise RunError(f"the saved replay changed while it was being read: {damage}") from None
+            get(shard.call("load", own))
+        self._writer = SegmentWriter(self._checkpoints, checkpoint.segments)
+        self._pace = Pace(**state["pace"])
+        self._feedback = state["feedback"] and Feedback(**state["feedback"])
+        self._draw(checkpoint.policy.weights.version, state["drawn"], [shard.call("census") for shard in self.replays])
+        return []
+
+    def learn(self, number: int, fragments: Fragments) -> tuple[Future, Future]:
+        rollout = self._plan.job.rollout
+        self._added = [
+            shard.call_for_two(
+                "add", self._feedback, *(f for i, f in fragments if p.envs_of(i, rollout.envs_per_shard))
+            )
+            for shard, p in zip(self.replays, self._shard_plans, strict=True)
+        ]
+        censuses, steps = (
+            [census for census, _ in self._added],
+            len(fragments) * rollout.envs_per_shard * rollout.length,
+        )
+        if not self._draws:  # The replay was empty, so nothing could be drawn ahead.
+            self._draw(number, self._pace.owed(steps), censuses)
+        results = self.learner.call_for_two("learn", self._pace, *self._draws, *(f for _, f in fragments))
+        self._feedback = self.learner.call("feedback") if self._settings.prioritized else None
+        self._draw(number + 1, self._pace.to_prefetch(self._drawn, steps, self._plan.round_steps), censuses)
+        return results
+
+    def finish(self, report: Report) -> Report:
+        get = self._runtime.get
+        self._pace = self._pace.after(report.env_steps, report.updates)
+        self._censuses = [get(census) for census, _ in self._added]
+        for shard, (census, (_, full)) in enumerate(zip(self._censuses, self._added, strict=True)):
+            if segment := get(full):
+                self._writer.add(shard, segment, census.segments)
+        size, seconds = sum(c.size for c in self._censuses), max(c.seconds for c in self._censuses)
+        return replace(report, replay=ReplayReport(size, report.updates * self._batch_size, seconds))
+
+    def state(self) -> tuple[State, list[list[str]] | None]:
+        if not self._settings.save:
+            return {}, None
+        get = self._runtime.get
+        shards = [shard.call("state") for shard in self.replays]
+        feedback = get(self._feedback) if self._settings.prioritized else None
+        state = {
+            "shards": [get(shard) for shard in shards],
+            "stacks": self._plan.stacks.model_dump(),
+            "pace": asdict(self._pace),
+            "feedback": feedback and vars(feedback),
+            "drawn": self._drawn,
+        }
+        return {"replay": state}, self._writer.names([census.segments for census in self._censuses])
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _draw(self, number: int, minibatches: int, censuses: Sequence[Future]) -> None:
+        self._drawn = minibatches
+        self._draws = [shard.call("draw", number, minibatches * self._batch_size, *censuses) for shard in self.replays]
+
+
+def start_feed(plan: Plan, runtime: Runtime, cpus: float, checkpoints: Checkpoints) -> DirectFeed | ReplayFeed:
+    if isinstance(algorithm := plan.job.algorithm, OffPolicySettings):
+        return ReplayFeed(plan, algorithm, runtime, cpus, checkpoints)
+    return DirectFeed(plan, runtime, cpus)

@@ -1,0 +1,69 @@
+"""Fitting the replay to a job, and refusing one that could make no progress."""
+
+import logging
+
+from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.errors import JobError
+from trouper.replay.layout import Layout
+from trouper.replay.pace import Pace
+from trouper.replay.settings import ReplaySettings
+from trouper.spec.job import Job
+
+log = logging.getLogger(__name__)
+
+_MOST_DEFAULT_BYTES = 4 * 2**30
+
+
+def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout) -> Job:
+    """A default gives way to the rest of the job. A number that the user chose doesn't."""
+    if job.normalize.values and "values" in job.normalize.model_fields_set:
+        raise JobError(
+            f"normalize.values is for ppo and impala; remove it. For {algorithm.name}, normalize.rewards evens out "
+            "the scale of the rewards",
+            ("normalize", "values"),
+        )
+    replay = _fit_storage(job, job.replay or ReplaySettings(), layout)
+    replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
+    normalize = job.normalize.defaulting(values=False)
+    return job.model_copy(
+        update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay), "normalize": normalize}
+    )
+
+
+def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout) -> ReplaySettings:
+    envs = int(job.rollout.shards) * job.rollout.envs_per_shard
+    least = envs * (job.rollout.length + 2 * layout.stacks.depth)
+    replay = replay.defaulting(capacity=max(least, min(replay.capacity, _MOST_DEFAULT_BYTES // layout.row_bytes)))
+    if replay.capacity < least:
+        raise JobError(
+            f"replay.capacity is {replay.capacity:,}, so a round of {envs * job.rollout.length:,} steps would "
+            f"overwrite itself; raise it to {least:,} or more, or shrink the rollout",
+            ("replay", "capacity"),
+        )
+    if replay.shards > envs:
+        log.warning(f"using {envs} of {replay.shards} replay shards, because an env's steps are stored together")
+    return replay.model_copy(update={"shards": min(replay.shards, envs)})
+
+
+def _fit_pace(job: Job, algorithm: OffPolicySettings, replay: ReplaySettings) -> OffPolicySettings:
+    usual = algorithm.warmup_steps
+    algorithm = algorithm.defaulting(
+        warmup_steps=min(usual if usual < job.steps else job.steps // 2, replay.capacity),
+        batch_size=min(algorithm.batch_size, replay.capacity),
+    )
+    for key in ("warmup_steps", "batch_size"):
+        if (wanted := getattr(algorithm, key)) > replay.capacity:
+            raise JobError(
+                f"algorithm.{key} is {wanted:,}, but replay.capacity holds only {replay.capacity:,} steps; "
+                "lower the first or raise the second",
+                ("algorithm", key),
+            )
+    if not Pace(algorithm.warmup_steps, algorithm.updates_per_step).owed(job.steps):
+        key = "warmup_steps" if algorithm.warmup_steps >= job.steps else "updates_per_step"
+        raise JobError(
+            f"the run would end before its first update: it has {job.steps:,} steps, algorithm.warmup_steps is "
+            f"{algorithm.warmup_steps:,} and algorithm.updates_per_step is {algorithm.updates_per_step:g}; "
+            f"raise steps, or change {key}",
+            ("algorithm", key),
+        )
+    return algorithm

@@ -1,0 +1,129 @@
+"""Each update, against the papers' losses written out in plain torch."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from rig import Rig, replay_job, toy
+from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
+
+from trouper.algorithms.base import Round
+from trouper.algorithms.minibatch import Minibatch
+
+N = 12
+BOX, MASKED = toy("Strict", actions="uneven"), toy("Strict", mask="info")
+
+
+def plain(mlp, x, member=None):
+    for depth, layer in enumerate(mlp):
+        weight, bias = (p if member is None else p[member] for p in (layer.weight, layer.bias))
+        x = (x.relu() if depth else x) @ weight.T + bias
+    return x
+
+
+def setting(name, env, **keys):
+    """An algorithm whose targets differ from its networks, a minibatch, and the round that the update will get."""
+    rig = Rig(replay_job(name, env, algorithm={"lr": 0.02, "max_grad_norm": None, **keys}))
+    rig.learn(), rig.learn()
+    torch.manual_seed(0)
+    masks = torch.rand(2, N, 3) < 0.5
+    masks[:, :, 1] = True
+    mask, next_mask, actions = (None, None, torch.rand(N, 2)) if env is BOX else (*masks, masks[0].int().argmax(1))
+    discounts = torch.tensor([0, 0.9, 0.81]).repeat(N // 3)
+    batch = Minibatch(
+        torch.randn(N, 1), mask, actions, torch.randn(N), discounts, torch.randn(N, 1), next_mask, torch.rand(N)
+    )
+    return rig.learner._algorithm, batch, lambda: Round(0, 1, np.random.default_rng(1))
+
+
+def assert_gradients(optimiser, loss, parameters):
+    expected = torch.autograd.grad(loss, list(parameters))
+    torch.testing.assert_close(list(optimiser._gradient_views.values()), list(expected), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("env", [BOX, MASKED])
+def test_sac(env):
+    sac, batch, now = setting("sac", env, critics=3)
+    policy, critics, target, log_alpha = copy.deepcopy(
+        (sac._policy, sac._critics.online, sac._critics.target.network, sac._log_temperature)
+    )
+    alpha, (noise, next_noise) = log_alpha.exp().item(), now().normal(2, N, 2)
+
+    def values(network, features, actions):
+        if env is BOX:
+            return torch.stack([plain(network, torch.cat([features, actions], 1), i)[:, 0] for i in range(3)])
+        return torch.stack([plain(network, features, i)[range(N), actions] for i in range(3)])
+
+    def soft(network, features, mask, noise):
+        outputs = plain(policy, features)
+        if env is BOX:
+            gaussian = Normal(outputs[:, :2], outputs[:, 2:].clamp(-20, 2).exp())
+            squash = TanhTransform(cache_size=1)
+            actions = squash(gaussian.mean + gaussian.stddev * noise)
+            entropy = -TransformedDistribution(gaussian, squash).log_prob(actions).sum(1)
+            return values(network, features, actions).amin(0) + alpha * entropy, entropy
+        choice = Categorical(logits=outputs.masked_fill(~mask, -1e9))
+        mean = sum(choice.probs[:, a] * values(network, features, [a] * N).amin(0) for a in range(3))
+        return mean + alpha * choice.entropy(), choice.entropy()
+
+    targets = batch.rewards + batch.discounts * soft(target, batch.next_features, batch.next_mask, next_noise)[0]
+    errors = values(critics, batch.features, batch.actions) - targets.detach()
+    worth, entropy = soft(critics, batch.features, batch.mask, noise)
+    wanted = -2 if env is BOX else 0.5 * batch.mask.sum(1).log()
+
+    found, _ = sac.update(batch, now(), 1)
+    torch.testing.assert_close(found, errors.abs().mean(0))
+    assert_gradients(sac._critics._optimiser, (errors.square() * batch.shares).sum() / 3, critics.parameters())
+    loss = -worth.mean() + log_alpha * (entropy.detach() - wanted).mean()
+    assert_gradients(sac._optimiser, loss, [*policy.parameters(), log_alpha])
+    for old, online, new in zip(
+        *(m.parameters() for m in (target, sac._critics.online, sac._critics.target.network)), strict=True
+    ):
+        torch.testing.assert_close(new, old + sac._settings.tau * (online - old))
+
+
+def test_a_fixed_temperature_stays():
+    sac, batch, now = setting("sac", BOX, temperature=0.2)
+    assert sac.update(batch, now(), 1)[1]["temperature"] == pytest.approx(0.2)
+
+
+def test_td3():
+    td3, batch, now = setting("td3", BOX, target_noise=0.6)
+    networks = td3._policy, td3._target_policy.network, td3._critics.online, td3._critics.target.network
+    policy, target_policy, critics, target = copy.deepcopy(networks)
+    actions = (plain(target_policy, batch.next_features).tanh() + (0.6 * now().normal(N, 2)).clamp(-0.5, 0.5)).clamp(
+        -1, 1
+    )
+    following = torch.minimum(*(plain(target, torch.cat([batch.next_features, actions], 1), i)[:, 0] for i in (0, 1)))
+    values = torch.stack([plain(critics, torch.cat([batch.features, batch.actions], 1), i)[:, 0] for i in (0, 1)])
+    loss = ((values - batch.rewards - batch.discounts * following).square() * batch.shares).sum() / 2
+    worth = plain(critics, torch.cat([batch.features, plain(policy, batch.features).tanh()], 1), 0)
+
+    td3.update(batch, now(), 2)
+    assert_gradients(td3._critics._optimiser, loss, critics.parameters())
+    assert_gradients(td3._optimiser, -worth.mean(), policy.parameters())
+    for update, expected in ((3, [False, False, True, False]), (4, [True] * 4)):
+        before = copy.deepcopy(networks)
+        td3.update(batch, now(), update)
+        assert [not torch.equal(a[0].weight, b[0].weight) for a, b in zip(before, networks, strict=True)] == expected
+
+
+@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize("duelling", [False, True])
+def test_dqn(double, duelling):
+    dqn, batch, now = setting("dqn", MASKED, double=double, duelling=duelling, layer_norm=False, target_interval=1000)
+    online, target = copy.deepcopy((dqn._online, dqn._target.network))
+
+    def values(network, features):
+        out = plain(network, features)
+        return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdim=True) if duelling else out
+
+    best = values(online if double else target, batch.next_features).masked_fill(~batch.next_mask, -math.inf).argmax(1)
+    targets = batch.rewards + batch.discounts * values(target, batch.next_features)[range(N), best]
+    errors = values(online, batch.features)[range(N), batch.actions] - targets
+
+    torch.testing.assert_close(dqn.update(batch, now(), 1000)[0], errors.abs())
+    assert_gradients(dqn._optimiser, errors.square() @ batch.shares, online.parameters())
+    torch.testing.assert_close(dqn._target.network.state_dict(), dqn._online.state_dict())
