@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,10 @@ TARGETS = {
     "env=Acrobot-v1 algorithm=ppo steps=500k": -100,
     "env=CartPole-v1 algorithm=impala steps=2M": 475,
     "env=Acrobot-v1 algorithm=impala steps=2M": -100,
+    "env=Pendulum-v1 algorithm=sac steps=20k": -200,
+    "env=Pendulum-v1 algorithm=td3 steps=20k": -200,
+    "env=CartPole-v1 algorithm=dqn steps=150k": 475,
+    "env=CartPole-v1 algorithm=sac steps=150k": 475,
     "ppo-cartpole": 475,
     "impala-cartpole": 475,
     "ppo-pendulum": -200,
@@ -36,11 +41,14 @@ def scores(job: str, seed: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--only", default="", help="a regular expression that picks rows")
+    options = parser.parse_args()
     missed = []
     print("| `trouper train ...` | Target | Evaluation, by seed | Training, by seed |\n|---|---|---|---|")
     for job, target in TARGETS.items():
-        evaluated, trained = zip(*(scores(job, seed) for seed in seeds), strict=True)
+        if not re.search(options.only, job):
+            continue
+        evaluated, trained = zip(*(scores(job, seed) for seed in options.seeds), strict=True)
         cells = (", ".join(f"{score:.0f}" for score in column) for column in (evaluated, trained))
         print(f"| `{job}` | {target} | {' | '.join(cells)} |", flush=True)
         if min(evaluated) < target:

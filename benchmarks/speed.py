@@ -1,4 +1,4 @@
-"""Times PPO on CartPole in Trouper and in Stable-Baselines3, one run at a time and in turns."""
+"""Times the same work in Trouper and in Stable-Baselines3, one run at a time and in turns."""
 
 import argparse
 import json
@@ -15,11 +15,12 @@ from typing import NamedTuple
 from trouper.machine import usable_cpus
 
 HERE = Path(__file__).parent
+STEPS = {"ppo_cartpole": 1_000_000, "sac_halfcheetah": 5000}  # each work is a job here, and a function of sb3.py
 
 
 class Timing(NamedTuple):
     whole: float  # steps/s from launch to exit
-    warm: float  # steps/s after the first round
+    warm: float  # steps/s after the first round of updates
 
 
 def timed(command: list[str], summary: Callable[[str], str]) -> Timing:
@@ -32,14 +33,14 @@ def timed(command: list[str], summary: Callable[[str], str]) -> Timing:
     return Timing(result["env_steps"] / seconds, result["steps_per_second"])
 
 
-def run_trouper(steps: int, *overrides: str) -> Timing:
+def run_trouper(work: str, steps: int, *overrides: str) -> Timing:
     with tempfile.TemporaryDirectory() as out:
-        words = ["train", str(HERE / "ppo_cartpole.yaml"), f"steps={steps}", *overrides, "--out", out]
+        words = ["train", str(HERE / f"{work}.yaml"), f"steps={steps}", *overrides, "--out", out]
         return timed([sys.executable, "-m", "trouper", *words], lambda _: Path(out, "summary.json").read_text())
 
 
-def run_sb3(python: str, steps: int, threads: int) -> Timing:
-    return timed([python, str(HERE / "sb3_ppo.py"), str(steps), str(threads)], lambda output: output)
+def run_sb3(python: str, work: str, steps: int, threads: int) -> Timing:
+    return timed([python, str(HERE / "sb3.py"), work, str(steps), str(threads)], lambda output: output)
 
 
 def spread(values: list[float], style: str) -> str:
@@ -48,17 +49,19 @@ def spread(values: list[float], style: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", choices=STEPS)
     parser.add_argument("--sb3-python", required=True, help="a Python that has stable-baselines3")
-    parser.add_argument("--steps", type=int, default=1_000_000, help="the default is a job's default")
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
+    work = options.work, options.steps or STEPS[options.work]
 
     ours = {
-        "Trouper on Ray": partial(run_trouper, options.steps),
-        "Trouper in one process": partial(run_trouper, options.steps, "resources.actors=0"),
+        "Trouper on Ray": partial(run_trouper, *work),
+        "Trouper in one process": partial(run_trouper, *work, "resources.actors=0"),
     }
     theirs = {
-        f"SB3, threads: {threads}": partial(run_sb3, options.sb3_python, options.steps, threads)
+        f"SB3, threads: {threads}": partial(run_sb3, options.sb3_python, *work, threads)
         for threads in (1, 2, 4, 8)
         if threads <= usable_cpus()
     }
