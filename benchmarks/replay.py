@@ -45,8 +45,8 @@ class Subject:
         self._shard = runtime.start("replay", "trouper.workers.replay_shard:ReplayShard", *plan.replay_shards, cpus=0)
         self._process = psutil.Process(runtime.get(self._shard.ready).pid)
         self._empty = self._private_bytes()
-        for _ in range(self._settings.capacity // ROUND // 50 + 1):
-            census, _ = self._shard.call_for_two("add", None, *islice(self._fragments, 50))
+        for fragment in islice(self._fragments, self._settings.capacity // ROUND + 1):
+            census, _ = self._shard.call_for_two("add", None, fragment)
             self.size = runtime.get(census).size
         self.stored_bytes = self.added_bytes()
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.experience import Fragment
-from trouper.machine import keep_freed_memory
+from trouper.machine import release_freed_memory
 from trouper.randomness import stream
 from trouper.replay.layout import Layout
 from trouper.replay.messages import Census, Draw, Feedback
@@ -43,17 +43,19 @@ class ReplayPlan:
 
 class ReplayShard:
     def __init__(self, plan: ReplayPlan) -> None:
-        keep_freed_memory()
         self._plan, self._settings = plan, plan.settings
         self._ring = Ring(plan.layout, len(plan.envs), plan.slots)
         self._priorities = Priorities(len(plan.envs) * plan.slots)
         self._new_priority = 1.0
         self._segment_ends: list[Array] = []  # of those that still hold rows of the ring, oldest first
+        self._gave_segment = False
         self._seconds = 0.0
 
     def add(self, feedback: Feedback | None, *fragments: Fragment) -> tuple[Census, Tree | None]:
         """Applies the feedback, and then stores the fragments. Also gives a segment to save, if one is full."""
         started = time.perf_counter()
+        if self._gave_segment:
+            release_freed_memory()
         if feedback:
             self._apply(feedback)
         for fragment in fragments:
@@ -61,6 +63,7 @@ class ReplayShard:
         oldest = self._ring.oldest
         self._segment_ends = [end for end in self._segment_ends if (end > oldest).any()]
         segment = self._full_segment() if self._settings.save else None
+        self._gave_segment = segment is not None
         self._seconds += time.perf_counter() - started
         census, self._seconds = self.census(), 0.0
         return census, segment
