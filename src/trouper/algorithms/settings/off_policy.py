@@ -145,7 +145,7 @@ class DqnSettings(OffPolicySettings):
     section_defaults: ClassVar[dict[str, dict[str, Any]]] = _section_defaults(envs_per_shard=4)
 
     name: Literal["dqn"] = "dqn"
-    lr: Schedule = constant(5e-4)
+    lr: Schedule = Schedule(start=5e-4, end=5e-5, steps=100_000)  # At a steady rate, the greedy action keeps flipping.
     max_grad_norm: Positive | None = 10.0
     batch_size: Annotated[Count, Field(le=2**20)] = 128
     updates_per_step: Annotated[Positive, Field(le=1000)] = 0.25
