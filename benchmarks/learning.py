@@ -20,6 +20,10 @@ TARGETS = {
     "ppo-cartpole": 475,
     "impala-cartpole": 475,
     "ppo-pendulum": -200,
+    "dqn-cartpole": 475,
+    "sac-cartpole": 475,
+    "apex-cartpole": 475,
+    "ddpg-pendulum": -200,
 }
 
 

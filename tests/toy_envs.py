@@ -232,6 +232,9 @@ class Noise(Counter):
 
 def stacked(form="first", padding="reset", side=6):
     """Gymnasium's stack of four pictures, rearranged in the ways that users do."""
+    if form == "sliding":  # full from the start of each short episode
+        window = spaces.Box(0, 99, (8,))
+        return gym.wrappers.TransformObservation(Counter(length=11), lambda x: x + np.arange(8, dtype="f"), window)
     env = gym.wrappers.FrameStackObservation(Noise(side, form == "still"), 4, padding_type=padding)
     if form == "beside":
         space = spaces.Dict(count=spaces.Discrete(12), view=env.observation_space)

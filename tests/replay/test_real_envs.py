@@ -53,6 +53,7 @@ def test_columns_keep_the_envs_own_dtypes_and_a_final_mask_that_allows_nothing_a
         ({"form": "flat"}, 4, 6 * 5 * 3),
         ({"form": "beside"}, 4, 6 * 5 * 3 + 8),
         ({"form": "newest_first"}, 1, 4 * 6 * 5 * 3),
+        ({"form": "sliding"}, 1, 8 * 4),
         ({"form": "still"}, 1, 4 * 6 * 5 * 3),
     ],
 )

@@ -3,7 +3,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from rig import replay_job, rows, summary, timeless_rows, toy, train
+from rig import Rig, replay_job, rows, summary, timeless_rows, toy, train
 
 import trouper
 from trouper.api.training import check
@@ -69,7 +69,8 @@ def test_the_ratio_is_held_in_every_round_without_counting_filler(warmup, rate, 
         ratio = 16 * (row["updates"] - before["updates"]) / (row["env_steps"] - before["env_steps"])
         assert row["samples_per_insert"] == pytest.approx(ratio)
         assert row["replay_samples_per_second"] == pytest.approx(ratio * row["replay_inserts_per_second"])
-        assert row["learner_wait_seconds"] > 0
+        round_seconds = (row["env_steps"] - before["env_steps"]) / row["steps_per_second"]
+        assert row["learner_wait_seconds"] == pytest.approx(round_seconds * (1 - row["learner_busy"]))
         before = row
 
 
@@ -104,12 +105,12 @@ def test_a_damaged_segment_falls_back_to_a_checkpoint_that_does_not_need_it(capl
 
 
 @pytest.mark.usefixtures("small_segments")
-def test_a_run_whose_replay_is_lost_fails_unless_it_is_told_to_refill(caplog):
-    train(replay_job("td3", toy("Wanderer")))
-    shutil.rmtree("run/checkpoints/replay")
-    with pytest.raises(trouper.RunError, match="no usable checkpoint"):
+def test_a_run_whose_replay_is_lost_fails_unless_it_is_told_to_refill():
+    train(replay_job("td3", toy("Wanderer"), length=2, checkpoint={"every_steps": 8, "keep": 99}))
+    shutil.rmtree("run/checkpoints/replay")  # which the first checkpoints don't need
+    with pytest.raises(trouper.RunError, match=r"step-000000000256 is damaged.*replay\.save=false"):
         resume(steps=512)
-    assert "replay.save=false" in caplog.text
+    assert rows("run")[-1]["env_steps"] == 256
     assert not resume(**{"steps": 512, "replay.save": False}).exact
 
 
@@ -203,3 +204,29 @@ def test_defaults_give_way_to_a_small_job_and_to_large_observations(caplog):
     assert "using 4 of 9 replay shards" in caplog.text
     large = replay_job("dqn", toy("stacked", side=600), replay={"share_frames": False})
     assert f"capacity: {2**32 // (4 * 600 * 15 + 7)}" in check(large)
+
+
+@pytest.mark.parametrize(
+    ("env", "keys", "warning"),
+    [
+        (toy("Counter", length=1), {"replay": {"capacity": 100}}, "dropping steps at 48"),
+        (toy("Counter", reward=300), {"algorithm": {"distributional": True}}, "100% of the targets"),
+        (toy("Counter"), {"replay": {"alpha": 1}}, "without replay.prioritized"),
+        (toy("Counter"), {"shards": 1, "algorithm": {"epsilon_spread": 7}}, "one env shard"),
+        (toy("Counter", length=9), {"replay": {"capacity": 100}, "algorithm": {"distributional": True}}, None),
+    ],
+)
+def test_a_setting_that_is_not_doing_its_job_is_pointed_out_once(env, keys, warning, caplog):
+    train(replay_job("dqn", env, **keys))
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+def test_the_next_rounds_samples_are_drawn_before_this_round_is_learned_from():
+    rig = Rig(replay_job("dqn", toy("Counter", length=10**6), algorithm={"warmup_steps": 0, "updates_per_step": 4}))
+    rig.learn()
+    (ahead,) = (draw.result() for draw in rig.feed._draws)
+    assert len(ahead.ids) == 32 * 4 * 16
+    given, learn = [], rig.learner.learn
+    rig.learner.learn = lambda pace, draw, *fragments: given.append(draw) or learn(pace, draw, *fragments)
+    rig.learn()
+    assert given[0] is ahead

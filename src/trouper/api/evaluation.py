@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from trouper.errors import JobError
 from trouper.machine import one_thread
+from trouper.spaces import Stacks
 from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings
 from trouper.storage.run_folder import RunFolder
@@ -26,7 +27,7 @@ def evaluate_run(run: str | os.PathLike[str], overrides: Iterable[str] = (), che
         for section in ("network", "algorithm"):
             if getattr(job, section) != getattr(trained, section):
                 raise JobError(f"the {section} of a trained policy can't be changed", (section,))
-        plan = make_plan(job, None)
+        plan = make_plan(job, None, stacks=Stacks())
         plan.require_spaces(saved.spaces)
     settings = job.evaluation or EvaluationSettings()
     with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.

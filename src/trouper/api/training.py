@@ -21,7 +21,7 @@ from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import display
 from trouper.training.plan import Plan, make_plan
-from trouper.training.resuming import carry_over, check_changes, starting_point
+from trouper.training.resuming import carry_over, check_changes, saved_stacks, starting_point
 from trouper.training.runner import Runner, reason_to_end
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
@@ -99,9 +99,9 @@ def resume(
                     raise JobError(f"at step {tally.env_steps:,}, this run is past that already; raise {key}", (key,))
                 log.warning(f"this run is complete at step {tally.env_steps:,}; raise {key} to go on")
                 return write_summary(folder, job, tally, start.policy, "succeeded", reason)
-            plan = make_plan(job, None)
+            plan = make_plan(job, None, stacks=saved_stacks(start))
             if start:
-                plan = carry_over(start, trained, plan)
+                carry_over(start, trained, plan)
             plan, runtime = _open_runtime(exits, plan, ray)
         stop.patient = True
         env_steps = start.policy.env_steps if start else 0

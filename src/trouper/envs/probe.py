@@ -11,13 +11,12 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from trouper.arrays import Tree
 from trouper.envs.batch import EnvBatch, Outcome, unpack_reset
 from trouper.envs.describe import describe, narrowed
 from trouper.envs.faults import refusing_the_job
 from trouper.envs.serial import SerialBatch
 from trouper.envs.source import EnvSource
-from trouper.envs.stacks import find_stacks
+from trouper.envs.stacks import Step, find_stacks
 from trouper.envs.vector import AnyVectorEnv, adapt
 from trouper.randomness import GlobalGenerators, stream
 from trouper.spaces import MASK, Choices, Mismatch, Spaces, Stacks
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 AnyEnv = gymnasium.Env[Any, Any] | AnyVectorEnv
 
-_MOST_STEPS_FOR_STACKS = 300
+_STEPS_FOR_STACKS = 200
 _OUR_NORMALISERS = {"NormalizeObservation": "normalize.observations", "NormalizeReward": "normalize.rewards"}
 
 
@@ -54,7 +53,7 @@ def probe(source: EnvSource, size: int, steps: int, strict: bool, with_stacks: b
                         "self.np_random, and keep no state between episodes."
                     )
                 if with_stacks:
-                    stacks = find_stacks(spaces.inputs, _steps_within_episodes(env, spaces))
+                    stacks = find_stacks(spaces.inputs, _steps(env, spaces))
             except (Exception, SystemExit) as error:
                 if strict or isinstance(error, Mismatch):
                     raise
@@ -110,10 +109,14 @@ def _trace(envs: EnvBatch, steps: int) -> int:
     return checksum
 
 
-def _steps_within_episodes(env: AnyEnv, spaces: Spaces) -> Iterator[tuple[Tree, Tree]]:
+def _steps(env: AnyEnv, spaces: Spaces) -> Iterator[Step]:
     envs = _start(env, spaces)
     before, live = deepcopy((envs.observations, envs.live))
-    for outcome in _random_steps(envs, _MOST_STEPS_FOR_STACKS):
-        within = live & ~(outcome.terminated | outcome.truncated)
-        yield {n: v[within] for n, v in before.items()}, {n: v[within] for n, v in envs.observations.items()}
+    for outcome in _random_steps(envs, _STEPS_FOR_STACKS):
+        after = {name: values[live] for name, values in envs.observations.items()}
+        yield (
+            {name: values[live] for name, values in before.items()},
+            after,
+            (outcome.terminated | outcome.truncated)[live],
+        )
         before, live = deepcopy((envs.observations, envs.live))

@@ -54,7 +54,7 @@ class Categorical(Head):
         return probabilities
 
 
-class Greedy(Head):
+class Greedy(Categorical):
     """The outputs are action values, or the logits of their distributions. A duelling head's first is the state's."""
 
     def scores(self, outputs: Array) -> Array:
@@ -63,10 +63,6 @@ class Greedy(Head):
         if self._settings.duelling:
             values = values[:, 1:] + (values[:, :1] - values[:, 1:].mean(1, keepdims=True))
         return (np.exp(_log_softmax(values)) * np.array(support, np.float32)).sum(-1) if support else values[..., 0]
-
-    def best(self, scores: Array) -> Array:
-        actions: Array = scores.argmax(-1)
-        return actions
 
     def noise(self, generator: np.random.Generator, *batch: int) -> Array:
         return np.empty((*batch, 0), np.float32)

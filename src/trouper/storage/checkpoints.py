@@ -8,8 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -93,12 +92,28 @@ class Checkpoints:
         listed = list(in_use)
         for step in self.steps():
             with suppress(Damaged):
-                listed += self._read_manifest(step)["segments"] or []
+                listed += self._read_manifest(step).get("segments") or []
         self.segments.keep_only(chain.from_iterable(listed))
 
     def latest(self, needs_replay: bool = True) -> Checkpoint:
-        """The newest one that is whole, or whole but for a replay that isn't needed."""
-        return self._newest(partial(self._read_all, needs_replay))
+        """The newest one that is whole, or whole but for a replay that isn't needed.
+
+        For a damaged replay it goes back one checkpoint at most. Further back, the user may rather keep the weights.
+        """
+        newest = self._newest(self._read_all)
+        if not (damage := self._replay_damage(newest)):
+            return newest
+        if not needs_replay:
+            return replace(newest, segments=None)
+        path, earlier = self._path(newest.policy.env_steps), [s for s in self.steps() if s < newest.policy.env_steps]
+        with suppress(Damaged):
+            if earlier and not self._replay_damage(previous := self._read_all(earlier[-1])):
+                log.warning(f"checkpoint {path} is damaged ({damage}); using the one before")
+                return previous
+        raise RunError(
+            f"the replay of {path} is damaged ({damage}). Restore it from a backup, or resume with "
+            "replay.save=false to keep the weights and refill the replay"
+        )
 
     def set_aside_after(self, step: int) -> None:
         """Renames the damaged checkpoints that `latest` passed over, so that their steps can be saved again."""
@@ -137,18 +152,18 @@ class Checkpoints:
         spaces = Spaces.model_validate(manifest["spaces"])
         return SavedPolicy(manifest["env_steps"], manifest["job"], spaces, weights, manifest["best_step"])
 
-    def _read_all(self, needs_replay: bool, step: int) -> Checkpoint:
+    def _read_all(self, step: int) -> Checkpoint:
         manifest = self._read_manifest(step)
         state = nested.merge(manifest["state"], self._read_arrays(step, _STATE, manifest))
-        segments = manifest["segments"]
+        return Checkpoint(self._read_policy(step), state, manifest.get("segments"))
+
+    def _replay_damage(self, checkpoint: Checkpoint) -> str:
         try:
-            for name in chain.from_iterable(segments or ()):
+            for name in chain.from_iterable(checkpoint.segments or ()):
                 self.segments.check(name)
         except Damaged as damage:
-            if needs_replay:
-                raise Damaged(f"replay/{damage}; replay.save=false would go on with an empty replay") from None
-            segments = None
-        return Checkpoint(self._read_policy(step), state, segments)
+            return f"replay/{damage}"
+        return ""
 
     def _read_manifest(self, step: int) -> dict[str, Any]:
         try:

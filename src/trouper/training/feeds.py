@@ -1,5 +1,6 @@
 """The two ways in which fragments feed the learner: directly, or through the replay."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
@@ -14,6 +15,8 @@ from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.storage.files import Damaged
 from trouper.storage.segment_writer import SegmentWriter
 from trouper.training.plan import Plan
+
+log = logging.getLogger(__name__)
 
 Fragments = Sequence[tuple[int, Future]]  # each with its env shard
 
@@ -78,6 +81,7 @@ class ReplayFeed:
         self._feedback: Future = None  # which the shards haven't had yet
         self._draws: list[Future] = []
         self._drawn = 0  # minibatches in those
+        self._warned: set[str] = set()
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         if checkpoint.segments is None:
@@ -126,6 +130,7 @@ class ReplayFeed:
             if segment := get(full):
                 self._writer.add(shard, segment, census.segments)
         size, seconds = sum(c.size for c in self._censuses), max(c.seconds for c in self._censuses)
+        self._warn_of_losses(report, size)
         return replace(report, replay=ReplayReport(size, report.updates * self._batch_size, seconds))
 
     def state(self) -> tuple[State, list[list[str]] | None]:
@@ -145,6 +150,23 @@ class ReplayFeed:
 
     def close(self) -> None:
         self._writer.close()
+
+    def _warn_of_losses(self, report: Report, size: int) -> None:
+        """Once each: what would otherwise make a run learn badly with no sign of why."""
+        warnings = {}
+        if size < min(self._pace.steps, self._settings.capacity * 2 / 3):
+            warnings["rows"] = (
+                f"the replay is dropping steps at {size:,}, far below replay.capacity. Short episodes, broken frame "
+                "stacks and uneven shards take rows too; raise the capacity, or set replay.share_frames: false"
+            )
+        if (outside := report.totals.get("outside_support", [0])[0]) > 0.25:
+            warnings["support"] = (
+                f"{outside:.0%} of the targets lie outside the distributional head's range, and are clipped; "
+                "widen algorithm.distributional's low and high"
+            )
+        for kind in sorted(warnings.keys() - self._warned):
+            log.warning(warnings[kind])
+            self._warned.add(kind)
 
     def _draw(self, number: int, minibatches: int, censuses: Sequence[Future]) -> None:
         self._drawn = minibatches

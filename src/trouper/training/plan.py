@@ -89,7 +89,8 @@ class Plan:
         return ShardPlan(index, self.source, rollout.envs_per_shard, rollout.length, self.job.tracking.info, power)
 
     def require_memory(self, nodes: Sequence[int] | None = None) -> None:
-        """Refuses a replay that won't fit in these nodes' bytes, or else in this machine's."""
+        """Refuses a replay that won't fit in these nodes' bytes, or else in this machine's, and too large a round."""
+        _check_sizes(self)
         sizes = sorted((shard.memory for shard in self.replay_shards), reverse=True)
         room = list(nodes or [max(0, int(_MEMORY_SHARE * usable_memory()) - self.bytes_in_flight)])
         free = list(room)
@@ -128,8 +129,11 @@ class Plan:
         return Trial(self.source, settings.episodes, envs, settings.max_length, settings.deterministic, purpose)
 
 
-def make_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
-    """`folder` holds the job's file. A thorough plan steps the env for longer, and accepts no fault."""
+def make_plan(job: Job, folder: Path | None, thorough: bool = False, stacks: Stacks | None = None) -> Plan:
+    """`folder` holds the job's file. A thorough plan steps the env for longer, and accepts no fault.
+
+    A job with a replay has its env searched for `stacks`, unless they are given.
+    """
     if job.replay and not isinstance(job.algorithm, OffPolicySettings):
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
     if job.env.module:
@@ -138,8 +142,12 @@ def make_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
         job = job.model_copy(update={"module_paths": tuple(folders)})
     source = EnvSource(job.env, job.module_paths)
     with one_thread():
-        steps, with_stacks = _CHECKED_STEPS if thorough else 1, bool(job.replay and job.replay.share_frames)
-        spaces, stacks = probe(source, job.rollout.envs_per_shard, steps, thorough, with_stacks)
+        steps, with_stacks = (
+            _CHECKED_STEPS if thorough else 1,
+            bool(job.replay and job.replay.share_frames and stacks is None),
+        )
+        spaces, found = probe(source, job.rollout.envs_per_shard, steps, thorough, with_stacks)
+    stacks = stacks or found
     if job.env.id:
         job = changed(job, "env", id=source.versioned_id)
     if job.rollout.shards == "auto":
@@ -150,9 +158,7 @@ def make_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
     else:
         job = _fit_minibatches(job, algorithm)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
-    plan = Plan(changed(job, "resources", device="cpu", threads=threads), source, spaces, stacks)
-    _check_sizes(plan)
-    return plan
+    return Plan(changed(job, "resources", device="cpu", threads=threads), source, spaces, stacks)
 
 
 def _fit_minibatches(job: Job, algorithm: ActorCriticSettings) -> Job:

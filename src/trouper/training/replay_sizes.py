@@ -24,6 +24,11 @@ def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout) -> Job:
         )
     replay = _fit_storage(job, job.replay or ReplaySettings(), layout)
     replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
+    usual = ReplaySettings()
+    if not replay.prioritized and (replay.alpha, replay.beta) != (usual.alpha, usual.beta):
+        log.warning("replay.alpha and replay.beta have no effect without replay.prioritized: true")
+    if job.rollout.shards == 1 and algorithm.epsilon_power(1, 2) != 1:
+        log.warning("algorithm.epsilon_spread has no effect with one env shard; raise rollout.shards")
     normalize = job.normalize.defaulting(values=False)
     return job.model_copy(
         update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay), "normalize": normalize}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from trouper.errors import JobError, Key
@@ -47,16 +46,18 @@ def check_changes(before: Job, after: Job) -> None:
             )
 
 
-def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> Plan:
+def saved_stacks(checkpoint: Checkpoint | None) -> Stacks | None:
+    """How the rows of the checkpoint's replay are laid out, if it has one."""
+    return Stacks(**checkpoint.state["replay"]["stacks"]) if checkpoint and checkpoint.segments else None
+
+
+def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
     """Checks that the env is still the one that was trained on, and notes what will change the result."""
     plan.require_spaces(checkpoint.policy.spaces)
     if before.resources.threads != plan.job.resources.threads:
         reason = f"resources.threads went from {before.resources.threads} to {plan.job.resources.threads}"
         log.warning(f"this resume is not exact: {reason}")
         checkpoint.state["tally"]["inexact"].append(f"at step {checkpoint.policy.env_steps}: {reason}")
-    if checkpoint.segments is None:
-        return plan
-    return replace(plan, stacks=Stacks(**checkpoint.state["replay"]["stacks"]))  # as the saved rows are laid out
 
 
 def _differences(old: Any, new: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:
