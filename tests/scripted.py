@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trouper.actions import Ranges
 from trouper.experience import Episodes, Fragment
 from trouper.replay.layout import Layout
 from trouper.replay.settings import ReplaySettings
-from trouper.spaces import Leaf, Ranges, Spaces, Stacks
+from trouper.spaces import Leaf, Spaces, Stacks
 from trouper.workers.replay_shard import ReplayPlan, ReplayShard
 
 GAMMA = 0.5
@@ -79,6 +80,7 @@ class Script:
             terminated=terminated,
             truncated=truncated,
             valid=valid,
+            memory=np.zeros((shape[1], 0), np.float32),
             final_observations={"obs": np.array(finals).reshape(-1, 2, self.depth)},
             episodes=Episodes(*np.zeros((3, 0))),
             info={},

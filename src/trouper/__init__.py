@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trouper.algorithms.own import Rollout
     from trouper.api.policy import Policy, load_policy
     from trouper.api.training import Result, resume, train
     from trouper.errors import JobError, RunError
     from trouper.spec.job import Job
 
-__all__ = ["Job", "JobError", "Policy", "Result", "RunError", "load_policy", "resume", "train"]
+__all__ = ["Job", "JobError", "Policy", "Result", "Rollout", "RunError", "load_policy", "resume", "train"]
 
 # Exports load on first use, so that `trouper --help` and each worker import only what they need.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "JobError": "errors",
     "Policy": "api.policy",
     "Result": "api.training",
+    "Rollout": "algorithms.own",
     "RunError": "errors",
     "load_policy": "api.policy",
     "resume": "api.training",

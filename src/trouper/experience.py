@@ -49,10 +49,11 @@ class Fragment:
     observations: Tree  # [T + 1, B, ...]; the last row opens the next fragment
     actions: Array  # [T, B, ...], as the policy drew them: before any shift, scaling or clipping
     log_probs: Array  # [T, B]; zeros for an algorithm that learns from replay
-    rewards: Array  # [T, B]
+    rewards: Array  # [T, B], after `normalize.reward_clip`
     terminated: Array  # [T, B]
     truncated: Array  # [T, B]
     valid: Array  # [T, B]; false where an env spent the step on resetting
+    memory: Array  # [B, width]: the policy's, before the first step
     final_observations: Tree  # [N, ...], one for each ending, in the order of `np.nonzero`
     episodes: Episodes
     info: Totals

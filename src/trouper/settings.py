@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
@@ -101,6 +102,21 @@ def _real_or_auto(above: float, wording: str) -> Callable[[Any], float | str]:
     return parse
 
 
+def as_list(given: Any) -> Any:
+    """Lets one item stand for a list of one, and nothing for a list of none."""
+    return given if isinstance(given, list | tuple) else () if given is None else (given,)
+
+
+def importable_name(given: Any) -> Any:
+    """Lets Python callers pass a class or a function itself, in place of `module:name`."""
+    if not callable(given):
+        return given
+    module, name = getattr(given, "__module__", ""), getattr(given, "__name__", "")
+    if getattr(sys.modules.get(module), name, None) is not given:
+        raise ValueError("must be a class or function at the top level of a module; put its arguments in kwargs")
+    return f"{module}:{name}"
+
+
 def _switch(value: Any) -> Any:
     return ({} if value else None) if isinstance(value, bool) else value
 
@@ -116,6 +132,11 @@ CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto(1, 
 WholeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto(0, 4096))]
 RealOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(-math.inf, "a number"))]
 PositiveOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(0, "a number above 0"))]
+Importable = BeforeValidator(importable_name)
+Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda given: [str(n) if type(n) is int else n for n in as_list(given)])
+]
 Switch = BeforeValidator(_switch)  # for a section that `true` turns on with its defaults, and `false` turns off
 
 

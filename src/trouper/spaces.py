@@ -1,4 +1,4 @@
-"""What a policy sees and does, as plain data that a checkpoint can hold without the env."""
+"""What a policy sees, as plain data that a checkpoint can hold without the env."""
 
 import math
 from collections.abc import Mapping
@@ -6,35 +6,36 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from trouper.actions import Action, Frozen, Path, parts
 from trouper.arrays import Array, Tree
 
 MASK = "mask"
 """The name of the legal-action mask in an observation tree."""
 
-UNBOUNDED = 1e9  # A bound this large stands for "no limit", as float32's and int32's maxima do.
+MASK_KEY = "action_mask"  # in an env's observation or info
 
 
 class Mismatch(ValueError):
     """A value breaks the space or the protocol that its env declared."""
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Leaf(_Frozen):
+class Leaf(Frozen):
     """One array of an observation."""
 
     name: str
-    path: tuple[str | int, ...]
+    path: Path
     kind: Literal["real", "pixels", "binary", "category", "mask"]
     shape: tuple[int, ...]
     dtype: str
     in_info: bool = False
     starts: tuple[int, ...] = ()  # category: each element's first value
     sizes: tuple[int, ...] = ()  # category: each element's number of values
+    scale: float = 1.0  # pixels: what they are divided by
+    pieces: tuple[Path, ...] = ()  # mask: where its parts are, if the env nests it as the action is nested
+    channels: Literal["first", "last"] | None = None  # of a picture, which goes through a CNN
+    critic_only: bool = False
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -49,6 +50,17 @@ class Leaf(_Frozen):
         """How many inputs it gives the network."""
         return sum(self.sizes) if self.kind == "category" else self.size
 
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """As an encoder gets it."""
+        return (self.features,) if self.kind == "category" or not self.shape else self.shape
+
+    @property
+    def picture_shape(self) -> tuple[int, int, int]:
+        """Its channels, of all frames together, and its height and width."""
+        height, width = self.shape[-2:] if self.channels == "first" else self.shape[-3:-1]
+        return self.size // height // width, height, width
+
     @cached_property
     def one_hot_offsets(self) -> Array:
         """Added to a category's elements, these give the positions of its ones."""
@@ -57,16 +69,33 @@ class Leaf(_Frozen):
 
     def read(self, observation: Any, info: Mapping[str, Any], batch: tuple[int, ...] = ()) -> Array:
         """Picks this leaf out of what an env returned. Refuses what a cast or a broadcast would distort."""
-        value: Any = info if self.in_info else observation
         try:
-            for key in self.path:
-                value = value[key]
+            value = _walk(info if self.in_info else observation, self.path)
         except (LookupError, TypeError):
             raise Mismatch(f"{self._label} is missing") from None
         shape = batch + self.shape
         if type(value) is np.ndarray and value.shape == shape and value.dtype == self.numpy_dtype:
             return value
-        return self._convert(value, shape)
+        return self._convert(self._joined(value, batch) if self.kind == "mask" else value, shape)
+
+    def _joined(self, mask: Any, batch: tuple[int, ...]) -> Any:
+        """A mask in any of its forms, as one row for each env."""
+        if batch and isinstance(mask, np.ndarray) and mask.dtype == object:  # as Gymnasium batches a list or a tuple
+            return [np.ones(self.shape) if own is None else self._joined(own, ()) for own in mask]
+        if not self.pieces:
+            return mask
+
+        def rows(piece: Any) -> list[Array]:
+            if isinstance(piece, tuple if batch else tuple | list) and not np.isscalar(piece[0]):
+                return [row for inner in piece for row in rows(inner)]
+            return [np.reshape(piece, (*batch, -1))]
+
+        try:
+            nested = isinstance(mask, Mapping | tuple) and not np.isscalar(_walk(mask, self.pieces[0][:1]))
+            pieces = [_walk(mask, path) for path in self.pieces] if nested else [mask]
+            return np.concatenate([row for piece in pieces for row in rows(piece)], -1)
+        except (LookupError, TypeError, ValueError):
+            raise Mismatch(f"{self._label} must be flat, or nested as the action is, but is {mask!r:.80}") from None
 
     def _convert(self, value: Any, shape: tuple[int, ...]) -> Array:
         try:
@@ -77,7 +106,8 @@ class Leaf(_Frozen):
             raise Mismatch(f"{self._label} must be numbers of shape {shape}, but is {value!r:.80}")
         if array.shape != shape:
             if array.size != 1 or math.prod(shape) != 1:
-                raise Mismatch(f"{self._label} has shape {array.shape}, but its space declares {shape}")
+                need = "an entry for each option of the action makes" if self.kind == "mask" else "its space declares"
+                raise Mismatch(f"{self._label} has shape {array.shape}, but {need} {shape}")
             array = array.reshape(shape)
         with np.errstate(all="ignore"):
             cast = array.astype(self.numpy_dtype)
@@ -106,69 +136,48 @@ class Leaf(_Frozen):
 
     @property
     def _label(self) -> str:
+        if self.kind == "mask":
+            return MASK_KEY
         return ("info" if self.in_info else "observation") + "".join(f"[{key!r}]" for key in self.path)
 
 
-class Choices(_Frozen):
-    """A Discrete action. The policy picks an index from 0."""
-
-    kind: Literal["discrete"] = "discrete"
-    size: int
-    start: int = 0
-    dtype: str = "int64"
-
-    def to_env(self, actions: Array) -> Array:
-        return (actions + self.start).astype(self.dtype, copy=False)
+def _walk(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
 
 
-class Ranges(_Frozen):
-    """A Box action. The policy's -1 and 1 map to each pair of finite bounds; others are only clipped."""
-
-    kind: Literal["box"] = "box"
-    shape: tuple[int, ...]
-    dtype: str
-    low: tuple[float | None, ...]  # flattened; None is infinite, which JSON can't spell
-    high: tuple[float | None, ...]
-
-    @property
-    def size(self) -> int:
-        return len(self.low)
-
-    @property
-    def limits(self) -> tuple[Array, Array]:
-        low = np.array([-np.inf if bound is None else bound for bound in self.low])
-        return low, np.array([np.inf if bound is None else bound for bound in self.high])
-
-    @property
-    def bounded(self) -> Array:
-        """Which dimensions have both bounds."""
-        bounded: Array = np.abs(self.limits).max(0) < UNBOUNDED
-        return bounded
-
-    @cached_property
-    def _mapping(self) -> tuple[Array, Array, Array, Array]:
-        low, high = self.limits
-        first, last = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
-        return (first + last) / 2, (last - first) / 2, low, high
-
-    def to_env(self, actions: Array) -> Array:
-        centre, reach, low, high = self._mapping
-        values: Array = np.minimum(np.maximum(actions * reach + centre, low), high)
-        if not self.dtype.startswith("float"):
-            values = np.rint(values)
-        return values.astype(self.dtype).reshape(len(actions), *self.shape)
+def mask_leaf(action: Action, path: Path, in_info: bool) -> Leaf:
+    """It has an entry for each option of each of the action's choices."""
+    pieces = () if action.kind == "discrete" else tuple(part.path for part in parts(action) if part.action.sizes)
+    return Leaf(
+        name=MASK, path=path, kind="mask", shape=(sum(action.sizes),), dtype="bool", in_info=in_info, pieces=pieces
+    )
 
 
-class Spaces(_Frozen):
+class Spaces(Frozen):
     """One env's observation leaves, the mask among them if it has one, and its action."""
 
     leaves: tuple[Leaf, ...]
-    action: Choices | Ranges = Field(discriminator="kind")
+    action: Action
 
     @cached_property
     def inputs(self) -> tuple[Leaf, ...]:
         """The leaves that the networks see."""
         return tuple(leaf for leaf in self.leaves if leaf.kind != "mask")
+
+    @cached_property
+    def visible(self) -> tuple[Leaf, ...]:
+        """The inputs that the policy sees."""
+        return tuple(leaf for leaf in self.inputs if not leaf.critic_only)
+
+    @property
+    def privileged(self) -> tuple[Leaf, ...]:
+        return tuple(leaf for leaf in self.inputs if leaf.critic_only)
+
+    @property
+    def pictures(self) -> tuple[Leaf, ...]:
+        return tuple(leaf for leaf in self.inputs if leaf.channels)
 
     @property
     def features(self) -> int:
@@ -183,16 +192,24 @@ class Spaces(_Frozen):
 
     def find_fault(self, observations: Tree) -> tuple[int, str] | None:
         for leaf in self.inputs:
-            if fault := leaf.find_fault(observations[leaf.name]):
+            if leaf.name in observations and (fault := leaf.find_fault(observations[leaf.name])):
                 return fault
         return None
 
+    def stuck(self, masks: Array) -> Array:
+        """Which of these masks leave some choice without an option."""
+        return np.asarray(~np.logical_or.reduceat(masks, self._first_options, 1).all(1))
 
-class Stacks(_Frozen):
+    @cached_property
+    def _first_options(self) -> Array:
+        return np.cumsum((0, *self.action.sizes[:-1]))
+
+
+class Stacks(Frozen):
     """The leaves that hold an env's last `depth` frames. Each can be read as [outer size, depth, inner size]."""
 
     depth: int = 1
-    outer_sizes: dict[str, int] = {}
+    outer_sizes: dict[str, int] = Field({})
 
     def split(self, name: str, values: Array) -> Array:
         """From [N, ...] to [N, outer size, depth, inner size]."""

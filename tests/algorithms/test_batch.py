@@ -8,19 +8,13 @@ from trouper.algorithms.batch import Batch
 from trouper.algorithms.reward_scale import RunningReturns
 
 
-class ValueIsObservation:
-    encode = staticmethod(lambda observations: observations["obs"])
-    predict = staticmethod(lambda features: features[:, 0])
-    to_values = staticmethod(lambda predictions: predictions)
-
-
 @pytest.mark.parametrize("mode", [None, *MODES])
 def test_every_trained_step_leads_to_the_next_count_also_at_cuts_and_in_slices(mode):
     rig = Rig(small_job(toy("Counter", mode, length=3, reuse=True), shards=3, envs=2, length=7))
     for _ in range(3):
         whole = Batch.join(rig.collect())
         for batch in (whole, whole.envs(1, 4)):
-            before, after = values_around_steps(ValueIsObservation, batch, batch.flat_observations()["obs"][:, 0])
+            before, after = values_around_steps(batch, batch.all_observations()["obs"][:, 0])
             assert set(before[batch.valid].tolist()) == {0, 1, 2}
             assert torch.equal(after[batch.valid], before[batch.valid] + 1)
 

@@ -16,8 +16,8 @@ N = 12
 BOX, MASKED = toy("Strict", actions="uneven"), toy("Strict", mask="info")
 
 
-def plain(mlp, x, member=None):
-    for depth, layer in enumerate(mlp):
+def plain(tower, x, member=None):
+    for depth, layer in enumerate(tower.mlp):
         weight, bias = (p if member is None else p[member] for p in (layer.weight, layer.bias))
         x = (x.relu() if depth else x) @ weight.T + bias
     return x
@@ -33,7 +33,14 @@ def setting(name, env, **keys):
     mask, next_mask, actions = (None, None, torch.rand(N, 2)) if env is BOX else (*masks, masks[0].int().argmax(1))
     discounts = torch.tensor([0, 0.9, 0.81]).repeat(N // 3)
     batch = Minibatch(
-        torch.randn(N, 1), mask, actions, torch.randn(N), discounts, torch.randn(N, 1), next_mask, torch.rand(N)
+        {"flat": torch.randn(N, 1)},
+        mask,
+        actions,
+        torch.randn(N),
+        discounts,
+        {"flat": torch.randn(N, 1)},
+        next_mask,
+        torch.rand(N),
     )
     return rig.learner._algorithm, batch, lambda: Round(0, 1, np.random.default_rng(1))
 
@@ -68,9 +75,9 @@ def test_sac(env):
         mean = sum(choice.probs[:, a] * values(network, features, [a] * N).amin(0) for a in range(3))
         return mean + alpha * choice.entropy(), choice.entropy()
 
-    targets = batch.rewards + batch.discounts * soft(target, batch.next_features, batch.next_mask, next_noise)[0]
-    errors = values(critics, batch.features, batch.actions) - targets.detach()
-    worth, entropy = soft(critics, batch.features, batch.mask, noise)
+    targets = batch.rewards + batch.discounts * soft(target, batch.next_inputs["flat"], batch.next_mask, next_noise)[0]
+    errors = values(critics, batch.inputs["flat"], batch.actions) - targets.detach()
+    worth, entropy = soft(critics, batch.inputs["flat"], batch.mask, noise)
     wanted = -2 if env is BOX else 0.5 * batch.mask.sum(1).log()
 
     found, _ = sac.update(batch, now(), 1)
@@ -93,13 +100,15 @@ def test_td3():
     td3, batch, now = setting("td3", BOX, target_noise=0.6)
     networks = td3._policy, td3._target_policy.network, td3._critics.online, td3._critics.target.network
     policy, target_policy, critics, target = copy.deepcopy(networks)
-    actions = (plain(target_policy, batch.next_features).tanh() + (0.6 * now().normal(N, 2)).clamp(-0.5, 0.5)).clamp(
-        -1, 1
+    actions = (
+        plain(target_policy, batch.next_inputs["flat"]).tanh() + (0.6 * now().normal(N, 2)).clamp(-0.5, 0.5)
+    ).clamp(-1, 1)
+    following = torch.minimum(
+        *(plain(target, torch.cat([batch.next_inputs["flat"], actions], 1), i)[:, 0] for i in (0, 1))
     )
-    following = torch.minimum(*(plain(target, torch.cat([batch.next_features, actions], 1), i)[:, 0] for i in (0, 1)))
-    values = torch.stack([plain(critics, torch.cat([batch.features, batch.actions], 1), i)[:, 0] for i in (0, 1)])
+    values = torch.stack([plain(critics, torch.cat([batch.inputs["flat"], batch.actions], 1), i)[:, 0] for i in (0, 1)])
     loss = ((values - batch.rewards - batch.discounts * following).square() * batch.shares).sum() / 2
-    worth = plain(critics, torch.cat([batch.features, plain(policy, batch.features).tanh()], 1), 0)
+    worth = plain(critics, torch.cat([batch.inputs["flat"], plain(policy, batch.inputs["flat"]).tanh()], 1), 0)
 
     td3.update(batch, now(), 2)
     assert_gradients(td3._critics._optimiser, loss, critics.parameters())
@@ -107,7 +116,9 @@ def test_td3():
     for update, expected in ((3, [False, False, True, False]), (4, [True] * 4)):
         before = copy.deepcopy(networks)
         td3.update(batch, now(), update)
-        assert [not torch.equal(a[0].weight, b[0].weight) for a, b in zip(before, networks, strict=True)] == expected
+        assert [
+            not torch.equal(a.mlp[0].weight, b.mlp[0].weight) for a, b in zip(before, networks, strict=True)
+        ] == expected
 
 
 @pytest.mark.parametrize("double", [False, True])
@@ -120,9 +131,13 @@ def test_dqn(double, duelling):
         out = plain(network, features)
         return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdim=True) if duelling else out
 
-    best = values(online if double else target, batch.next_features).masked_fill(~batch.next_mask, -math.inf).argmax(1)
-    targets = batch.rewards + batch.discounts * values(target, batch.next_features)[range(N), best]
-    errors = values(online, batch.features)[range(N), batch.actions] - targets
+    best = (
+        values(online if double else target, batch.next_inputs["flat"])
+        .masked_fill(~batch.next_mask, -math.inf)
+        .argmax(1)
+    )
+    targets = batch.rewards + batch.discounts * values(target, batch.next_inputs["flat"])[range(N), best]
+    errors = values(online, batch.inputs["flat"])[range(N), batch.actions] - targets
 
     torch.testing.assert_close(dqn.update(batch, now(), 1000)[0], errors.abs())
     assert_gradients(dqn._optimiser, errors.square() @ batch.shares, online.parameters())

@@ -41,7 +41,7 @@ def test_bad_calls_name_their_cause():
         (lambda: policy.act(np.zeros((5, 1))), r"shape \(5, 1\)"),
         (lambda: policy.act([np.nan]), "non-finite"),
         (lambda: policy.act(X, mask=[0, 0]), "allows no action"),
-        (lambda: policy.act(X, mask=[1]), "2 actions"),
+        (lambda: policy.act(X, mask=[1]), r"each option of the action makes \(2,\)"),
         (lambda: trouper.load_policy("elsewhere"), "not a run folder"),
         (lambda: trouper.load_policy("run", name="blue"), "one policy"),
         (lambda: trouper.load_policy("run", checkpoint=7), "a step of: 256"),

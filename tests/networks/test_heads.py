@@ -6,6 +6,10 @@ from rig import Rig, replay_job, toy
 from trouper.networks import distributions
 
 
+def scores_of(policy, observations):
+    return policy.step(observations, None)[0]
+
+
 def trained(job):
     """A rig whose policy has taken some updates, and observations for it."""
     rig = Rig(job)
@@ -13,7 +17,7 @@ def trained(job):
         rig.learn()
     observations = {name: values[0] for name, values in rig.collect()[0].observations.items()}
     features = rig.learner._model.encode({name: torch.tensor(values) for name, values in observations.items()})
-    return rig, rig.plan.setup.policy(rig.learner.weights()), observations, features
+    return rig, rig.plan.setup.blueprint.policy(rig.learner.weights()), observations, features["flat"]
 
 
 @pytest.mark.parametrize("duelling", [False, True])
@@ -23,15 +27,15 @@ def test_the_actors_action_values_are_the_learners(duelling, distributional, lay
     keys = {"duelling": duelling, "distributional": distributional, "layer_norm": layer_norm}
     rig, policy, observations, features = trained(replay_job("dqn", "Acrobot-v1", algorithm=keys))
     dqn = rig.learner._algorithm
-    expected = dqn._means(dqn._outputs(rig.learner._model.policy, features)).detach()
-    torch.testing.assert_close(torch.tensor(policy.scores(observations)), expected, atol=1e-4, rtol=1e-4)
+    expected = dqn._means(dqn._outputs(dqn._online, {"flat": features})).detach()
+    torch.testing.assert_close(torch.tensor(scores_of(policy, observations)), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_actors_squashed_samples_are_the_learners():
     rig, policy, observations, features = trained(replay_job("sac", toy("Strict", actions="uneven")))
     noise = policy.head().noise(np.random.default_rng(0), len(features))
     expected, _ = distributions.squashed_gaussian(rig.learner._model.policy(features), torch.tensor(noise[:, -2:]))
-    torch.testing.assert_close(torch.tensor(policy.head().sample(policy.scores(observations), noise)), expected)
+    torch.testing.assert_close(torch.tensor(policy.head().sample(scores_of(policy, observations), noise)), expected)
 
 
 @pytest.mark.parametrize("name", ["sac", "td3"])
@@ -42,7 +46,7 @@ def test_the_warm_up_is_uniform_over_the_box(name):
 
 def test_td3_explores_with_the_noise_that_was_asked_for():
     _, policy, observations, _ = trained(replay_job("td3", "Pendulum-v1", algorithm={"exploration_noise": 0.07}))
-    head, scores = policy.head(), policy.scores(observations)[:1].repeat(5000, 0)
+    head, scores = policy.head(), scores_of(policy, observations)[:1].repeat(5000, 0)
     shifts = head.sample(scores, head.noise(np.random.default_rng(0), 5000)) - head.best(scores)
     assert shifts.std() == pytest.approx(0.07, rel=0.05)
 
@@ -52,6 +56,8 @@ def test_each_shard_has_its_own_epsilon():
     job = replay_job("dqn", toy("Counter", constant=True), shards=3, envs=10, length=400, steps=10**6, algorithm=keys)
     rig = Rig(job)
     rig.learn()
-    best = rig.plan.setup.policy(rig.learner.weights()).scores({"obs": np.zeros((1, 1), np.float32)}).argmax()
+    best = scores_of(
+        rig.plan.setup.blueprint.policy(rig.learner.weights()), {"obs": np.zeros((1, 1), np.float32)}
+    ).argmax()
     at_random = [2 * (fragment.actions != best).mean() for fragment in rig.collect()]
     assert at_random == pytest.approx([0.6, 0.6**3, 0.6**5], abs=0.035)

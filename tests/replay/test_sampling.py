@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scripted import Script, everything, numbers, replay_shard
 
 from trouper.algorithms.minibatch import minibatches
+from trouper.networks.blueprint import Blueprint
 from trouper.networks.model import ActingModel
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
 from trouper.replay.messages import Feedback
@@ -64,7 +65,9 @@ def test_frequencies_over_unequal_shards_are_those_of_one_big_buffer(prioritized
 def test_importance_weights_are_those_of_one_big_buffer():
     shards, probabilities = unequal_shards(prioritized=True)
     spaces = shards[0]._plan.layout.spaces
-    model = ActingModel(spaces, NetworkSettings(), NormalizeSettings(), HeadSettings("deterministic", 1))
+    model = ActingModel(
+        Blueprint(spaces, NetworkSettings(), NormalizeSettings(), HeadSettings("deterministic", 1), None)
+    )
     batches = list(minibatches(draw_from(shards, 20 * 32), model, count=19, size=32, beta=0.6))
     assert len(batches) == 19
     for batch in batches:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from trouper.arrays import State
 from trouper.maths.moments import weighted_moments
 from trouper.networks.actor_critic import ActorCritic
 from trouper.settings import Schedule
+from trouper.spaces import MASK
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,31 @@ class ReplayAlgorithm(Algorithm, Protocol):
         """Takes one gradient step. `update` counts them, from 1."""
 
 
-def values_around_steps(model: ActorCritic, batch: Batch, predictions: Tensor) -> tuple[Tensor, Tensor]:
-    """From the predictions for `flat_observations`, the values before and after each step: two of [T, B]."""
-    values = model.to_values(predictions).view(-1, batch.valid.shape[1])
-    if not len(batch.cut_at):
-        return values[:-1], values[1:]
-    at_cuts = model.to_values(model.predict(model.encode(batch.cut_observations)))
-    return values[:-1], values[1:].index_put(batch.cut_at.unbind(1), at_cuts)
+def values_around_steps(batch: Batch, values: Tensor) -> tuple[Tensor, Tensor]:
+    """From the values of `all_observations`, those before and after each step: two of [T, B]."""
+    envs, cuts = batch.valid.shape[1], len(batch.cut_at)
+    ordinary, at_cuts = values[: len(values) - cuts].view(-1, envs), values[len(values) - cuts :]
+    return ordinary[:-1], ordinary[1:].index_put(batch.cut_at.unbind(1), at_cuts) if cuts else ordinary[1:]
+
+
+class Assessment(NamedTuple):
+    log_probs: Tensor  # [T * B], like the next two
+    entropies: Tensor
+    predictions: Tensor
+    values: Tensor  # [T, B], like the next
+    next_values: Tensor
+
+
+def assess(model: ActorCritic, batch: Batch) -> Assessment:
+    """One pass of the model over whole trajectories."""
+    count, observations = batch.valid.numel(), batch.all_observations()
+    for_policy, for_critic = model.features(model.encode(observations), batch.sequences())
+    mask = observations[MASK][:count] if MASK in observations else None
+    log_probs, entropies = model.score(for_policy[:count], mask, batch.actions.flatten(0, 1))
+    predictions = model.predict(for_critic)
+    return Assessment(
+        log_probs, entropies, predictions[:count], *values_around_steps(batch, model.to_values(predictions))
+    )
 
 
 def mean_metrics(steps: list[dict[str, Tensor]]) -> dict[str, float]:

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trouper.arrays import Array
 from trouper.experience import Fragment
+from trouper.networks.memory import Sequences
+from trouper.networks.tensors import concatenate
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Batch:
     terminated: Tensor
     truncated: Tensor
     valid: Tensor
+    memory: Tensor  # [B, width]
     cut_at: Tensor  # [C, 2]: step and env
     cut_observations: dict[str, Tensor]  # [C, ...]
 
@@ -45,6 +47,7 @@ class Batch:
             terminated=concatenate([f.terminated for f in fragments], 1),
             truncated=concatenate([f.truncated for f in fragments], 1),
             valid=concatenate([f.valid for f in fragments], 1),
+            memory=concatenate([f.memory for f in fragments], 0),
             cut_at=concatenate(places, 0),
             cut_observations={
                 name: concatenate([f.final_observations[name][c] for f, c in zip(fragments, cuts, strict=True)], 0)
@@ -63,24 +66,27 @@ class Batch:
             terminated=self.terminated[:, start:stop],
             truncated=self.truncated[:, start:stop],
             valid=self.valid[:, start:stop],
+            memory=self.memory[start:stop],
             cut_at=self.cut_at[inside] - torch.tensor([0, start]),
             cut_observations={name: values[inside] for name, values in self.cut_observations.items()},
         )
 
-    def flat_observations(self) -> dict[str, Tensor]:
-        """[(T + 1) * B, ...]. The first T * B rows match anything flattened from [T, B]."""
-        return {name: values.flatten(0, 1) for name, values in self.observations.items()}
+    def all_observations(self) -> dict[str, Tensor]:
+        """[(T + 1) * B + C, ...], with the cuts' last. The first T * B rows match anything flattened from [T, B]."""
+        flat = {name: values.flatten(0, 1) for name, values in self.observations.items()}
+        return {n: torch.cat([v, self.cut_observations[n]]) for n, v in flat.items()} if len(self.cut_at) else flat
+
+    def sequences(self, envs: Tensor | None = None) -> Sequences | None:
+        """For a policy with a memory: those of `all_observations`, or else of these envs' T steps."""
+        if not self.memory.shape[1]:
+            return None
+        cleared = (self.terminated | self.truncated | ~self.valid).numpy()
+        fresh = np.concatenate([np.zeros_like(cleared[:1]), cleared])
+        if envs is None:
+            return Sequences(fresh, self.memory, self.cut_at.numpy())
+        return Sequences(fresh[:-1, envs.numpy()], self.memory[envs], self.cut_at[:0].numpy())
 
     def shares(self) -> Tensor:
         """[T * B]: each step's part in a mean, 0 for filler. Dropping filler would change shapes every round."""
         valid = self.valid.flatten().float()
         return valid / valid.sum()
-
-
-def concatenate(arrays: Sequence[Array], axis: int) -> Tensor:
-    """Concatenates into torch's own memory: how Ray aligned an array must not reach the arithmetic."""
-    shape = list(arrays[0].shape)
-    shape[axis] = sum(array.shape[axis] for array in arrays)
-    joined = torch.empty(shape, dtype=getattr(torch, arrays[0].dtype.name))
-    np.concatenate(arrays, axis, out=joined.numpy())
-    return joined

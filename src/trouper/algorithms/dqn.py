@@ -11,24 +11,25 @@ from trouper.algorithms.settings.off_policy import DqnSettings
 from trouper.arrays import State
 from trouper.maths.projection import project
 from trouper.networks import distributions
-from trouper.networks.mlp import Mlp
+from trouper.networks.encoder import Inputs
 from trouper.networks.model import ActingModel
+from trouper.networks.tower import Tower
 
 
 class Dqn:
     def __init__(self, model: ActingModel, settings: DqnSettings) -> None:
-        self._online, self._settings = model.policy, settings
+        self._online, self._settings, self._head = Tower(model.encoder, model.policy), settings, model.head
         self._atoms = model.head.support
         self._support = torch.tensor(self._atoms)
-        self._target = Target(model.policy, settings)
-        self._optimiser = FlatAdam(model.policy, settings.max_grad_norm, epsilon=1e-8)
+        self._target = Target(self._online, settings)
+        self._optimiser = FlatAdam(self._online, settings.max_grad_norm, epsilon=1e-8)
 
     def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
         with torch.no_grad():
-            following = self._outputs(self._target.network, batch.next_features)
-            judge = self._outputs(self._online, batch.next_features) if self._settings.double else following
+            following = self._outputs(self._target.network, batch.next_inputs)
+            judge = self._outputs(self._online, batch.next_inputs) if self._settings.double else following
             following = _of_actions(following, distributions.masked(self._means(judge), batch.next_mask).argmax(1))
-        outputs = _of_actions(self._outputs(self._online, batch.features), batch.actions)
+        outputs = _of_actions(self._outputs(self._online, batch.inputs), batch.actions)
         losses, targets, metrics = (self._cross_entropies if self._atoms else self._squares)(outputs, following, batch)
         loss, values = losses @ batch.shares, self._means(outputs.detach())
         self._optimiser.differentiate(loss)
@@ -37,17 +38,11 @@ class Dqn:
         metrics |= {"value_loss": loss.detach(), "q_value": values.mean(), "grad_norm": norm}
         return (values - targets).abs(), metrics
 
-    def _outputs(self, network: Mlp, features: Tensor) -> Tensor:
-        """[N, actions, atoms]: the logits of each action's return, or its value as the only atom."""
-        outputs: Tensor = network(features).view(len(features), -1, len(self._atoms) or 1)
-        if not self._settings.duelling:
-            return outputs
-        of_state, advantages = outputs.split([1, outputs.shape[1] - 1], 1)
-        combined: Tensor = advantages + (of_state - advantages.mean(1, keepdim=True))
-        return combined
+    def _outputs(self, network: Tower, inputs: Inputs) -> Tensor:
+        return distributions.return_outputs(network(inputs), self._head)
 
     def _means(self, outputs: Tensor) -> Tensor:
-        return outputs.softmax(-1) @ self._support if self._atoms else outputs[..., 0]
+        return distributions.expected_returns(outputs, self._head)
 
     def _squares(
         self, outputs: Tensor, following: Tensor, batch: Minibatch

@@ -5,28 +5,22 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics, values_around_steps
+from trouper.algorithms.base import Round, Update, approximate_kl, assess, explained_variance, mean_metrics
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.on_policy import ImpalaSettings
 from trouper.arrays import State
 from trouper.maths.returns import vtrace
 from trouper.networks.actor_critic import ActorCritic
-from trouper.spaces import MASK
 
 
 def impala_loss(
     model: ActorCritic, batch: Batch, settings: ImpalaSettings, entropy_weight: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    count, shares = batch.valid.numel(), batch.shares()
-    observations = batch.flat_observations()
-    features = model.encode(observations)
-    mask = observations[MASK][:count] if MASK in observations else None
-    log_probs, entropies = model.score(features[:count], mask, batch.actions.flatten(0, 1))
-    predictions = model.predict(features)
+    shares = batch.shares()
+    log_probs, entropies, predictions, values, next_values = assess(model, batch)
 
     with torch.no_grad():
-        values, next_values = values_around_steps(model, batch, predictions)
         log_ratios = log_probs.view_as(values) - batch.log_probs
         returns, advantages = vtrace(
             batch.rewards,
@@ -45,14 +39,14 @@ def impala_loss(
         advantages = advantages.flatten() / model.value_deviation
 
     policy = -(shares * advantages) @ log_probs
-    value = shares @ (predictions[:count] - targets).square()
+    value = shares @ (predictions - targets).square()
     entropy = shares @ entropies
     return policy + settings.value_weight * value - entropy_weight * entropy, {
         "policy_loss": policy.detach(),
         "value_loss": value.detach(),
         "entropy": entropy.detach(),
         "kl": shares @ approximate_kl(log_ratios.flatten()),
-        "explained_variance": explained_variance(values.flatten(), returns.flatten(), shares),
+        "explained_variance": explained_variance(values.detach().flatten(), returns.flatten(), shares),
     }
 
 

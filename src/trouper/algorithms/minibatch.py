@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from trouper.arrays import Array
+from trouper.networks.encoder import Inputs
 from trouper.networks.model import Model
+from trouper.networks.tensors import empty_for
 from trouper.replay.messages import Draw
 from trouper.spaces import MASK
 
@@ -18,12 +19,12 @@ _FEATURES_AT_ONCE = 2**20
 class Minibatch(NamedTuple):
     """Fields are [N, ...] and as in `Transitions`, with the observations encoded."""
 
-    features: Tensor
+    inputs: Inputs
     mask: Tensor | None
     actions: Tensor
     rewards: Tensor
     discounts: Tensor
-    next_features: Tensor
+    next_inputs: Inputs
     next_mask: Tensor | None
     shares: Tensor  # each sample's part in the critic's loss: its importance weight, over N
 
@@ -52,7 +53,7 @@ class _Window:
 
     def join(self, arrays: Sequence[Array]) -> Tensor:
         """Takes an array of each draw, and copies into torch's own memory, whose alignment is always the same."""
-        joined = torch.empty((self._size, *arrays[0].shape[1:]), dtype=getattr(torch, arrays[0].dtype.name))
+        joined = empty_for(arrays[0], (self._size, *arrays[0].shape[1:]))
         for draw, rows, array in zip(self.draws, self._rows, arrays, strict=True):
             joined.numpy()[draw.places[rows] - self._start] = array[rows]
         return joined
@@ -74,5 +75,13 @@ def _encode(window: _Window, model: Model, size: int, beta: float) -> Iterator[M
         later.get(MASK),
         weights.flatten() / size,
     )
-    pieces = ([None] * len(weights) if column is None else column.split(size) for column in columns)
-    return map(Minibatch._make, zip(*pieces, strict=True))
+
+    def pieces(column: Inputs | Tensor | None) -> Sequence[Inputs | Tensor | None]:
+        if isinstance(column, dict):
+            return [
+                dict(zip(column, piece, strict=True))
+                for piece in zip(*(v.split(size) for v in column.values()), strict=True)
+            ]
+        return [None] * len(weights) if column is None else column.split(size)
+
+    return map(Minibatch._make, zip(*map(pieces, columns), strict=True))

@@ -20,7 +20,7 @@ class FlatAdam:
     """
 
     def __init__(self, module: nn.Module, max_grad_norm: float | None, epsilon: float = 1e-5) -> None:
-        self._parameters = list(module.parameters())
+        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
         sizes = [p.numel() + -p.numel() % (ALIGNMENT // p.element_size()) for p in self._parameters]
         self._values, self._gradients = torch.zeros(sum(sizes)), torch.zeros(sum(sizes))
@@ -38,7 +38,8 @@ class FlatAdam:
     def differentiate(self, loss: Tensor, parameters: Sequence[Tensor] | None = None) -> None:
         """Sets the gradients of `parameters`, or of all. Threads may do so at once for different parameters."""
         parameters = parameters or self._parameters
-        torch._foreach_copy_([self._gradient_views[p] for p in parameters], torch.autograd.grad(loss, parameters))
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        torch._foreach_copy_([self._gradient_views[p] for p in parameters], gradients)
 
     def step(self, lr: float) -> Tensor:
         """Takes one step, and gives the gradient's norm before clipping."""
@@ -71,5 +72,6 @@ class FlatAdam:
         return {name: tensor.numpy().copy() for name, tensor in self._state.items()}
 
     def load(self, state: State) -> None:
-        for name, tensor in self._state.items():
-            tensor.copy_(torch.tensor(state[name]))
+        """An empty state leaves it as it is."""
+        for name, array in state.items():
+            self._state[name].copy_(torch.tensor(array))

@@ -1,6 +1,8 @@
 """Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
 
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -14,7 +16,11 @@ from trouper.arrays import State
 from trouper.maths.moments import weighted_moments
 from trouper.maths.returns import gae
 from trouper.networks.actor_critic import ActorCritic
+from trouper.networks.encoder import Inputs
+from trouper.networks.memory import Sequences
 from trouper.spaces import MASK
+
+Loss = tuple[Tensor, dict[str, Tensor]]  # with its metrics
 
 
 def policy_losses(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
@@ -53,18 +59,13 @@ class Ppo:
         settings = self._settings
         if not settings.adaptive_kl:
             self._lr = now.value(settings.lr)
-        samples, fit = self._prepare(batch)
+        inputs, samples, fit = self._prepare(batch)
         steps: list[dict[str, Tensor]] = []
         for _ in range(settings.epochs):
-            order = torch.from_numpy(now.generator.permutation(batch.valid.numel()))
             first, stopped = len(steps), False
-            for rows in order.tensor_split(settings.minibatches):
-                of_policy, of_critic = self._lanes.both(
-                    partial(self._differentiate_policy, samples, rows, now),
-                    partial(self._differentiate_critic, samples, rows),
-                    len(rows) * self._critic_size,
-                )
-                steps.append(metrics := of_policy | of_critic)
+            for rows, sequences in self._minibatches(batch, now):
+                chosen = {key: values.index_select(0, rows) for key, values in inputs.items()}
+                steps.append(metrics := self._differentiate(chosen, sequences, samples, rows, now))
                 # The first step always counts, or a lagging actor could stop all learning.
                 if settings.target_kl and len(steps) > 1 and metrics["kl"] > settings.target_kl:
                     stopped = True
@@ -76,14 +77,23 @@ class Ppo:
                 break
         return Update(len(steps) - stopped, {**mean_metrics(steps), "explained_variance": fit, "lr": self._lr})
 
+    def _minibatches(self, batch: Batch, now: Round) -> Iterator[tuple[Tensor, Sequences | None]]:
+        """One epoch's rows: of single steps, or of whole trajectories for a policy with a memory."""
+        (length, envs), parts = batch.valid.shape, self._settings.minibatches
+        if not self._model.memory:
+            yield from zip(torch.from_numpy(now.generator.permutation(length * envs)).tensor_split(parts), repeat(None))
+            return
+        for some in torch.from_numpy(now.generator.permutation(envs)).tensor_split(parts):
+            yield (torch.arange(length)[:, None] * envs + some).flatten(), batch.sequences(some)
+
     @torch.no_grad()
-    def _prepare(self, batch: Batch) -> tuple[dict[str, Tensor], float]:
-        """The round as flat samples, and how well the critic predicted their returns."""
+    def _prepare(self, batch: Batch) -> tuple[Inputs, dict[str, Tensor], float]:
+        """The round as flat inputs and samples, and how well the critic predicted their returns."""
         model, settings, count, shares = self._model, self._settings, batch.valid.numel(), batch.shares()
-        observations = batch.flat_observations()
-        features = model.encode(observations)
-        predictions = model.predict(features)
-        values, next_values = values_around_steps(model, batch, predictions)
+        observations = batch.all_observations()
+        inputs = model.encode(observations)
+        predictions = model.predict(model.features(inputs, batch.sequences())[1])
+        values, next_values = values_around_steps(batch, model.to_values(predictions))
         advantages = gae(
             batch.rewards, values, next_values, batch.terminated, batch.truncated, settings.gamma, settings.gae_lambda
         ).flatten()
@@ -91,8 +101,7 @@ class Ppo:
         if settings.normalize_advantages:
             mean, variance = weighted_moments(advantages, shares)
             advantages = (advantages - mean) / (variance.sqrt() + 1e-8)
-        return {
-            "features": features[:count],
+        samples = {
             "predictions": predictions[:count],
             "actions": batch.actions.flatten(0, 1),
             "log_probs": batch.log_probs.flatten(),
@@ -100,35 +109,57 @@ class Ppo:
             "targets": model.fit_targets(returns, batch.valid.flatten()),
             "shares": shares * settings.minibatches,
             **({MASK: observations[MASK][:count]} if MASK in observations else {}),
-        }, explained_variance(values.flatten(), returns, shares).item()
+        }
+        return inputs, samples, explained_variance(values.flatten(), returns, shares).item()
 
-    def _differentiate_policy(self, samples: dict[str, Tensor], rows: Tensor, now: Round) -> dict[str, Tensor]:
-        model, clip = self._model, now.value(self._settings.clip)
-        features, actions, old_log_probs, advantages, shares = (
-            samples[name].index_select(0, rows) for name in ("features", "actions", "log_probs", "advantages", "shares")
+    def _differentiate(
+        self, inputs: Inputs, sequences: Sequences | None, samples: dict[str, Tensor], rows: Tensor, now: Round
+    ) -> dict[str, Tensor]:
+        model = self._model
+        for_policy, for_critic = model.features(inputs, sequences)
+        policy_loss = partial(self._policy_loss, for_policy, samples, rows, now)
+        critic_loss = partial(self._critic_loss, for_critic, samples, rows)
+        if not model.separate:
+            (first, of_policy), (second, of_critic) = policy_loss(), critic_loss()
+            self._optimiser.differentiate(first + second)
+            return of_policy | of_critic
+
+        def alone(find_loss: Callable[[], Loss], parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+            loss, metrics = find_loss()
+            self._optimiser.differentiate(loss, parameters)
+            return metrics
+
+        of_policy, of_critic = self._lanes.both(
+            partial(alone, policy_loss, model.policy_parameters),
+            partial(alone, critic_loss, model.critic_parameters),
+            len(rows) * self._critic_size,
+        )
+        return of_policy | of_critic
+
+    def _policy_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, now: Round) -> Loss:
+        clip = now.value(self._settings.clip)
+        actions, old_log_probs, advantages, shares = (
+            samples[name].index_select(0, rows) for name in ("actions", "log_probs", "advantages", "shares")
         )
         mask = samples[MASK].index_select(0, rows) if MASK in samples else None
-        log_probs, entropies = model.score(features, mask, actions)
+        log_probs, entropies = self._model.score(features, mask, actions)
         log_ratios = log_probs - old_log_probs
         ratios = log_ratios.exp()
         surrogate, entropy = shares @ policy_losses(ratios, advantages, clip), shares @ entropies
-        loss = surrogate.sub(entropy, alpha=now.value(self._settings.entropy_weight))
-        self._optimiser.differentiate(loss, model.policy_parameters)
-        return {
+        return surrogate.sub(entropy, alpha=now.value(self._settings.entropy_weight)), {
             "policy_loss": surrogate.detach(),
             "entropy": entropy.detach(),
             "kl": shares @ approximate_kl(log_ratios.detach()),
             "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
         }
 
-    def _differentiate_critic(self, samples: dict[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
-        model, settings = self._model, self._settings
-        features, old_predictions, targets, shares = (
-            samples[name].index_select(0, rows) for name in ("features", "predictions", "targets", "shares")
+    def _critic_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor) -> Loss:
+        settings = self._settings
+        old_predictions, targets, shares = (
+            samples[name].index_select(0, rows) for name in ("predictions", "targets", "shares")
         )
-        loss = shares @ value_losses(model.predict(features), old_predictions, targets, settings.value_clip)
-        self._optimiser.differentiate(settings.value_weight * loss, model.critic_parameters)
-        return {"value_loss": loss.detach()}
+        loss = shares @ value_losses(self._model.predict(features), old_predictions, targets, settings.value_clip)
+        return settings.value_weight * loss, {"value_loss": loss.detach()}
 
     def state(self) -> State:
         return {"optimiser": self._optimiser.state(), "lr": self._lr}

@@ -14,13 +14,14 @@ from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import SacSettings
 from trouper.arrays import State
 from trouper.networks import distributions
-from trouper.networks.mlp import Mlp
+from trouper.networks.encoder import Inputs
 from trouper.networks.model import ActingModel
+from trouper.networks.tower import Tower
 
 
 class Sac:
     def __init__(self, model: ActingModel, settings: SacSettings) -> None:
-        self._policy, self._settings = model.policy, settings
+        self._policy, self._settings = Tower(model.encoder, model.policy), settings
         self._actions, self._discrete = model.head.actions, model.head.kind == "categorical"
         self._critics = Critics(model, settings)
         self._tuned = settings.temperature == "auto"
@@ -45,33 +46,33 @@ class Sac:
         return errors, metrics | self._critics.step(lr, update)
 
     def _soft_values(
-        self, critics: Mlp, features: Tensor, mask: Tensor | None, noise: Tensor, temperature: Tensor
+        self, critics: Tower, inputs: Inputs, mask: Tensor | None, noise: Tensor, temperature: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The policy's worth by the most cautious critic, entropy bonus included, and that entropy: two of [N].
 
         They are exact for Discrete actions, and estimated from one sample for Box.
         """
-        outputs = self._policy(features)
+        outputs = self._policy(inputs)
         if self._discrete:
             log_probs = distributions.masked(outputs, mask).log_softmax(1)
             probabilities = log_probs.exp()
             values, entropies = (
-                (probabilities * critics.frozen(features).amin(0)).sum(1),
+                (probabilities * critics.frozen(inputs).amin(0)).sum(1),
                 -(probabilities * log_probs).sum(1),
             )
         else:
             actions, log_probs = distributions.squashed_gaussian(outputs, noise)
-            values, entropies = critics.frozen(torch.cat([features, actions], 1))[..., 0].amin(0), -log_probs
+            values, entropies = critics.frozen(inputs, actions)[..., 0].amin(0), -log_probs
         return values + temperature * entropies, entropies
 
     def _differentiate_critics(self, batch: Minibatch, noise: Tensor, temperature: Tensor) -> Lesson:
         with torch.no_grad():
             target = self._critics.target.network
-            next_values, _ = self._soft_values(target, batch.next_features, batch.next_mask, noise, temperature)
+            next_values, _ = self._soft_values(target, batch.next_inputs, batch.next_mask, noise, temperature)
         return self._critics.differentiate(batch, next_values)
 
     def _differentiate_policy(self, batch: Minibatch, noise: Tensor, temperature: Tensor) -> dict[str, Tensor]:
-        values, entropies = self._soft_values(self._critics.online, batch.features, batch.mask, noise, temperature)
+        values, entropies = self._soft_values(self._critics.online, batch.inputs, batch.mask, noise, temperature)
         loss, entropy = -values.mean(), entropies.detach().mean()
         tuning = self._log_temperature * (entropy - self._wanted_entropy(batch.mask)) if self._tuned else 0
         self._optimiser.differentiate(loss + tuning)
@@ -94,4 +95,5 @@ class Sac:
     def load(self, state: State) -> None:
         self._critics.load(state["critics"])
         self._optimiser.load(state["optimiser"])
-        self._log_temperature.data.fill_(state["log_temperature"])
+        if self._tuned:
+            self._log_temperature.data.fill_(state["log_temperature"])

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from trouper.algorithms.base import Lesson, Round
@@ -13,14 +12,15 @@ from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import Td3Settings
 from trouper.arrays import State
 from trouper.networks.model import ActingModel
+from trouper.networks.tower import Tower
 
 
 class Td3:
     def __init__(self, model: ActingModel, settings: Td3Settings) -> None:
-        self._policy, self._settings = model.policy, settings
-        self._target_policy = Target(model.policy, settings)
+        self._policy, self._settings = Tower(model.encoder, model.policy), settings
+        self._target_policy = Target(self._policy, settings)
         self._critics = Critics(model, settings)
-        self._optimiser = FlatAdam(model.policy, settings.max_grad_norm, epsilon=1e-8)
+        self._optimiser = FlatAdam(self._policy, settings.max_grad_norm, epsilon=1e-8)
         self._lanes = Lanes()
 
     def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
@@ -41,13 +41,13 @@ class Td3:
     def _differentiate_critics(self, batch: Minibatch, noise: Tensor) -> Lesson:
         reach = self._settings.target_noise_clip
         smoothing = (noise * self._settings.target_noise).clamp_(-reach, reach)
-        actions = (self._target_policy.network(batch.next_features).tanh() + smoothing).clamp_(-1, 1)
-        next_values = self._critics.target.network(torch.cat([batch.next_features, actions], 1))[..., 0].amin(0)
+        actions = (self._target_policy.network(batch.next_inputs).tanh() + smoothing).clamp_(-1, 1)
+        next_values = self._critics.target.network(batch.next_inputs, actions)[..., 0].amin(0)
         return self._critics.differentiate(batch, next_values)
 
     def _differentiate_policy(self, batch: Minibatch) -> Tensor:
-        actions = self._policy(batch.features).tanh()
-        loss = -self._critics.online.frozen(torch.cat([batch.features, actions], 1), member=0).mean()
+        actions = self._policy(batch.inputs).tanh()
+        loss = -self._critics.online.frozen(batch.inputs, actions, member=0).mean()
         self._optimiser.differentiate(loss)
         return loss.detach()
 

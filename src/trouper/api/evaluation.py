@@ -3,7 +3,10 @@
 import logging
 import os
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 
+from trouper.api.video import filming, render_without_a_screen
 from trouper.errors import JobError
 from trouper.machine import one_thread
 from trouper.spaces import Stacks
@@ -16,20 +19,31 @@ from trouper.workers.evaluation import Score, evaluate
 log = logging.getLogger(__name__)
 
 
-def evaluate_run(run: str | os.PathLike[str], overrides: Iterable[str] = (), checkpoint: str | None = None) -> Score:
-    """Plays episodes in this process. `overrides` may change `evaluation`, the seed, or the env within its spaces."""
+def evaluate_run(
+    run: str | os.PathLike[str], overrides: Iterable[str] = (), checkpoint: str | None = None, video: Path | None = None
+) -> Score:
+    """Plays episodes in this process. `overrides` may change `evaluation`, the seed, or the env within its spaces.
+
+    A `video` shows one further episode.
+    """
+    if video:
+        render_without_a_screen()
     folder = RunFolder.existing(run)
     saved = folder.checkpoints.policy(checkpoint)
     draft = Draft.from_text(saved.job, f"the job of {run}")
     trained = draft.job()
     job = draft.override(overrides).job()
     with draft.locating():
-        for section in ("network", "algorithm"):
+        for section in ("network", "algorithm", "normalize"):
             if getattr(job, section) != getattr(trained, section):
                 raise JobError(f"the {section} of a trained policy can't be changed", (section,))
         plan = make_plan(job, None, stacks=Stacks())
         plan.require_spaces(saved.spaces)
     settings = job.evaluation or EvaluationSettings()
+    if video:
+        trial = replace(plan.trial(settings, "video"), source=plan.source.filmed(), episodes=1)
+        with one_thread(), filming(video) as film:
+            evaluate(plan.setup, trial, saved.weights, film)
     with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.
         score = evaluate(plan.setup, plan.trial(settings, "held-out evaluation"), saved.weights)
     if score.unfinished:

@@ -20,12 +20,14 @@ from trouper.spec.draft import Draft, JobLike, job_text
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import display
+from trouper.training.memory import require_memory
 from trouper.training.plan import Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, saved_stacks, starting_point
 from trouper.training.runner import Runner, reason_to_end
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
 from trouper.training.tally import Tally
+from trouper.training.warm_start import starting_plan
 
 __all__ = ["Result", "check", "resume", "train"]
 
@@ -38,8 +40,8 @@ def check(job: JobLike | None, overrides: Overrides = ()) -> str:
     """Validates a job and steps its env. Gives the resolved job as YAML."""
     draft = Draft.of(job).override(overrides)
     with draft.locating():
-        plan = make_plan(draft.job(), draft.folder, thorough=True)
-        plan.require_memory()
+        plan = starting_plan(draft.job(), draft.folder, thorough=True)
+        require_memory(plan)
     return job_text(plan.placed(usable_cpus()).job)
 
 
@@ -68,7 +70,7 @@ def train(
     with stop_requests() as stop, ExitStack() as exits:
         draft = Draft.of(job).override(overrides)
         with draft.locating():
-            plan = make_plan(draft.job(), draft.folder)
+            plan = starting_plan(draft.job(), draft.folder)
             if out is not None:
                 RunFolder(out).require_unused()
             plan, runtime = _open_runtime(exits, plan, ray)
@@ -99,7 +101,7 @@ def resume(
                     raise JobError(f"at step {tally.env_steps:,}, this run is past that already; raise {key}", (key,))
                 log.warning(f"this run is complete at step {tally.env_steps:,}; raise {key} to go on")
                 return write_summary(folder, job, tally, start.policy, "succeeded", reason)
-            plan = make_plan(job, None, stacks=saved_stacks(start))
+            plan = make_plan(job, None, stacks=saved_stacks(start)) if start else starting_plan(job, None)
             if start:
                 carry_over(start, trained, plan)
             plan, runtime = _open_runtime(exits, plan, ray)
@@ -114,14 +116,14 @@ def _open_runtime(exits: ExitStack, plan: Plan, address: str | None) -> tuple[Pl
     if plan.job.resources.actors == 0:
         if address:
             raise JobError("resources.actors is 0, which runs without Ray; raise it, or leave out --ray")
-        plan.require_memory()
+        require_memory(plan)
         return plan, exits.enter_context(inline_runtime())
     plan.source.require_portable()
     if address or already_on_ray():
         runtime = exits.enter_context(existing_runtime(address))
-        plan.require_memory(runtime.memories())
+        require_memory(plan, runtime.memories())
         return plan.placed(runtime.cpus()), runtime
-    plan.require_memory()
+    require_memory(plan)
     plan = plan.placed(usable_cpus())
     return plan, exits.enter_context(embedded_runtime(plan.actors + len(plan.replay_shards) + 2, plan.bytes_in_flight))
 
@@ -143,8 +145,8 @@ def _run(
 
 
 def _new_folder(plan: Plan) -> Path:
-    env = re.sub(r"[^\w.-]+", "-", plan.job.env.name)[:60]
-    stem = f"runs/{plan.job.algorithm.name}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
+    algorithm, env = (re.sub(r"[^\w.-]+", "-", part.name)[:60] for part in (plan.job.algorithm, plan.job.env))
+    stem = f"runs/{algorithm}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in count(1):
         path = Path(stem if attempt == 1 else f"{stem}-{attempt}")
         try:

@@ -40,6 +40,7 @@ JobWords = Annotated[
 ]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys of the job to replace.")]
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Which = Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the Ray cluster at HOST:PORT, or auto.")]
 
 
@@ -111,7 +112,8 @@ def evaluate(
     run: Run,
     overrides: Overrides = None,
     episodes: Annotated[int | None, typer.Option(metavar="N", help="[default: evaluation.episodes, or 20]")] = None,
-    checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")] = "final",
+    checkpoint: Which = "final",
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Film an episode, as .mp4 or .gif.")] = None,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as training does.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
@@ -122,7 +124,7 @@ def evaluate(
 
         flags = [f"evaluation.episodes={episodes}"] * (episodes is not None)
         flags += ["evaluation.deterministic=false"] * stochastic
-        score = evaluate_run(run, [*(overrides or ()), *flags], checkpoint)
+        score = evaluate_run(run, [*(overrides or ()), *flags], checkpoint, video)
     if as_json:
         print(json.dumps(asdict(score)))
     else:
@@ -130,6 +132,20 @@ def evaluate(
             f"mean return {format_return(score.mean_return)} (deviation {format_return(score.std_return)}), "
             f"mean length {score.mean_length:,.1f}, over {score.episodes} episodes"
         )
+
+
+@app.command()
+def export(
+    run: Run,
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.", show_default=False)],
+    checkpoint: Which = "final",
+) -> None:
+    """Export a run's policy, from raw observations to the env's actions."""
+    with _working():
+        from trouper.api.export import export_onnx
+
+        ends = export_onnx(run, onnx, checkpoint)
+    print(f"wrote {onnx}", *ends, sep="\n")
 
 
 class _Warnings(logging.Handler):

@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     terminated: Array
     truncated: Array
     final_observations: Tree | None  # a row for each env that ended, if any did
+    continues: Array | bool = False  # where an ending is only for learning, as a lost life is, and the game goes on
 
 
 class Rebuild(NamedTuple):
@@ -51,7 +52,7 @@ class EnvBatch(ABC):
 
     @abstractmethod
     def step(self, actions: Array) -> Outcome:
-        """Takes actions that are ready for the env."""
+        """Takes the policy's actions, which it maps to the env's."""
 
     @abstractmethod
     def snapshot(self) -> State:
@@ -62,6 +63,10 @@ class EnvBatch(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @abstractmethod
+    def render(self) -> tuple[Any, dict[str, Any]]:
+        """What the first env's `render` gives, and its metadata."""
 
     def check(self, outcome: Outcome | None = None) -> None:
         """Raises `BadValue` unless the last outcome can be learned from and the next step can be taken."""
@@ -75,7 +80,7 @@ class EnvBatch(ABC):
                 raise BadValue(env, f"final {fault[1]}")
         if fault := self.spaces.find_fault(self.observations):
             raise BadValue(*fault)
-        if MASK in self.observations and (stuck := self.live & ~self.observations[MASK].any(1)).any():
+        if MASK in self.observations and (stuck := self.live & self.spaces.stuck(self.observations[MASK])).any():
             raise BadValue(int(stuck.argmax()), "action_mask allows no action, but the episode goes on")
 
     def _new_seed(self) -> int:

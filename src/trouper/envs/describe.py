@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym
 
+from trouper.actions import Action, Choices, Group, MultiChoices, Path, Ranges, describe_kind
 from trouper.errors import JobError
-from trouper.spaces import MASK, Choices, Leaf, Mismatch, Ranges, Spaces
-
-MASK_KEY = "action_mask"
+from trouper.spaces import MASK_KEY, Leaf, Mismatch, Spaces, mask_leaf
 
 
 def describe(observation_space: Any, action_space: Any, first_info: Mapping[str, Any]) -> Spaces:
@@ -19,23 +18,21 @@ def describe(observation_space: Any, action_space: Any, first_info: Mapping[str,
         raise Mismatch("its observation space is empty")
     if len({leaf.name for leaf in leaves}) < len(leaves):
         raise Mismatch("two of its observation keys read the same when joined by dots; rename one")
-    in_observation = any(leaf.path == (MASK_KEY,) for leaf in leaves)
-    if isinstance(action, Choices) and (in_observation or MASK_KEY in first_info):
+    in_observation = any(leaf.path[:1] == (MASK_KEY,) for leaf in leaves)
+    if action.sizes and (in_observation or MASK_KEY in first_info):
         # The mask is an input too only where there is nothing else to see.
-        leaves = [leaf for leaf in leaves if leaf.path != (MASK_KEY,)] or leaves
-        leaves.append(
-            Leaf(
-                name=MASK, path=(MASK_KEY,), kind="mask", shape=(action.size,), dtype="bool", in_info=not in_observation
-            )
-        )
+        leaves = [leaf for leaf in leaves if leaf.path[:1] != (MASK_KEY,) and leaf.size] or leaves
+        leaves.append(mask_leaf(action, (MASK_KEY,), in_info=not in_observation))
     return Spaces(leaves=tuple(leaf for leaf in leaves if leaf.size), action=action)
 
 
 def narrowed(spaces: Spaces, low: Any, high: Any) -> Spaces:
     """Applies `env.action_bounds`. The env's own bounds still hold."""
     action, key = spaces.action, ("env", "action_bounds")
-    if isinstance(action, Choices):
-        raise JobError("env.action_bounds is for Box actions, and this env's are Discrete; remove it", key)
+    if not isinstance(action, Ranges):
+        raise JobError(
+            f"env.action_bounds is for Box actions, and this env's are {describe_kind(action)}; remove it", key
+        )
     try:
         low, high = (np.broadcast_to(bound, action.shape).ravel() for bound in (low, high))
     except ValueError:
@@ -48,15 +45,16 @@ def narrowed(spaces: Spaces, low: Any, high: Any) -> Spaces:
     return Spaces(leaves=spaces.leaves, action=Ranges(shape=action.shape, dtype=action.dtype, low=low, high=high))
 
 
-def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
     if isinstance(space, gym.Dict | gym.Tuple):
         for key, part in space.items() if isinstance(space, gym.Dict) else enumerate(space):
             yield from _leaves(part, (*path, key))
         return
     details: dict[str, Any]
     if isinstance(space, gym.Box):
-        pixels = space.dtype == np.uint8 and len(space.shape) >= 2 and (space.high == 255).all()
-        details = {"kind": "pixels" if pixels else "binary" if space.dtype == np.bool_ else "real"}
+        details = {"kind": "binary" if space.dtype == np.bool_ else "real"}
+        if scale := _pixel_scale(space):
+            details = {"kind": "pixels", "scale": scale}
     elif isinstance(space, gym.MultiBinary):
         details = {"kind": "binary"}
     elif isinstance(space, gym.Discrete | gym.MultiDiscrete):
@@ -72,13 +70,35 @@ def _leaves(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
     yield Leaf(name=name, path=path, shape=space.shape or (), dtype=dtype, **details)
 
 
-def _action(space: Any) -> Choices | Ranges:
+def _pixel_scale(space: gym.Box) -> float:
+    """0 for a Box that doesn't look like a picture's, whose values are standardised instead."""
+    if space.dtype == np.bool_ or len(space.shape) < (2 if space.dtype == np.uint8 else 3) or not space.low.size:
+        return 0
+    bounds = {
+        (float(low), float(high))
+        for low, high in ((space.low.min(), space.high.min()), (space.low.max(), space.high.max()))
+    }
+    return bounds.pop()[1] if bounds in ({(0, 255)}, {(0, 1)}, {(-1, 1)}) else 0
+
+
+def _action(space: Any) -> Action:
     if isinstance(space, gym.Discrete):
         return Choices(size=int(space.n), start=int(space.start), dtype=str(space.dtype))
+    if isinstance(space, gym.MultiDiscrete | gym.MultiBinary) and all(space.shape):
+        options = (space.nvec, space.start) if isinstance(space, gym.MultiDiscrete) else (2, 0)
+        sizes, starts = (np.broadcast_to(each, space.shape).ravel().tolist() for each in options)
+        return MultiChoices(shape=space.shape, sizes=sizes, starts=starts, dtype=str(space.dtype))
     if isinstance(space, gym.Box) and space.low.size:
         low, high = (
             tuple(float(bound) if np.isfinite(bound) else None for bound in bounds.flat)
             for bounds in (space.low, space.high)
         )
         return Ranges(shape=space.shape, dtype=str(space.dtype), low=low, high=high)
-    raise Mismatch(f"its action space is {space!r:.80}; use Discrete or Box")
+    if isinstance(space, gym.Dict) and len(space):
+        return Group(keys=tuple(space.keys()), members=tuple(map(_action, space.values())))
+    if isinstance(space, gym.Tuple) and len(space):
+        return Group(keys=None, members=tuple(map(_action, space.spaces)))
+    raise Mismatch(
+        f"its action space holds {space!r:.80}; use Box, Discrete, MultiDiscrete or MultiBinary, "
+        "or a Dict or Tuple of those"
+    )

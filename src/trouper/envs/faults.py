@@ -1,4 +1,4 @@
-"""Turning what goes wrong in a user's env into a message that says where."""
+"""Turning what goes wrong in a user's env or other code into a message that says where."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trouper.envs.batch import BadValue
-from trouper.errors import JobError, RunError
+from trouper.errors import JobError, Key, RunError
 from trouper.spaces import Mismatch
 
 _PACKAGE = Path(__file__).parents[1]
 
 
 @contextmanager
-def failing_the_run(name: str, place: Callable[[], str]) -> Iterator[None]:
+def failing_the_run(name: str, place: Callable[[], str], who: str = "the env") -> Iterator[None]:
     """Fails with the env's name and `place()`, and with its own traceback if it raised."""
     try:
         yield
@@ -21,21 +21,28 @@ def failing_the_run(name: str, place: Callable[[], str]) -> Iterator[None]:
         raise RunError(f"{name}, {place()}: {error}") from None
     except (Exception, SystemExit) as error:
         lines = [*traceback.format_list(_frames_outside(error)), *traceback.format_exception_only(error)]
-        raise RunError(f"{name}, {place()}: the env raised an exception\n{''.join(lines)}".rstrip()) from error
+        raise RunError(f"{name}, {place()}: {who} raised an exception\n{''.join(lines)}".rstrip()) from error
 
 
 @contextmanager
-def refusing_the_job(name: str, doing: str) -> Iterator[None]:
+def refusing_the_job(name: str, doing: str, key: Key = ("env",)) -> Iterator[None]:
     """Refuses the job in one line, which names the innermost line of the env's code."""
     try:
         yield
-    except JobError:
+    except JobError as error:
+        error.key = error.key or key
         raise
     except (BadValue, Mismatch) as error:
-        raise JobError(f"{name}: {error}", ("env",)) from None
+        raise JobError(f"{name}: {error}", key) from None
     except (Exception, SystemExit) as error:
-        where = "".join(f" (at {frame.filename}:{frame.lineno})" for frame in _frames_outside(error)[-1:])
-        raise JobError(f"{name} failed to {doing}: {type(error).__name__}: {error}{where}", ("env",)) from error
+        where = "".join(f" (at {frame.filename}:{frame.lineno})" for frame in _own_frames(error)[-1:])
+        raise JobError(f"{name} failed to {doing}: {type(error).__name__}: {error}{where}", key) from error
+
+
+def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Those that aren't an installed library's, if there are any."""
+    frames = _frames_outside(error)
+    return [frame for frame in frames if "site-packages" not in Path(frame.filename).parts] or frames
 
 
 def _frames_outside(error: BaseException) -> list[traceback.FrameSummary]:

@@ -11,15 +11,18 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from trouper.envs.adapters import adapt
+from trouper.envs.atari import Games, is_atari
 from trouper.envs.batch import EnvBatch, Outcome, unpack_reset
 from trouper.envs.describe import describe, narrowed
 from trouper.envs.faults import refusing_the_job
+from trouper.envs.pools import Pool
 from trouper.envs.serial import SerialBatch
 from trouper.envs.source import EnvSource
 from trouper.envs.stacks import Step, find_stacks
-from trouper.envs.vector import AnyVectorEnv, adapt
+from trouper.envs.vector import AnyVectorEnv
 from trouper.randomness import GlobalGenerators, stream
-from trouper.spaces import MASK, Choices, Mismatch, Spaces, Stacks
+from trouper.spaces import MASK, Mismatch, Spaces, Stacks
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ def probe(source: EnvSource, size: int, steps: int, strict: bool, with_stacks: b
     """
     name = source.settings.name
     with refusing_the_job(name, "load"):
-        _ = source.maker
+        size = 1 if is_atari(source.maker) else size  # Each of its seeded resets takes a fraction of a second.
     with GlobalGenerators(0, "probe").active(), refusing_the_job(name, "start"), closing(source.make(size)) as env:
         spaces, stacks = _describe(env), Stacks()
         if source.settings.action_bounds:
@@ -68,6 +71,13 @@ def _describe(env: AnyEnv) -> Spaces:
 
 
 def _warn_of_pitfalls(name: str, env: Any) -> None:
+    if not isinstance(env, Games) and is_atari(env.unwrapped.spec) and env.observation_space.shape == (210, 160, 3):
+        log.warning(
+            f"{name} gives raw screens: Atari's standard preprocessing comes with its native vector form, which "
+            "rules out env.wrappers and some kwargs. List AtariPreprocessing and FrameStackObservation as wrappers."
+        )
+    if isinstance(env, Pool) and env.options.get("episodic_life"):
+        log.warning(f"with EnvPool's episodic_life, the returns of {name} are those of single lives, not of games")
     while env is not env.unwrapped:
         if key := _OUR_NORMALISERS.get(type(env).__name__):
             log.warning(
@@ -94,9 +104,10 @@ def _random_steps(envs: EnvBatch, steps: int) -> Iterator[Outcome]:
     envs.check()
     for _ in range(steps):
         draws = generator.uniform(-1, 1, (envs.size, action.size))
-        if isinstance(action, Choices):
-            draws = np.where(envs.observations.get(MASK, True), draws, -2).argmax(1)
-        envs.check(outcome := envs.step(action.to_env(draws)))
+        *choices, dimensions = np.split(draws, np.cumsum(action.sizes, dtype=int), 1)
+        if MASK in envs.observations:
+            draws[:, : sum(action.sizes)][~envs.observations[MASK]] = -2
+        envs.check(outcome := envs.step(np.column_stack([*(options.argmax(1) for options in choices), dimensions])))
         yield outcome
 
 

@@ -14,7 +14,7 @@ from trouper.arrays import Array, State
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import EnvBatch, Outcome, Rebuild, unpack_reset, unpack_step
 from trouper.envs.info_meter import InfoMeter
-from trouper.spaces import Choices, Mismatch, Spaces
+from trouper.spaces import Mismatch, Spaces
 
 
 class SerialBatch(EnvBatch):
@@ -39,7 +39,6 @@ class SerialBatch(EnvBatch):
                 space = deepcopy(getattr(env.unwrapped, name))
                 space.seed(self._new_seed())
                 setattr(env.unwrapped, name, space)
-        self._discrete = isinstance(spaces.action, Choices)
         self._rewards = np.zeros(self.size)
         self._reward_slots = [self._rewards[i : i + 1] for i in range(self.size)]
         self._slots = [
@@ -58,7 +57,7 @@ class SerialBatch(EnvBatch):
         self._log.append(actions, needed=max(self._ages))
         terminated, truncated = np.zeros((2, self.size), bool)
         finals = []
-        for i, action in enumerate(self._split(actions)):
+        for i, action in enumerate(self.spaces.action.for_each_env(actions)):
             terminal, cut, info = self._advance(i, action)
             if self._meter:
                 self._meter.add(info, terminal or cut)
@@ -93,6 +92,9 @@ class SerialBatch(EnvBatch):
         for env in self._envs:
             env.close()
 
+    def render(self) -> tuple[Any, dict[str, Any]]:
+        return self._envs[0].render(), self._envs[0].metadata
+
     def _replay(self, i: int, snapshot: State) -> str:
         """Rebuilds env i, or says why it can't be."""
         age, actions = int(snapshot["ages"][i]), snapshot["actions"]
@@ -100,16 +102,13 @@ class SerialBatch(EnvBatch):
             return f"an episode was {age:,} steps old, which is too long to replay"
         self._begin(i, int(snapshot["episode_seeds"][i]))
         try:
-            history = self._split(actions[len(actions) - age :, i].copy()) if age else ()
+            history = self.spaces.action.for_each_env(actions[len(actions) - age :, i]) if age else ()
             ended = any(any(self._advance(i, action)[:2]) for action in history)
         except Exception:  # An env that has taken another course may refuse the old actions.
             ended = True
         if ended or self._checksums[i] != snapshot["checksums"][i]:
             return "the same seed and actions gave a different episode"
         return ""
-
-    def _split(self, actions: Array) -> Sequence[Any]:
-        return actions.tolist() if self._discrete else [actions[i, ...] for i in range(len(actions))]
 
     def _begin(self, i: int, seed: int) -> None:
         self._episode_seeds[i], self._ages[i] = seed, 0

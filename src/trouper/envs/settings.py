@@ -1,24 +1,13 @@
 """The job's `env` section."""
 
-import sys
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from trouper.settings import AnyCase, Section
-from trouper.spaces import UNBOUNDED
-
-
-def _importable_name(factory: Any) -> Any:
-    """Lets Python callers pass the class or function itself."""
-    if not callable(factory):
-        return factory
-    module, name = getattr(factory, "__module__", ""), getattr(factory, "__name__", "")
-    if getattr(sys.modules.get(module), name, None) is not factory:
-        raise ValueError("must be a class or function at the top level of a module; put its arguments in kwargs")
-    return f"{module}:{name}"
+from trouper.actions import UNBOUNDED
+from trouper.settings import AnyCase, Importable, Kwargs, Section, as_list
 
 
 def _low_and_high(given: Any) -> Any:
@@ -36,11 +25,34 @@ def _low_and_high(given: Any) -> Any:
     raise ValueError("must be [low, high], such as [-1, 1] or [[0, -5], [1, 20]], finite and with low below high")
 
 
+def _wrapper_name(name: str) -> str:
+    """`gymnasium.wrappers.TimeLimit`, as other libraries write it, is `gymnasium.wrappers:TimeLimit`."""
+    name = name.strip() if ":" in name else ":".join(name.strip().rsplit(".", 1))
+    if not all(name.split(":")) or name.startswith("__main__:"):
+        raise ValueError("must be one of Gymnasium's wrappers, or module:name in a module other than the script")
+    return name
+
+
+class WrapperSettings(Section):
+    name: Annotated[str, Importable, AfterValidator(_wrapper_name)]
+    kwargs: Kwargs = Field({})
+
+    @classmethod
+    def _long_form(cls, value: Any) -> Any:
+        """Also takes a bare name, {NAME: kwargs}, and `factory` for `name`, as the env itself does."""
+        if not isinstance(value, dict):
+            return value if isinstance(value, WrapperSettings) else {"name": value}
+        if len(value) == 1 and not value.keys() & {"name", "factory", "kwargs"}:
+            return dict(zip(("name", "kwargs"), *value.items(), strict=True))
+        return {"name" if key == "factory" and "name" not in value else key: inner for key, inner in value.items()}
+
+
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
-    factory: Annotated[str | None, BeforeValidator(_importable_name)] = None
-    source: Annotated[Literal["gymnasium"], AnyCase] = "gymnasium"
-    kwargs: Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)] = Field({})
+    factory: Annotated[str | None, Importable] = None
+    source: Annotated[Literal["gymnasium", "envpool"], AnyCase] = "gymnasium"
+    kwargs: Kwargs = Field({})
+    wrappers: Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
     batched: bool = False
     native: bool = True
     action_bounds: Annotated[tuple[Any, Any] | None, BeforeValidator(_low_and_high)] = None
@@ -55,6 +67,8 @@ class EnvSettings(Section):
             raise ValueError("needs either an id, such as CartPole-v1, or a factory, such as my_envs:make")
         if self.factory is not None and not all(self.factory.partition(":")):
             raise ValueError("its factory must be written module:name, such as my_envs:make")
+        if self.source == "envpool" and self.factory:
+            raise ValueError("source envpool takes an id, such as Pong-v5, and no factory")
         if self.batched and self.id:
             raise ValueError("batched applies to a factory; an id's vector form is found by itself")
         return self

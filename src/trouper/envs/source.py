@@ -1,45 +1,42 @@
 """Finding the user's env, and building it in any process."""
 
-import difflib
-import importlib
+import copy
 import inspect
-import os
-import pkgutil
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import cloudpickle
 import gymnasium
 import numpy as np
-from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from trouper.envs.adapters import adapt
+from trouper.envs.atari import Games, is_atari
 from trouper.envs.batch import EnvBatch
 from trouper.envs.info_meter import InfoMeter
-from trouper.envs.modules import search_first
+from trouper.envs.pools import Pool, pool_options
+from trouper.envs.registry import find_registration
 from trouper.envs.serial import SerialBatch
 from trouper.envs.settings import EnvSettings
-from trouper.envs.vector import AnyVectorEnv, adapt
+from trouper.envs.vector import AnyVectorEnv
 from trouper.errors import JobError
-from trouper.randomness import GlobalGenerators
 from trouper.spaces import Mismatch, Spaces
+from trouper.user_code import UserCode
 
 Maker = EnvSpec | Callable[..., Any]
+E = TypeVar("E")
 
 
 class EnvSource:
     """A job's env. It can be sent to a worker, which then searches the folders that the runner searched."""
 
-    def __init__(self, settings: EnvSettings, folders: Sequence[str] = ()) -> None:
-        self.settings = settings
-        self._folders = list(folders)
-        self._fallback_folders = [os.path.abspath(folder) for folder in sys.path]
+    def __init__(self, settings: EnvSettings, code: UserCode) -> None:
+        self.settings, self.code = settings, code
         self._maker: Maker | None = None
         self._shipped: bytes | None = None
+        self._filmed = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker can't find by name what the user's own script defined or registered.
@@ -55,14 +52,17 @@ class EnvSource:
                 "as module:name, or set resources.actors to 0"
             ) from None
 
+    def filmed(self) -> "EnvSource":
+        """The same env, built so that it renders."""
+        source = EnvSource(self.settings, self.code)
+        source._filmed = True
+        return source
+
     @property
     def maker(self) -> Maker:
         """The env's registration or factory. The first use imports the user's module."""
         if self._maker is None:
-            search_first(self._folders, self.settings.module)
-            sys.path += [folder for folder in self._fallback_folders if folder not in sys.path]
-            # What a module draws at random as it loads must be the same in every process.
-            with GlobalGenerators(0, "import").active():
+            with self.code.importing(self.settings.module):
                 self._maker = cloudpickle.loads(self._shipped) if self._shipped else self._find()
         return self._maker
 
@@ -70,8 +70,16 @@ class EnvSource:
     def versioned_id(self) -> str | None:
         """The job's id, with the version that a bare name stands for today."""
         if not isinstance(self.maker, EnvSpec):
-            return None
+            return self.settings.id
         return f"{self.settings.module}:{self.maker.id}".removeprefix(":")
+
+    @property
+    def clips_rewards(self) -> bool:
+        """Whether it is an Atari game, whose rewards are by convention clipped for learning."""
+        settings = self.settings
+        if settings.source == "envpool":
+            return "reward_clip" in pool_options(settings.name) and bool(settings.kwargs.get("reward_clip", True))
+        return is_atari(self.maker) and bool(settings.kwargs.get("reward_clipping", True))
 
     def open(self, size: int, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None = None) -> EnvBatch:
         first = self.make(size)
@@ -86,29 +94,39 @@ class EnvSource:
         """A vector env of this size where there is one, and otherwise a single env."""
         maker, settings = self.maker, self.settings
         if not isinstance(maker, EnvSpec):
-            return self._make_batched(maker, size) if settings.batched else self._make_single()
-        wanted = settings.native or maker.entry_point is None
-        if maker.vector_entry_point and not maker.additional_wrappers and wanted:
-            try:
+            batched = settings.batched or settings.source == "envpool"
+            return self._wrapped(self._make_batched(maker, size)) if batched else self._make_single()
+        if maker.entry_point is None:
+            return self._wrapped(gymnasium.make_vec(maker, size, "vector_entry_point", **self._kwargs()))
+        if not settings.native or settings.wrappers or maker.additional_wrappers:
+            return self._make_single()
+        if is_atari(maker):
+            return Games.of(maker, copy.deepcopy(settings.kwargs), size, self._filmed) or self._make_single()
+        try:
+            if maker.vector_entry_point:
                 return gymnasium.make_vec(maker, size, "vector_entry_point", **self._kwargs())
-            except TypeError:  # The vector form may not take all that the single one does.
-                if maker.entry_point is None:
-                    raise
+        except TypeError:  # The vector form may not take all that the single one does.
+            pass
         return self._make_single()
 
     def _kwargs(self) -> dict[str, Any]:
         """A fresh copy, so that an env that changes its arguments changes no other's."""
-        return self.settings.model_copy(deep=True).kwargs
+        kwargs, maker = copy.deepcopy(self.settings.kwargs), self.maker
+        if self._filmed and (self.settings.id or "render_mode" in inspect.signature(maker).parameters):  # type: ignore[arg-type]
+            kwargs["render_mode"] = "rgb_array"
+        return kwargs
 
     def _make_single(self) -> gymnasium.Env[Any, Any]:
         if isinstance(self.maker, EnvSpec):
-            return gymnasium.make(self.maker, **{"disable_env_checker": True, **self._kwargs()})
+            return self._wrapped(gymnasium.make(self.maker, **{"disable_env_checker": True, **self._kwargs()}))
         env = self.maker(**self._kwargs())
         if isinstance(env, VectorEnv):
             raise Mismatch("its factory returned a vector env; set env.batched: true, and take num_envs")
         if not isinstance(env, gymnasium.Env):
             raise Mismatch(f"its factory must return a gymnasium.Env, not {type(env).__name__}")
-        return env
+        if self._filmed:
+            env.unwrapped.render_mode = "rgb_array"
+        return self._wrapped(env)
 
     def _make_batched(self, factory: Callable[..., Any], size: int) -> AnyVectorEnv:
         device = {"device": "cpu"} if "device" in inspect.signature(factory).parameters else {}
@@ -121,58 +139,30 @@ class EnvSource:
             raise Mismatch(f"its factory was asked for {size} envs and built {env.num_envs}")
         return env
 
+    def _wrapped(self, env: E) -> E:
+        """The first of the job's wrappers is the innermost."""
+        kind, home = (VectorEnv, ".vector") if isinstance(env, VectorEnv) else (gymnasium.Env, "")
+        for index, wrapper in enumerate(self.settings.wrappers):
+            key = ("env", "wrappers", index)
+            name = wrapper.name if ":" in wrapper.name else f"gymnasium.wrappers{home}:{wrapper.name}"
+            wrap = self.code.find(name, key)
+            try:
+                inspect.signature(wrap).bind(env, **wrapper.kwargs)
+            except TypeError as error:
+                takes = ", ".join(list(inspect.signature(wrap).parameters)[1:]) or "nothing"
+                raise JobError(f"{wrapper.name}: {error}. Its kwargs may hold: {takes}", key) from None
+            env = wrap(env, **copy.deepcopy(wrapper.kwargs))
+            if not isinstance(env, kind):
+                raise JobError(f"{wrapper.name} must give a {kind.__name__}, not {type(env).__name__}", key)
+        return env
+
     def _find(self) -> Maker:
-        key = ("env", "id" if self.settings.id else "factory")
-        name = self.settings.name.rpartition(":")[2]
-        module = self._import(key) if self.settings.module else None
-        if self.settings.id:
-            return _registration(name)
-        try:
-            factory = pkgutil.resolve_name(self.settings.name)
-        except (AttributeError, ValueError):
-            names = [known for known in dir(module) if not known.startswith("_")]
-            hint = _suggest(name, names)
-            if self.settings.module == "__main__":
-                hint = "; a script defined it, so move it to a module and pass env.factory=MODULE:NAME"
-            raise JobError(f"{self.settings.module} has no {name!r}{hint}", key) from None
-        if not callable(factory):
-            raise JobError(f"{self.settings.name} must be a class or function that builds an env", key)
-        return factory  # type: ignore[no-any-return]
-
-    def _import(self, key: tuple[str, str]) -> Any:
-        name = self.settings.module
-        try:
-            return importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
-                raise
-            nearby = [module.name for module in pkgutil.iter_modules(self._folders)]
-            raise JobError(
-                f"no module {name!r} is in {', '.join(self._folders)} or on PYTHONPATH"
-                + _suggest(name.removesuffix(".py"), nearby),
-                key,
-            ) from None
-
-
-def _registration(name: str) -> EnvSpec:
-    spec = gymnasium.registry.get(name)
-    with suppress(gymnasium.error.Error):
-        namespace, stem, version = registration.parse_env_id(name)
-        if spec is None and version is None:
-            latest = registration.find_highest_version(namespace, stem)
-            spec = gymnasium.registry.get(registration.get_env_id(namespace, stem, latest))
-    if spec is None:
-        hint = _suggest(name, list(gymnasium.registry)) or "; write module:id if a module of yours registers it"
-        raise JobError(f"no Gymnasium env is registered as {name!r}{hint}", ("env", "id"))
-    from_script = {
-        field: registration.load_env_creator(entry)
-        for field in ("entry_point", "vector_entry_point")
-        if isinstance(entry := getattr(spec, field), str) and entry.startswith("__main__:")
-    }
-    return replace(spec, **from_script)  # type: ignore[arg-type]
-
-
-def _suggest(name: str, known: list[str]) -> str:
-    by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+        settings = self.settings
+        if settings.source == "envpool":
+            pool_options(settings.name)
+            return partial(Pool, settings.name)
+        if settings.factory:
+            return self.code.find(settings.factory, ("env", "factory"))
+        if settings.module:
+            self.code.module(settings.module, ("env", "id"))
+        return find_registration(settings.name.rpartition(":")[2])

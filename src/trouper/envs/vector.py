@@ -6,7 +6,6 @@ from zlib import crc32
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from trouper.arrays import Array, State, Tree
@@ -18,10 +17,6 @@ from trouper.spaces import Mismatch, Spaces
 AnyVectorEnv = VectorEnv[Any, Any, Any]
 
 _HOW_TO_DECLARE = "set metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED"
-
-
-def adapt(env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> EnvBatch:
-    return (CartPoleBatch if type(env) is CartPoleVectorEnv else VectorBatch)(env, spaces, seeds, meter)
 
 
 class VectorBatch(EnvBatch):
@@ -66,6 +61,10 @@ class VectorBatch(EnvBatch):
     def close(self) -> None:
         self._env.close()
 
+    def render(self) -> tuple[Any, dict[str, Any]]:
+        frames = self._env.render()
+        return None if frames is None else frames[0], self._env.metadata
+
     def _replay(self, snapshot: State) -> str:
         if snapshot["age"] > len(snapshot["actions"]):
             return f"the vector env had taken {snapshot['age']:,} steps, which is too many to replay"
@@ -73,7 +72,7 @@ class VectorBatch(EnvBatch):
         meter, self._meter = self._meter, None
         try:
             for actions in snapshot["actions"]:
-                self.step(actions.copy())
+                self.step(actions)
             same = self._checksum == snapshot["checksum"]
         except Exception:  # An env that has taken another course may refuse the old actions.
             same = False
@@ -87,7 +86,9 @@ class VectorBatch(EnvBatch):
         self._add_to_checksum()
 
     def _advance(self, actions: Array, meter: InfoMeter | None) -> Outcome:
-        observations, rewards, terminated, truncated, infos = unpack_step(self._env.step(actions))
+        observations, rewards, terminated, truncated, infos = unpack_step(
+            self._env.step(self.spaces.action.to_env(actions))
+        )
         live = self.live
         rewards = self._per_env("rewards", rewards, np.float64)
         terminated = self._per_env("terminated", terminated, np.bool_)

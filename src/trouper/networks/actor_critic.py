@@ -1,33 +1,51 @@
-"""The model of PPO and IMPALA: separate policy and value networks."""
+"""The model of PPO and IMPALA: MLPs for the policy and the value, which share any encoder and memory."""
 
 import torch
 from torch import Tensor, nn
 
+from trouper.actions import option_table
 from trouper.maths.moments import Moments
 from trouper.networks import distributions
+from trouper.networks.blueprint import Blueprint
+from trouper.networks.encoder import Encoder, Inputs
+from trouper.networks.memory import Sequences
 from trouper.networks.mlp import Mlp
 from trouper.networks.model import Model, deviation
-from trouper.networks.settings import NetworkSettings, NormalizeSettings
-from trouper.spaces import Ranges, Spaces
 
 
 class ActorCritic(Model):
-    def __init__(self, spaces: Spaces, network: NetworkSettings, normalize: NormalizeSettings) -> None:
-        super().__init__(spaces, normalize)
-        self._normalize = normalize
-        sizes = (spaces.features, *network.hidden)
-        self.policy = Mlp((*sizes, spaces.action.size), network.activation, last_gain=0.01)
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint)
+        network, action, privileged = blueprint.network, self.spaces.action, self.spaces.privileged
+        self.critic_encoder = Encoder(privileged, blueprint) if privileged else None
+        critic_width = self.width + (self.critic_encoder.width if self.critic_encoder else 0)
+        self.policy = Mlp((self.width, *network.hidden, action.size), network.activation, last_gain=0.01)
         # A critic that starts at zero adds no noise of its own scale to the statistics of small rewards.
-        self.critic = Mlp((*sizes, 1), network.activation, last_gain=0.0)
-        continuous = isinstance(spaces.action, Ranges)
-        self.log_std = nn.Parameter(torch.full((spaces.action.size,), network.log_std)) if continuous else None
-        self.critic_parameters = list(self.critic.parameters())
-        self.policy_parameters = [p for name, p in self.named_parameters() if not name.startswith("critic.")]
+        self.critic = Mlp((critic_width, *network.hidden, 1), network.activation, last_gain=0.0)
+        dimensions = action.size - sum(action.sizes)
+        self.log_std = nn.Parameter(torch.full((dimensions,), network.log_std)) if dimensions else None
+        self._table = torch.tensor(option_table(action.sizes))
         self.value_moments = Moments()
+        self.critic_parameters = list(self.critic.parameters())
+        self.policy_parameters = [*self.policy.parameters(), *([] if self.log_std is None else [self.log_std])]
+        # Whether those two lists hold every parameter, so that each loss has its own.
+        self.separate = len(list(self.parameters())) == len(self.critic_parameters + self.policy_parameters)
+
+    def features(self, inputs: Inputs, sequences: Sequences | None) -> tuple[Tensor, Tensor]:
+        """What `score` and `predict` take. A model with a memory needs to know the rows' `sequences`."""
+        features = self.encoder.forward(inputs)
+        if self.memory and sequences:
+            features = self.memory.unroll(features, sequences)
+        return features, self.for_critic(features, inputs)
+
+    def for_critic(self, features: Tensor, inputs: Inputs) -> Tensor:
+        return torch.cat([features, self.critic_encoder(inputs)], 1) if self.critic_encoder else features
 
     def score(self, features: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probabilities of `actions`, and the policy's entropies."""
         outputs = self.policy(features)
+        if self.blueprint.head.kind == "mixed":
+            return distributions.mixed(outputs, mask, self._table, self.log_std, actions)
         if self.log_std is None:
             return distributions.categorical(outputs, mask, actions)
         return distributions.gaussian(outputs, self.log_std, actions)
@@ -47,6 +65,6 @@ class ActorCritic(Model):
 
     def fit_targets(self, returns: Tensor, valid: Tensor) -> Tensor:
         """Adds the valid `returns` to the value normaliser, and gives what the critic should output for each."""
-        if self._normalize.values:
+        if self.blueprint.normalize.values:
             self.value_moments.update(returns, valid)
         return (returns - self.value_moments.mean) / self.value_deviation

@@ -1,24 +1,22 @@
-"""A `Model`'s forward pass in NumPy.
+"""A `Model`'s forward pass in NumPy, where its networks are plain MLPs.
 
 At a shard's batch size torch spends more time on dispatch than on arithmetic, and importing it takes seconds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count, takewhile
 
 import numpy as np
 
 from trouper.arrays import Array, Tree, aligned_copy
-from trouper.networks.heads import Head, make_head
+from trouper.networks.acting import ActingPolicy
 from trouper.networks.settings import (
-    ILLEGAL_LOGIT,
     LAYER_NORM_FLOOR,
     OBSERVATION_CLIP,
-    VARIANCE_FLOOR,
     HeadSettings,
     NetworkSettings,
 )
-from trouper.spaces import MASK, Leaf, Spaces
+from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -28,39 +26,25 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class ArrayPolicy:
-    """One version of the weights. Methods take raw observations [N, ...]."""
-
+class ArrayPolicy(ActingPolicy):
     def __init__(self, spaces: Spaces, network: NetworkSettings, head: HeadSettings, weights: Weights) -> None:
-        self.version = weights.version
-        self._arrays = weights.unpack()
-        self._head_settings = head
-        self._activation = _ACTIVATIONS[network.activation]
-        self._encoders = [(leaf.name, self._encoder(i, leaf)) for i, leaf in enumerate(spaces.inputs)]
+        self._spaces, self._activation = spaces, _ACTIVATIONS[network.activation]
+        super().__init__(head, weights)
+
+    def load(self, weights: Weights) -> None:
+        super().load(weights)
+        self._encoders = {leaf.name: self._encoder(i, leaf) for i, leaf in enumerate(self._spaces.inputs)}
         self._policy = self._layers("policy")
-        self._head = self.head()
 
-    def head(self, epsilon_power: float = 1.0) -> Head:
-        """What turns `scores` into actions."""
-        return make_head(self._head_settings, self._arrays, epsilon_power)
+    def _outputs(self, observations: Tree, memory: Array) -> tuple[Array, Array]:
+        return self._forward(self._policy, self._spaces.visible, observations), memory
 
-    def scores(self, observations: Tree) -> Array:
-        """The policy's outputs [N, ...], with the mask applied."""
-        scores = self._head.scores(self._forward(self._policy, observations))
-        if MASK in observations:
-            scores[~observations[MASK]] = ILLEGAL_LOGIT
-        return scores
+    def _predictions(self, observations: Tree, memory: Array) -> Array:
+        leaves = self._spaces.visible + self._spaces.privileged
+        return self._forward(self._layers("critic"), leaves, observations)[:, 0]
 
-    def values(self, observations: Tree) -> Array:
-        """The critic's estimates, in the env's own reward units."""
-        if "critic.0.weight" not in self._arrays:
-            raise ValueError("only the policies of ppo and impala have a value; this one learned from replay")
-        predictions = self._forward(self._layers("critic"), observations)[:, 0]
-        values: Array = predictions * self._deviation("value_moments") + self._arrays["value_moments.mean"]
-        return values * self._deviation("return_moments")
-
-    def _forward(self, layers: list[tuple[Array, Array]], observations: Tree) -> Array:
-        parts = [encode(observations[name]) for name, encode in self._encoders]
+    def _forward(self, layers: list[tuple[Array, Array]], leaves: Sequence[Leaf], observations: Tree) -> Array:
+        parts = [self._encoders[leaf.name](observations[leaf.name]) for leaf in leaves]
         x = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
         for depth, (weight, bias) in enumerate(layers):
             if depth:
@@ -74,10 +58,6 @@ class ArrayPolicy:
         names = takewhile(lambda name: f"{name}.bias" in arrays, (f"{network}.{i}" for i in count()))
         return [(aligned_copy(arrays[f"{name}.weight"].T), arrays[f"{name}.bias"]) for name in names]
 
-    def _deviation(self, moments: str) -> Array:
-        deviation: Array = np.sqrt(self._arrays[f"{moments}.variance"] + VARIANCE_FLOOR)
-        return deviation
-
     def _encoder(self, index: int, leaf: Leaf) -> Callable[[Array], Array]:
         size, moments = leaf.size, f"observation_moments.{index}"
 
@@ -89,7 +69,7 @@ class ArrayPolicy:
         if leaf.kind == "category":
             return one_hot
         if leaf.kind == "pixels":
-            return lambda values: values.reshape(-1, size) / np.float32(255)
+            return lambda values: values.reshape(-1, size).astype(np.float32) / np.float32(leaf.scale)
         if f"{moments}.mean" not in self._arrays:
             return lambda values: values.reshape(-1, size).astype(np.float32)
         dtype = np.dtype(np.float32 if leaf.dtype == "float32" else np.float64)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE
+from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, PADDING_LOGIT, HeadSettings
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -28,6 +28,25 @@ def gaussian(means: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, T
     return -0.5 * distances - log_volume, (log_volume + 0.5 * len(log_std)).expand(len(means))
 
 
+def by_choice(logits: Tensor, mask: Tensor | None, table: Tensor) -> Tensor:
+    """[N, choices, most options], by an `option_table`."""
+    return nn.functional.pad(masked(logits, mask), (0, 1), value=PADDING_LOGIT)[:, table]
+
+
+def mixed(
+    outputs: Tensor, mask: Tensor | None, table: Tensor, log_std: Tensor | None, actions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropies, for independent choices and any Gaussian dimensions after them."""
+    choices, options = len(table), outputs.shape[1] - (0 if log_std is None else len(log_std))
+    log_probs = by_choice(outputs[:, :options], mask, table).log_softmax(2)
+    chosen = log_probs.gather(2, actions[:, :choices, None].long()).sum((1, 2))
+    entropies = -(log_probs.exp() * log_probs).sum((1, 2))
+    if log_std is None:
+        return chosen, entropies
+    densities, more_entropies = gaussian(outputs[:, options:], log_std, actions[:, choices:])
+    return chosen + densities, entropies + more_entropies
+
+
 def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The actions that standard normal `noise` gives through tanh, and their log-densities.
 
@@ -39,3 +58,18 @@ def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     constants = (noise * noise).mul_(-0.5).sub_(_HALF_LOG_2PI + 2 * math.log(2))
     terms = torch.add(constants - log_stds, samples + nn.functional.softplus(-2 * samples), alpha=2)
     return samples.tanh(), terms.sum(1)
+
+
+def return_outputs(outputs: Tensor, head: HeadSettings) -> Tensor:
+    """[N, actions, atoms] for a greedy head: the logits of each action's return, or its value as the only atom."""
+    outputs = outputs.unflatten(1, (head.actions + head.duelling, -1))
+    if not head.duelling:
+        return outputs
+    of_state, advantages = outputs.split([1, head.actions], 1)
+    combined: Tensor = advantages + (of_state - advantages.mean(1, keepdim=True))
+    return combined
+
+
+def expected_returns(outputs: Tensor, head: HeadSettings) -> Tensor:
+    """From `return_outputs`, or some of them."""
+    return (outputs.softmax(-1) * torch.tensor(head.support)).sum(-1) if head.support else outputs[..., 0]

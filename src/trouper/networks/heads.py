@@ -2,11 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 import numpy as np
 
+from trouper.actions import option_table
 from trouper.arrays import Array, Tree
-from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, HeadSettings
+from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, PADDING_LOGIT, HeadSettings
 
 
 class Head(ABC):
@@ -96,6 +98,44 @@ class Gaussian(Head):
         return densities
 
 
+class Mixed(Head):
+    """Independent choices, and then the dimensions of a `Gaussian`."""
+
+    def __init__(self, settings: HeadSettings, arrays: Tree) -> None:
+        super().__init__(settings, arrays)
+        self._options, self._table = sum(settings.sizes), option_table(settings.sizes)
+        dimensions = replace(settings, actions=settings.actions - self._options)
+        self._gaussian = Gaussian(dimensions, {"log_std": arrays.get("log_std", np.zeros(0, np.float32))})
+
+    def best(self, scores: Array) -> Array:
+        return np.concatenate(
+            [self._by_choice(scores).argmax(-1), scores[..., self._options :]], -1, dtype=np.float32, casting="unsafe"
+        )
+
+    def noise(self, generator: np.random.Generator, *batch: int) -> Array:
+        gumbels = generator.gumbel(size=(*batch, self._options))
+        return np.concatenate([gumbels, self._gaussian.noise(generator, *batch)], -1, dtype=np.float32)
+
+    def sample(self, scores: Array, noise: Array) -> Array:
+        return self.best(scores + noise)
+
+    def log_probs(self, scores: Array, actions: Array) -> Array:
+        chosen, dimensions = np.split(actions, [len(self._table)], -1)
+        log_probs = np.take_along_axis(_log_softmax(self._by_choice(scores)), chosen[..., None].astype(np.int64), -1)
+        total: Array = log_probs.sum((-2, -1)) + self._gaussian.log_probs(scores[..., self._options :], dimensions)
+        return total
+
+    def probabilities(self, scores: Array) -> Array:
+        """Laid out as the mask is."""
+        if not self._options:
+            return super().probabilities(scores)
+        probabilities: Array = np.exp(_log_softmax(self._by_choice(scores).astype(np.float64)))
+        return probabilities[..., self._table < self._options]
+
+    def _by_choice(self, scores: Array) -> Array:
+        return np.where(self._table < self._options, scores.take(self._table, -1, mode="clip"), PADDING_LOGIT)
+
+
 class Squashed(Head):
     """The outputs are the means and then the log-deviations of a Gaussian, whose samples go through tanh."""
 
@@ -156,6 +196,7 @@ _HEADS: dict[str, type[Head]] = {
     "categorical": Categorical,
     "greedy": Greedy,
     "gaussian": Gaussian,
+    "mixed": Mixed,
     "squashed": Squashed,
     "deterministic": Deterministic,
 }

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trouper.arrays import State
 from trouper.machine import cpu_is_amd
 from trouper.networks.settings import LAYER_NORM_FLOOR
 
@@ -22,10 +21,11 @@ _MINUS_ONE = torch.tensor(-1.0)
 
 
 class _Activation(NamedTuple):
-    """Both work in place. `backward` takes the gradient and the activation's output."""
+    """The first two work in place. `backward` takes the gradient and the activation's output."""
 
     forward: Callable[[Tensor], object]
     backward: Callable[[Tensor, Tensor], object]
+    plain: Callable[[Tensor], Tensor]  # for export
 
 
 def _tanh(x: Tensor) -> None:
@@ -37,10 +37,14 @@ def _tanh(x: Tensor) -> None:
 
 
 _ACTIVATIONS = {
-    "tanh": _Activation(_tanh, lambda g, y: _aten.tanh_backward.grad_input(g, y, grad_input=g)),
-    "relu": _Activation(torch.relu_, lambda g, y: _aten.threshold_backward.grad_input(g, y, 0, grad_input=g)),
+    "tanh": _Activation(_tanh, lambda g, y: _aten.tanh_backward.grad_input(g, y, grad_input=g), torch.tanh),
+    "relu": _Activation(
+        torch.relu_, lambda g, y: _aten.threshold_backward.grad_input(g, y, 0, grad_input=g), torch.relu
+    ),
     "elu": _Activation(
-        nn.functional.elu_, lambda g, y: _aten.elu_backward.grad_input(g, 1, 1, 1, True, y, grad_input=g)
+        nn.functional.elu_,
+        lambda g, y: _aten.elu_backward.grad_input(g, 1, 1, 1, True, y, grad_input=g),
+        nn.functional.elu,
     ),
 }
 
@@ -144,17 +148,18 @@ class Mlp(nn.ModuleList):
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
-        return self._through(x, self._in_order)
+        return self._plainly(x) if torch.compiler.is_exporting() else self._through(x, self._in_order)
 
     def frozen(self, x: Tensor, member: int | None = None) -> Tensor:
         """`forward`, of all members or of one, with gradients for `x` alone."""
         return self._through(x, [p.detach() if member is None else p.detach()[member] for p in self._in_order])
 
-    def state(self) -> State:
-        return {name: tensor.numpy().copy() for name, tensor in self.state_dict().items()}
-
-    def load(self, state: State) -> None:
-        self.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+    def _plainly(self, x: Tensor) -> Tensor:
+        for depth, layer in enumerate(self):
+            if depth and self._layer_norm:
+                x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_FLOOR)
+            x = layer(self._activation.plain(x) if depth else x)
+        return x
 
     def _through(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         if parameters[0].dim() == 3:

@@ -1,35 +1,74 @@
 """The job's `network` and `normalize` sections."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from os import PathLike
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from trouper.settings import AnyCase, Count, Real, Section
+from trouper.settings import AnyCase, Count, Importable, Kwargs, Names, Positive, Real, Section
 
 VARIANCE_FLOOR = 1e-8
 OBSERVATION_CLIP = 10.0  # in standard deviations
 LAYER_NORM_FLOOR = 1e-5
 LOG_STD_RANGE = (-20.0, 2.0)  # of a squashed Gaussian
 ILLEGAL_LOGIT = -1e30  # finite, so that a probability of 0 times its logarithm is 0
+PADDING_LOGIT = 2 * ILLEGAL_LOGIT  # never chosen, even on a step where nothing is legal
+ENCODERS = ("nature", "resnet", "flat")
+
+
+def _encoder(name: str) -> str:
+    name = name.strip() if ":" in name else name.strip().lower()
+    if name not in ENCODERS and (not all(name.partition(":")) or name.startswith("__main__:")):
+        raise ValueError("must be nature, resnet (IMPALA's), flat, or module:name in a module other than the script")
+    return name
+
+
+class InitSettings(Section):
+    run: Annotated[str, Field(min_length=1)]
+    checkpoint: Annotated[str | int, PlainValidator(lambda given: given if type(given) is int else str(given))] = (
+        "final"
+    )
+
+    @classmethod
+    def _long_form(cls, value: Any) -> Any:
+        return {"run": str(value)} if isinstance(value, str | int | PathLike) else value
 
 
 class NetworkSettings(Section):
     hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Field(max_length=32)] = (64, 64)
     activation: Annotated[Literal["tanh", "relu", "elu"], AnyCase] = "tanh"
-    memory: Annotated[Literal["none"], AnyCase] = "none"
+    encoder: Annotated[str, Importable, AfterValidator(_encoder)] = "nature"
+    encoder_kwargs: Kwargs = Field({})
+    channels: Annotated[Literal["auto", "first", "last"], AnyCase] = "auto"
+    memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(lambda given: given or "none")] = "none"
+    memory_size: Annotated[Count, Field(le=8192)] = 64
+    critic_only: Names = ()
     log_std: Annotated[Real, Field(ge=-20, le=5)] = 0.0
+    init_from: InitSettings | None = None
+
+    @property
+    def own_encoder(self) -> bool:
+        return self.encoder not in ENCODERS
+
+    @model_validator(mode="after")
+    def _kwargs_have_a_taker(self) -> Self:
+        if self.encoder_kwargs and not self.own_encoder:
+            raise ValueError("encoder_kwargs are for an encoder of your own, given as encoder: module:name")
+        return self
 
 
 @dataclass(frozen=True)
 class HeadSettings:
     """What the algorithm makes of the policy network. `networks/heads.py` describes each kind."""
 
-    kind: Literal["categorical", "greedy", "gaussian", "squashed", "deterministic"]
-    actions: int  # choices, or dimensions
+    kind: Literal["categorical", "greedy", "gaussian", "mixed", "squashed", "deterministic"]
+    actions: int  # options and dimensions, all together
+    from_replay: bool = False
     duelling: bool = False
     support: tuple[float, ...] = ()  # the returns that a distributional head gives logits for
     layer_norm: bool = False
+    sizes: tuple[int, ...] = ()  # mixed: the options of each choice
 
     @property
     def width(self) -> int:
@@ -43,3 +82,4 @@ class NormalizeSettings(Section):
     observations: bool = True
     values: bool = True
     rewards: bool = False
+    reward_clip: Positive | None = None

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trouper.spaces import Choices, Spaces, Stacks
+from trouper.actions import Choices
+from trouper.spaces import Spaces, Stacks
 
 TERMINAL, NO_STEP = -1, 0  # in the column `ahead`
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from trouper.errors import JobError, Key
 from trouper.recipes import recipes
+from trouper.settings import importable_name
 from trouper.spec import syntax
 from trouper.spec.explain import dotted, explain
 from trouper.spec.job import Job
@@ -20,7 +22,8 @@ from trouper.spec.job import Job
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 
 _MOST_ERRORS = 10
-_SHORT_FORMS: dict[Key, str] = {("env",): "id", ("algorithm",): "name"}
+_SHORT_FORMS: dict[Key, str] = {("env",): "id", ("algorithm",): "name", ("network", "init_from"): "run"}
+_TAKES_CODE = re.compile(r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|network\.encoder|algorithm(\.name)?")
 
 
 class Draft:
@@ -111,7 +114,11 @@ class Draft:
 def job_text(job: Job) -> str:
     """The job as a file that reads back as the same job."""
     data = job.model_dump(mode="json", exclude={"env": {"kwargs"}})
-    data["env"]["kwargs"] = job.env.kwargs  # as they are: an env can tell a tuple from a list
+    # Arguments stay as they are: the user's code can tell a tuple from a list.
+    data["env"]["kwargs"], data["network"]["encoder_kwargs"] = job.env.kwargs, job.network.encoder_kwargs
+    data["algorithm"] |= job.algorithm.model_extra or {}
+    for written, wrapper in zip(data["env"]["wrappers"], job.env.wrappers, strict=True):
+        written["kwargs"] = wrapper.kwargs
     return syntax.dump(data)
 
 
@@ -152,8 +159,13 @@ def _plain(value: Any, key: Key) -> Any:
     if isinstance(value, list | tuple):
         items = [_plain(inner, (*key, i)) for i, inner in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    if value is None or type(value) in (str, int, float, bool) or key == ("env", "factory"):
+    if value is None or type(value) in (str, int, float, bool):
         return value
+    if callable(value) and _TAKES_CODE.fullmatch(dotted(key)):
+        try:
+            return importable_name(value)
+        except ValueError as error:
+            raise JobError(f"{dotted(key)} {error}") from None
     raise JobError(
         f"{dotted(key)} is a {type(value).__name__}, which job.yaml can't hold; pass numbers, text, lists and "
         "dicts, and build anything else inside an env factory"

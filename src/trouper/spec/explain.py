@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
-from trouper.algorithms.settings import ALGORITHMS
+from trouper.algorithms.settings import ALGORITHMS, KINDS
 from trouper.errors import Key
 from trouper.settings import Schedule
 from trouper.spec.job import Job
@@ -42,6 +42,10 @@ _KNOWN_AS = {
     "high": ("v_max",),
     "capacity": ("buffer_size", "replay_buffer_size"),
     "prioritized": ("per",),
+    "encoder": ("cnn", "torso", "features_extractor_class"),
+    "memory": ("rnn", "lstm", "recurrent", "use_lstm"),
+    "critic_only": ("privileged", "critic_keys", "asymmetric"),
+    "init_from": ("warm_start", "pretrained", "load"),
     "hidden": ("net_arch", "layers", "units"),
     "envs_per_shard": ("n_envs", "num_envs"),
     "length": ("n_steps", "num_steps", "horizon_length"),
@@ -55,6 +59,7 @@ _VARIANTS = {
 _WORDING = {
     "model_type": "must be a section of keys and values",
     "model_attributes_type": "must be a name, or a section of keys and values",
+    "union_tag_not_found": "must be a name, or a section of keys and values",
     "dict_type": "must be a section of keys and values",
     "tuple_type": "must be a list in square brackets",
     "string_type": "must be text",
@@ -88,7 +93,7 @@ def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
     if kind == "union_tag_invalid":
         name = "" if given["name"] is None else error["ctx"]["tag"]
         advice = f"; {_VARIANTS[name]}." if name in _VARIANTS else _offer(name, ALGORITHMS)
-        return (*key, "name"), f"unknown algorithm {name!r:.60}{advice} Valid: {', '.join(ALGORITHMS)}"
+        return (*key, "name"), f"unknown algorithm {name!r:.60}{advice} Valid: {', '.join(KINDS)}"
     if key[-1] in ("start", "end") and not isinstance(_lookup(data, key[:-1]), dict):
         key = key[:-1]  # a schedule that was given as a bare number
     cause = _WORDING[kind].format(**error.get("ctx", {})) if kind in _WORDING else error["msg"]
@@ -146,7 +151,7 @@ def _lookup(data: Any, key: Key) -> Any:
 
 def _child(model: type[BaseModel], name: str | int, algorithm: str) -> type[BaseModel] | None:
     if model is Job and name == "algorithm":
-        return ALGORITHMS[algorithm]
+        return KINDS[algorithm]
     annotation = field.annotation if (field := model.model_fields.get(str(name))) else None
     options = (annotation, *typing.get_args(annotation))
     return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)
@@ -155,13 +160,14 @@ def _child(model: type[BaseModel], name: str | int, algorithm: str) -> type[Base
 def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
     model: type[BaseModel] | None = Job
     for part in key:
-        model = _child(model, part, algorithm) if model else None
+        if model and isinstance(part, str):  # An index leads into a list of such sections.
+            model = _child(model, part, algorithm)
     return model
 
 
 def _places(model: type[BaseModel], key: Key, algorithm: str) -> Iterator[Key]:
     """Every key of a job, the shallower after the deeper."""
     for name in model.model_fields:
-        if (child := _child(model, name, algorithm)) and child is not Schedule:
+        if (child := _child(model, name, algorithm)) and child is not Schedule and name != "wrappers":
             yield from _places(child, (*key, name), algorithm)
     yield from ((*key, name) for name in model.model_fields)

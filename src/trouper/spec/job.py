@@ -1,10 +1,10 @@
 """The job's schema, composed from each part's own settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
-from trouper.algorithms.settings import ALGORITHMS, AlgorithmSettings
+from trouper.algorithms.settings import KINDS, OWN, AlgorithmSettings, kind_of
 from trouper.envs.settings import EnvSettings
 from trouper.networks.settings import NetworkSettings, NormalizeSettings
 from trouper.replay.settings import ReplaySettings
@@ -66,15 +66,16 @@ def algorithm_long_form(value: Any) -> Any:
     section = {"name": value} if isinstance(value, str) else {} if value is None else value
     if not isinstance(section, dict):
         return section
-    name = section.get("name", "ppo")
-    return {**section, "name": name.strip().lower() if isinstance(name, str) else name}
+    if isinstance(name := section.get("name", "ppo"), str):
+        name = name.strip() if ":" in name else name.strip().lower()
+    return {**section, "name": name}
 
 
 class Job(Section):
     """A run's whole description. It takes a job file's keys, as in `Job(env="CartPole-v1", steps=1e5)`."""
 
     env: EnvSettings
-    algorithm: Annotated[AlgorithmSettings, Field(discriminator="name")]
+    algorithm: AlgorithmSettings
     steps: Count = 1_000_000
     stop: StopSettings = StopSettings()
     seed: Whole = 0
@@ -88,18 +89,29 @@ class Job(Section):
     resources: ResourceSettings = ResourceSettings()
     module_paths: tuple[str, ...] = ()
 
+    @model_validator(mode="wrap")
     @classmethod
-    def _long_form(cls, value: Any) -> Any:
+    def _with_the_algorithms_defaults(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         if not isinstance(value, dict):
-            return value
-        job = {**value, "algorithm": (algorithm := algorithm_long_form(value.get("algorithm")))}
-        if isinstance(rollout := job.get("rollout"), dict) and str(rollout.get("order")).strip().lower() == "arrival":
-            job["rollout"] = {"lag": ARRIVAL_LAG, **rollout}
-        name = algorithm.get("name") if isinstance(algorithm, dict) else getattr(algorithm, "name", "")
-        for section, defaults in ALGORITHMS.get(str(name), ALGORITHMS["ppo"]).section_defaults.items():
-            if (given := job.get(section)) is None or isinstance(given, dict):
-                job[section] = defaults | (given or {})
+            return validate(value)
+        data = {**value, "algorithm": (algorithm := algorithm_long_form(value.get("algorithm")))}
+        if isinstance(rollout := data.get("rollout"), dict) and str(rollout.get("order")).strip().lower() == "arrival":
+            data["rollout"] = {"lag": ARRIVAL_LAG, **rollout}
+        sections = KINDS.get(kind_of(algorithm) or "", KINDS["ppo"]).section_defaults
+        given = {name: data.get(name) or {} for name in sections if isinstance(data.get(name), dict | None)}
+        job = validate(data | {name: sections[name] | keys for name, keys in given.items()})
+        for name, keys in given.items():  # They stay defaults, which later ones may replace.
+            getattr(job, name).model_fields_set.intersection_update(keys)
         return job
+
+    @property
+    def has_own_learner_code(self) -> bool:
+        return self.network.own_encoder or kind_of(self.algorithm) == OWN
+
+    @property
+    def names_modules(self) -> bool:
+        wrappers = (wrapper.name for wrapper in self.env.wrappers)
+        return bool(self.env.module) or self.has_own_learner_code or any(":" in name for name in wrappers)
 
 
 def changed(job: Job, section: str, **keys: Any) -> Job:

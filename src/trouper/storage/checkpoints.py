@@ -138,6 +138,12 @@ class Checkpoints:
         except Damaged as damage:
             raise RunError(f"checkpoint {self._path(which)} is damaged: {damage}") from None
 
+    def state(self, step: int) -> State:
+        try:
+            return self._read_all(step).state
+        except Damaged as damage:
+            raise RunError(f"checkpoint {self._path(step)} is damaged: {damage}") from None
+
     def _newest(self, read: Callable[[int], T]) -> T:
         for step in reversed(self.steps()):
             try:

@@ -4,8 +4,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from trouper.errors import JobError
 
 
 class Damaged(Exception):
@@ -42,6 +45,25 @@ def replace_file(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.part")
     write_durably(draft, content.encode() if isinstance(content, str) else content)
     draft.replace(path)
+
+
+@contextmanager
+def replacing(path: Path, option: str) -> Iterator[Path]:
+    """A draft to write, which becomes the user's file at `path` only if the block succeeds."""
+    path = path.expanduser().absolute()
+    draft = path.parent / f".{os.getpid()}.part"
+    try:
+        if path.is_dir():
+            raise JobError(f"{option} takes a file, and {path} is a folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        yield draft
+        draft.replace(path)
+    except OSError as error:
+        raise JobError(f"can't write {path}: {error.strerror}; give {option} another file") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def append_row(path: Path, row: dict[str, Any]) -> None:

@@ -64,6 +64,8 @@ class Crew:
         built = [self._host(i).call("host", self._plan.shard(i), snapshot) for i, snapshot in enumerate(snapshots)]
         reasons = []
         if checkpoint is None:
+            if origin := self._plan.origin:
+                self.runtime.get(self._learner.call("warm_start", origin.weights, origin.algorithm))
             self._publish(0, self._learner.call("weights"))
         else:
             state, newest = checkpoint.state, checkpoint.policy.weights

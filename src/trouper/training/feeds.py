@@ -23,7 +23,7 @@ Fragments = Sequence[tuple[int, Future]]  # each with its env shard
 
 def _start_learner(target: str, plan: Plan, runtime: Runtime, cpus: float, *more: object) -> Worker:
     job = plan.job
-    common = (plan.setup, job.algorithm, job.normalize, job.steps, job.resources.threads)
+    common = (plan.setup, job.algorithm, job.steps, job.resources.threads)
     return runtime.start("the learner", target, *common, *more, cpus=cpus)
 
 

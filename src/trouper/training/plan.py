@@ -3,22 +3,26 @@
 import logging
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.algorithms.settings.on_policy import ActorCriticSettings
+from trouper.arrays import State
 from trouper.envs.probe import probe
 from trouper.envs.source import EnvSource
 from trouper.errors import JobError
-from trouper.machine import one_thread, usable_cpus, usable_memory
+from trouper.machine import one_thread, usable_cpus
+from trouper.networks.blueprint import Blueprint
+from trouper.networks.inputs import route
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces, Stacks
 from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.segment_writer import MOST_WAITING
 from trouper.training.replay_sizes import fit_replay
+from trouper.user_code import UserCode
+from trouper.weights import Weights
 from trouper.workers.evaluation import Trial
 from trouper.workers.replay_shard import SEGMENT_BYTES, ReplayPlan
 from trouper.workers.setup import Setup
@@ -27,7 +31,14 @@ from trouper.workers.shard import ShardPlan
 log = logging.getLogger(__name__)
 
 _CHECKED_STEPS = 200
-_MEMORY_SHARE = 0.9  # of this machine's, for a replay. The rest is for the processes.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a new run takes from an earlier one."""
+
+    weights: Weights
+    algorithm: State | None  # the critics and targets of one that learns from replay
 
 
 @dataclass(frozen=True)
@@ -38,10 +49,17 @@ class Plan:
     source: EnvSource
     spaces: Spaces
     stacks: Stacks
+    measured_bytes: int = 0  # of the weights, if they have been built
+    origin: Origin | None = None
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.job.seed, self.spaces, self.job.network, self.job.algorithm.head(self.spaces.action))
+        job, head = self.job, self.job.algorithm.head(self.spaces.action)
+        return Setup(job.seed, Blueprint(self.spaces, job.network, job.normalize, head, self.source.code))
+
+    @property
+    def weights_bytes(self) -> int:
+        return self.measured_bytes or self.setup.blueprint.rough_bytes
 
     @property
     def shards(self) -> int:
@@ -72,11 +90,9 @@ class Plan:
     def bytes_in_flight(self) -> int:
         """At most, of fragments, weights, and samples and segments from the replay."""
         rollout, spaces, algorithm = self.job.rollout, self.spaces, self.job.algorithm
-        sizes = (spaces.features, *self.job.network.hidden, self.setup.head.width)
-        weights = 2 * 4 * sum(inputs * outputs for inputs, outputs in pairwise(sizes))
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
         fragments = self.round_steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
-        total = rounds * fragments + (rollout.lag + 3) * weights
+        total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
         if isinstance(algorithm, OffPolicySettings):
             samples = math.ceil(self.round_steps * algorithm.updates_per_step) * algorithm.batch_size
             total += 2 * samples * Layout(spaces, self.stacks).sample_bytes
@@ -86,25 +102,8 @@ class Plan:
     def shard(self, index: int) -> ShardPlan:
         rollout, algorithm = self.job.rollout, self.job.algorithm
         power = algorithm.epsilon_power(index, self.shards) if isinstance(algorithm, OffPolicySettings) else 1.0
-        return ShardPlan(index, self.source, rollout.envs_per_shard, rollout.length, self.job.tracking.info, power)
-
-    def require_memory(self, nodes: Sequence[int] | None = None) -> None:
-        """Refuses a replay that won't fit in these nodes' bytes, or else in this machine's, and too large a round."""
-        _check_sizes(self)
-        sizes = sorted((shard.memory for shard in self.replay_shards), reverse=True)
-        room = list(nodes or [max(0, int(_MEMORY_SHARE * usable_memory()) - self.bytes_in_flight)])
-        free = list(room)
-        for size in sizes:
-            free[free.index(max(free))] -= size
-        if self.job.replay and min(free) < 0:
-            where = "the cluster's nodes have" if nodes else "this machine has room for"
-            advice = "lower it, or raise replay.shards to spread it" if len(room) > 1 else "lower it"
-            raise JobError(
-                f"replay.capacity of {self.job.replay.capacity:,} needs {_gibibytes(sum(sizes))} of memory, at "
-                f"{round(sum(sizes) / self.job.replay.capacity):,} bytes a step, and {where} "
-                f"{', '.join(map(_gibibytes, room[:8]))}; {advice}",
-                ("replay", "capacity"),
-            )
+        info, clip = self.job.tracking.info, self.job.normalize.reward_clip
+        return ShardPlan(index, self.source, rollout.envs_per_shard, rollout.length, info, power, clip)
 
     def placed(self, cpus: int) -> "Plan":
         """Settles the number of actors, for a machine or cluster with this many CPUs."""
@@ -136,35 +135,59 @@ def make_plan(job: Job, folder: Path | None, thorough: bool = False, stacks: Sta
     """
     if job.replay and not isinstance(job.algorithm, OffPolicySettings):
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
-    if job.env.module:
+    if job.names_modules:
         bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
         folders = dict.fromkeys(os.path.abspath(path) for path in (*filter(None, [folder]), *bases, Path()))
         job = job.model_copy(update={"module_paths": tuple(folders)})
-    source = EnvSource(job.env, job.module_paths)
+    source, steps = EnvSource(job.env, UserCode(job.module_paths)), _CHECKED_STEPS if thorough else 1
     with one_thread():
-        steps, with_stacks = (
-            _CHECKED_STEPS if thorough else 1,
-            bool(job.replay and job.replay.share_frames and stacks is None),
-        )
+        with_stacks = bool(job.replay and job.replay.share_frames and stacks is None)
         spaces, found = probe(source, job.rollout.envs_per_shard, steps, thorough, with_stacks)
-    stacks = stacks or found
+    spaces, stacks = route(spaces, job.network), stacks or found
+    plan = Plan(_resolve(job, source, Layout(spaces, stacks)), source, spaces, stacks)
+    if not job.has_own_learner_code:
+        return plan
+    from trouper.workers.rehearsal import rehearse
+
+    return replace(plan, measured_bytes=rehearse(plan.setup.blueprint, plan.job.algorithm))
+
+
+def _resolve(job: Job, source: EnvSource, layout: Layout) -> Job:
+    """Fills in every default that depends on the env or the machine."""
     if job.env.id:
         job = changed(job, "env", id=source.versioned_id)
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
-    algorithm = job.algorithm.fitted(spaces.action)
-    if isinstance(algorithm, OffPolicySettings):
-        job = fit_replay(job, algorithm, Layout(spaces, stacks))
-    else:
+    if source.clips_rewards:
+        job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
+    algorithm = job.algorithm.fitted(layout.spaces.action)
+    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
+    if isinstance(algorithm, ActorCriticSettings):
         job = _fit_minibatches(job, algorithm)
+    elif job.normalize.values:
+        job = _without_value_normaliser(job)
+    if isinstance(algorithm, OffPolicySettings):
+        job = fit_replay(job, algorithm, layout)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
-    return Plan(changed(job, "resources", device="cpu", threads=threads), source, spaces, stacks)
+    if threads > usable_cpus():
+        log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")
+    return changed(job, "resources", device="cpu", threads=threads)
+
+
+def _without_value_normaliser(job: Job) -> Job:
+    if "values" in job.normalize.model_fields_set:
+        raise JobError(
+            f"normalize.values is for ppo and impala; remove it. For {job.algorithm.name}, normalize.rewards evens "
+            "out the scale of the rewards",
+            ("normalize", "values"),
+        )
+    return changed(job, "normalize", values=False)
 
 
 def _fit_minibatches(job: Job, algorithm: ActorCriticSettings) -> Job:
     """The default gives way to a small round. A number that the user chose doesn't."""
-    rollout = job.rollout
-    most, unit = algorithm.most_minibatches(int(rollout.shards) * rollout.envs_per_shard, rollout.length)
+    envs = int(job.rollout.shards) * job.rollout.envs_per_shard
+    most, unit = (envs, "envs") if algorithm.splits_by_env(job.network) else (envs * job.rollout.length, "steps")
     if algorithm.minibatches > most and "minibatches" in algorithm.model_fields_set:
         raise JobError(
             f"algorithm.minibatches is {algorithm.minibatches}, but a round has only {most} {unit} to "
@@ -172,24 +195,3 @@ def _fit_minibatches(job: Job, algorithm: ActorCriticSettings) -> Job:
             ("algorithm", "minibatches"),
         )
     return job.model_copy(update={"algorithm": algorithm.defaulting(minibatches=min(algorithm.minibatches, most))})
-
-
-def _check_sizes(plan: Plan) -> None:
-    job = plan.job
-    # The learner holds a batch's features and activations in float32, besides what is in flight.
-    samples, keys = plan.round_steps, "rollout.envs_per_shard, rollout.length"
-    if isinstance(job.algorithm, OffPolicySettings):
-        samples, keys = job.algorithm.batch_size, f"{keys}, algorithm.batch_size, algorithm.updates_per_step"
-    needed = plan.bytes_in_flight + 4 * samples * (2 * plan.spaces.features + sum(job.network.hidden))
-    if needed > usable_memory():
-        raise JobError(
-            f"a round of {plan.round_steps:,} steps needs about {_gibibytes(needed)}, and this machine has "
-            f"{_gibibytes(usable_memory())}; lower {keys} or network.hidden",
-            ("rollout",),
-        )
-    if int(job.resources.threads) > usable_cpus():
-        log.warning(f"the learner's {job.resources.threads} threads outnumber the CPUs here, which is slow")
-
-
-def _gibibytes(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB"

@@ -16,12 +16,6 @@ _MOST_DEFAULT_BYTES = 4 * 2**30
 
 def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    if job.normalize.values and "values" in job.normalize.model_fields_set:
-        raise JobError(
-            f"normalize.values is for ppo and impala; remove it. For {algorithm.name}, normalize.rewards evens out "
-            "the scale of the rewards",
-            ("normalize", "values"),
-        )
     replay = _fit_storage(job, job.replay or ReplaySettings(), layout)
     replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
     usual = ReplaySettings()
@@ -29,10 +23,7 @@ def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout) -> Job:
         log.warning("replay.alpha and replay.beta have no effect without replay.prioritized: true")
     if job.rollout.shards == 1 and algorithm.epsilon_power(1, 2) != 1:
         log.warning("algorithm.epsilon_spread has no effect with one env shard; raise rollout.shards")
-    normalize = job.normalize.defaulting(values=False)
-    return job.model_copy(
-        update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay), "normalize": normalize}
-    )
+    return job.model_copy(update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay)})
 
 
 def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout) -> ReplaySettings:

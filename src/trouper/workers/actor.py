@@ -3,7 +3,7 @@
 from trouper.arrays import State
 from trouper.experience import Fragment
 from trouper.machine import use_one_thread
-from trouper.networks.array_policy import ArrayPolicy
+from trouper.networks.acting import ActingPolicy
 from trouper.weights import Weights
 from trouper.workers.evaluation import Score, Trial, evaluate
 from trouper.workers.setup import Setup
@@ -15,7 +15,7 @@ class Actor:
         self._setup = setup
         self._shards: dict[int, Shard] = {}
         self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
-        self._policy: ArrayPolicy | None = None
+        self._policy: ActingPolicy | None = None
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
@@ -30,8 +30,11 @@ class Actor:
 
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
-        if self._policy is None or self._policy.version != weights.version:
-            self._policy = self._setup.policy(weights)
+        if self._policy is None:
+            self._policy = self._setup.blueprint.policy(weights)
+            use_one_thread()
+        elif self._policy.version != weights.version:
+            self._policy.load(weights)
         shard = self._shards[index]
         fragment = shard.collect(self._policy)
         kept = {count: snapshot for count, snapshot in self._snapshots[index].items() if count >= learned}

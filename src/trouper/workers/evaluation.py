@@ -1,14 +1,19 @@
 """Scoring a policy on episodes of its own."""
 
 import math
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
+from trouper.arrays import Array
+from trouper.envs.batch import EnvBatch
 from trouper.envs.faults import failing_the_run
 from trouper.envs.source import EnvSource
+from trouper.machine import use_one_thread
 from trouper.randomness import GlobalGenerators, stream
+from trouper.spaces import Mismatch
 from trouper.weights import Weights
 from trouper.workers.setup import Setup
 
@@ -32,12 +37,14 @@ class Score:
     unfinished: int  # episodes that were ended at `max_length`
 
 
-def evaluate(setup: Setup, trial: Trial, weights: Weights) -> Score:
+def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Callable[[Array, float], None] | None = None) -> Score:
     """Plays one episode in each of a batch of envs, and again until there are enough.
 
     Taking whichever episodes end first would favour short ones. The same seed gives the same starts.
+    `film` is given the first env's frames, and their rate.
     """
-    spaces, policy = setup.spaces, setup.policy(weights)
+    spaces, policy = setup.spaces, setup.blueprint.policy(weights)
+    use_one_thread()
     head = policy.head()
     waves = math.ceil(trial.episodes / trial.most_envs)
     size = math.ceil(trial.episodes / waves)
@@ -51,18 +58,22 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights) -> Score:
         closing(trial.source.open(size, spaces, stream(setup.seed, trial.purpose, "episodes"))) as envs,
     ):
         for wave in range(waves):
-            step = 0
+            step, memory = 0, policy.blank_memory(size)
             envs.reset()
             envs.check()
             while playing[wave].any() and step < trial.max_length:
-                scores = policy.scores(envs.observations)
+                if film:
+                    film(*_frame(envs))
+                scores, memory = policy.step(envs.observations, memory)
                 actions = head.best(scores) if trial.deterministic else head.sample(scores, head.noise(generator, size))
                 step += 1
-                outcome = envs.step(spaces.action.to_env(actions))
+                outcome = envs.step(actions)
                 envs.check(outcome)
                 returns[wave] += outcome.rewards * playing[wave]
                 lengths[wave] += playing[wave]
-                playing[wave] &= ~(outcome.terminated | outcome.truncated)
+                ended = outcome.terminated | outcome.truncated
+                playing[wave] &= ~ended | outcome.continues
+                memory[ended] = 0
     return Score(
         episodes=trial.episodes,
         mean_return=float(returns[counted].mean()),
@@ -70,3 +81,14 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights) -> Score:
         mean_length=float(lengths[counted].mean()),
         unfinished=int(playing.sum()),
     )
+
+
+def _frame(envs: EnvBatch) -> tuple[Array, float]:
+    try:
+        frame, metadata = envs.render()
+    except NotImplementedError:
+        frame, metadata = None, {}
+    if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim in (2, 3) and frame.size):
+        raise Mismatch(f"for a video, render() must give a uint8 array [height, width, 3], not {frame!r:.60}")
+    frame = np.atleast_3d(frame)
+    return frame[..., :3] if frame.shape[2] >= 3 else frame[..., [0] * 3], metadata.get("render_fps") or 30

@@ -3,22 +3,24 @@
 import math
 import pkgutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
 from trouper.algorithms.base import Algorithm, Round, Update
-from trouper.algorithms.batch import concatenate
 from trouper.algorithms.reward_scale import RunningReturns
 from trouper.algorithms.settings.base import BaseSettings
-from trouper.arrays import State
+from trouper.arrays import State, Tree
+from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
 from trouper.experience import RECENT_EPISODES, Episodes, Fragment, Report, Totals, add_totals
 from trouper.machine import keep_freed_memory, use_one_thread
+from trouper.networks.blueprint import Blueprint
 from trouper.networks.model import Model
-from trouper.networks.settings import NormalizeSettings
+from trouper.networks.tensors import concatenate
 from trouper.randomness import GlobalGenerators, stream
 from trouper.weights import Weights
 from trouper.workers.setup import Setup
@@ -30,10 +32,9 @@ A = TypeVar("A", bound=Algorithm)
 class Learner(Generic[M, A]):
     def __init__(
         self,
-        build_model: Callable[[], M],
+        build_model: Callable[[Blueprint], M],
         setup: Setup,
         algorithm: BaseSettings,
-        normalize: NormalizeSettings,
         total_steps: int,
         threads: int,
     ) -> None:
@@ -42,10 +43,12 @@ class Learner(Generic[M, A]):
         self._seed, self._total_steps, self._threads = setup.seed, total_steps, threads
         build_algorithm = pkgutil.resolve_name(algorithm.implementation)
         with GlobalGenerators(setup.seed, "network").active():
-            self._model = build_model()
+            self._model = build_model(setup.blueprint)
             self._algorithm: A = build_algorithm(self._model, algorithm)
-        self._arrays = {name: tensor.numpy() for name, tensor in self._model.state_dict().items()}  # views
-        self._returns = RunningReturns(algorithm.gamma) if normalize.rewards else None
+        self._arrays = self._views()
+        names = (algorithm.name, setup.blueprint.network.encoder)
+        self._own_code = " with ".join(name for name in names if ":" in name)
+        self._returns = RunningReturns(algorithm.gamma) if setup.blueprint.normalize.rewards else None
         self._version = self._env_steps = 0
 
     def weights(self) -> Weights:
@@ -60,12 +63,19 @@ class Learner(Generic[M, A]):
         }
 
     def load(self, state: State, weights: Weights) -> None:
-        for name, array in weights.unpack().items():
-            self._arrays[name][...] = array
+        with failing_the_run("the checkpoint", lambda: f"step {state['env_steps']:,}", "the algorithm"):
+            self._model.take(weights.unpack())
+            self._algorithm.load(state["algorithm"])
         self._version, self._env_steps = weights.version, state["env_steps"]
-        self._algorithm.load(state["algorithm"])
         if self._returns:
             self._returns.load(state["returns"])
+
+    def warm_start(self, weights: Weights, algorithm: State | None) -> None:
+        """Takes another run's weights, and any networks that its algorithm kept."""
+        with failing_the_run("network.init_from", lambda: "loading"):
+            self._model.take(weights.unpack())
+        if algorithm:
+            self._algorithm.load(algorithm)
 
     def close(self) -> None:
         """It holds nothing but memory."""
@@ -79,7 +89,8 @@ class Learner(Generic[M, A]):
         now = Round(self._env_steps, self._total_steps, stream(self._seed, "minibatches", self._version))
         torch.set_num_threads(self._threads)
         try:
-            update = learn(now, env_steps) if env_steps else Update(0, {})
+            with self._running_own_code() if self._own_code else nullcontext():
+                update = learn(now, env_steps) if env_steps else Update(0, {})
         finally:
             torch.set_num_threads(1)  # what an env that shares this process must see
         self._env_steps += env_steps
@@ -104,6 +115,19 @@ class Learner(Generic[M, A]):
             collect_seconds=[(fragment.shard, fragment.seconds) for fragment in fragments],
             learn_seconds=time.perf_counter() - started,
         ), weights
+
+    @contextmanager
+    def _running_own_code(self) -> Iterator[None]:
+        """The user's code may draw from the global generators, replace tensors, or fail."""
+        with (
+            failing_the_run(self._own_code, lambda: f"step {self._env_steps:,}", "the update"),
+            GlobalGenerators(self._seed, "learner", self._version).active(),
+        ):
+            yield
+        self._arrays = self._views()
+
+    def _views(self) -> Tree:
+        return {name: tensor.numpy() for name, tensor in self._model.state_dict().items()}
 
     def _fit_reward_scale(self, fragments: Sequence[Fragment]) -> None:
         if self._returns:

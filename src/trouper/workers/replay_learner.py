@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from trouper.algorithms.base import ReplayAlgorithm, Round, Update, mean_metrics
-from trouper.algorithms.batch import concatenate
 from trouper.algorithms.minibatch import minibatches
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.arrays import Array, State
 from trouper.experience import Fragment, Report
 from trouper.networks.model import ActingModel
-from trouper.networks.settings import NormalizeSettings
+from trouper.networks.tensors import concatenate
 from trouper.replay.messages import Draw, Feedback
 from trouper.replay.pace import Pace
 from trouper.replay.settings import ReplaySettings
@@ -24,16 +23,9 @@ from trouper.workers.setup import Setup
 
 class ReplayLearner(Learner[ActingModel, ReplayAlgorithm]):
     def __init__(
-        self,
-        setup: Setup,
-        algorithm: OffPolicySettings,
-        normalize: NormalizeSettings,
-        total_steps: int,
-        threads: int,
-        replay: ReplaySettings,
+        self, setup: Setup, algorithm: OffPolicySettings, total_steps: int, threads: int, replay: ReplaySettings
     ) -> None:
-        build_model = partial(ActingModel, setup.spaces, setup.network, normalize, setup.head)
-        super().__init__(build_model, setup, algorithm, normalize, total_steps, threads)
+        super().__init__(ActingModel, setup, algorithm, total_steps, threads)
         self._settings, self._replay = algorithm, replay
         self._updates = 0
         self._feedback: Feedback | None = None

@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 
-from trouper.networks.array_policy import ArrayPolicy
-from trouper.networks.settings import HeadSettings, NetworkSettings
+from trouper.networks.blueprint import Blueprint
 from trouper.spaces import Spaces
-from trouper.weights import Weights
 
 
 @dataclass(frozen=True)
 class Setup:
     seed: int
-    spaces: Spaces
-    network: NetworkSettings
-    head: HeadSettings
+    blueprint: Blueprint
 
-    def policy(self, weights: Weights) -> ArrayPolicy:
-        return ArrayPolicy(self.spaces, self.network, self.head, weights)
+    @property
+    def spaces(self) -> Spaces:
+        return self.blueprint.spaces

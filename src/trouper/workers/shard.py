@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trouper.arrays import State, Tree
+from trouper.arrays import Array, State, Tree
 from trouper.envs.faults import failing_the_run
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.source import EnvSource
 from trouper.experience import Fragment
-from trouper.networks.array_policy import ArrayPolicy
+from trouper.networks.acting import ActingPolicy
 from trouper.randomness import GlobalGenerators, differing, stream
 from trouper.workers.episodes import EpisodeCounter
 from trouper.workers.setup import Setup
@@ -25,6 +25,7 @@ class ShardPlan:
     length: int
     info_keys: bool | tuple[str, ...] = False
     epsilon_power: float = 1.0
+    reward_clip: float | None = None
 
 
 class Shard:
@@ -34,6 +35,7 @@ class Shard:
         self._episodes = EpisodeCounter(plan.envs)
         self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
         self._step: int = snapshot["step"] if snapshot else 0
+        self._memory: Array | None = None  # replaced, never changed
         self.inexact = ""  # why a restore may differ from the shard that was saved
         with self._blame(), self._globals.active():
             seeds = stream(setup.seed, "episodes", plan.index)
@@ -48,42 +50,47 @@ class Shard:
         """How many it has collected."""
         return self._step // self._plan.length
 
-    def collect(self, policy: ArrayPolicy) -> Fragment:
+    def collect(self, policy: ActingPolicy) -> Fragment:
         started = time.perf_counter()
         envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
         shape, head = (length, envs.size), policy.head(self._plan.epsilon_power)
         noise = head.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
         observations, scores, chosen = spaces.allocate(length + 1, envs.size), [], []
         rewards = np.empty(shape)
-        terminated, truncated, valid = (np.empty(shape, bool) for _ in range(3))
+        terminated, truncated, valid, continues = np.empty((4, *shape), bool)
+        first_memory = memory = policy.blank_memory(envs.size) if self._memory is None else self._memory
         finals: list[Tree] = [spaces.allocate(0)]
         with self._blame(), self._globals.active():
             envs.check()
             self._record(observations, 0)
             for t in range(length):
                 valid[t] = envs.live
-                scores.append(policy.scores(envs.observations))
-                chosen.append(head.sample(scores[t], noise[t]))
+                score, memory = policy.step(envs.observations, memory)
+                scores.append(score)
+                chosen.append(head.sample(score, noise[t]))
                 self._step += 1
-                outcome = envs.step(spaces.action.to_env(chosen[t]))
+                outcome = envs.step(chosen[t])
                 envs.check(outcome)
-                rewards[t], terminated[t], truncated[t], ended = outcome
+                rewards[t], terminated[t], truncated[t], ended, continues[t] = outcome
+                if memory.size:
+                    memory[terminated[t] | truncated[t] | ~valid[t]] = 0
                 if ended:
                     finals.append(ended)
                 self._record(observations, t + 1)
-        actions = np.array(chosen)
+        actions, self._memory, clip = np.array(chosen), memory, self._plan.reward_clip
         return Fragment(
             shard=self._plan.index,
             version=policy.version,
             observations=observations,
             actions=actions,
             log_probs=head.log_probs(np.array(scores), actions),
-            rewards=rewards.astype(np.float32),
+            rewards=(rewards.clip(-clip, clip) if clip else rewards).astype(np.float32),
             terminated=terminated,
             truncated=truncated,
             valid=valid,
+            memory=first_memory,
             final_observations={name: np.concatenate([rows[name] for rows in finals]) for name in observations},
-            episodes=self._episodes.add(rewards, valid, terminated | truncated),
+            episodes=self._episodes.add(rewards, valid, (terminated | truncated) & ~continues),
             info=self._meter.take() if self._meter else {},
             seconds=time.perf_counter() - started,
         )
@@ -93,6 +100,7 @@ class Shard:
             "step": self._step,
             "envs": self._envs.snapshot(),
             "episodes": self._episodes.state(),
+            "memory": self._memory,
             "globals": self._globals.state(),
         }
 
@@ -110,6 +118,8 @@ class Shard:
         after = self._globals.state()
         self._globals.load(snapshot["globals"])
         self._episodes.load(snapshot["episodes"], rebuild.restarted)
+        if (memory := snapshot.get("memory")) is not None:
+            self._memory = np.where(rebuild.restarted[:, None], np.float32(0), memory)
         self.inexact = rebuild.reason
         # What an env drew may not show in its observations yet, so a matching checksum isn't enough.
         if drawn := differing(before, after) & differing(after, snapshot["globals"]):

@@ -2,25 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from trouper.algorithms.base import Round, TrajectoryAlgorithm, Update
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.settings.base import BaseSettings
 from trouper.experience import Fragment, Report
 from trouper.networks.actor_critic import ActorCritic
-from trouper.networks.settings import NormalizeSettings
 from trouper.weights import Weights
 from trouper.workers.learner import Learner
 from trouper.workers.setup import Setup
 
 
 class TrajectoryLearner(Learner[ActorCritic, TrajectoryAlgorithm]):
-    def __init__(
-        self, setup: Setup, algorithm: BaseSettings, normalize: NormalizeSettings, total_steps: int, threads: int
-    ) -> None:
-        build_model = partial(ActorCritic, setup.spaces, setup.network, normalize)
-        super().__init__(build_model, setup, algorithm, normalize, total_steps, threads)
+    def __init__(self, setup: Setup, algorithm: BaseSettings, total_steps: int, threads: int) -> None:
+        super().__init__(ActorCritic, setup, algorithm, total_steps, threads)
 
     def learn(self, *fragments: Fragment) -> tuple[Report, Weights]:
         return self._run_round(fragments, lambda now, _: self._update(fragments, now))

@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field
 
+from trouper.actions import Action, Choices, Ranges, describe_kind
 from trouper.algorithms.settings.base import BaseSettings
 from trouper.errors import JobError
-from trouper.networks.settings import HeadSettings
+from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.settings import (
     Count,
     Fraction,
@@ -24,7 +25,6 @@ from trouper.settings import (
     Whole,
     constant,
 )
-from trouper.spaces import Choices, Ranges
 
 
 def _section_defaults(envs_per_shard: int) -> dict[str, dict[str, Any]]:
@@ -42,6 +42,7 @@ class OffPolicySettings(BaseSettings):
     section_defaults = _section_defaults(envs_per_shard=2)
 
     lr: Schedule = constant(1e-3)
+    max_grad_norm: Positive | None = None
     batch_size: Annotated[Count, Field(le=2**20)] = 256
     updates_per_step: Annotated[Positive, Field(le=1000)] = 1.0
     warmup_steps: Whole = 500
@@ -49,7 +50,13 @@ class OffPolicySettings(BaseSettings):
     target_interval: Count = 1
     layer_norm: bool = False
 
-    def default_n_step(self, action: Choices | Ranges) -> int:
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        if network.memory != "none":
+            message = f"network.memory is for ppo and impala; for {self.name}, stack frames with env.wrappers"
+            raise JobError(message, ("network", "memory"))
+        return {"lr": constant(3e-4)} if pictures else {}
+
+    def default_n_step(self, action: Action) -> int:
         return 3 if isinstance(action, Choices) else 1
 
     def exploration(self) -> tuple[Schedule, Schedule]:
@@ -59,6 +66,13 @@ class OffPolicySettings(BaseSettings):
     def epsilon_power(self, shard: int, shards: int) -> float:
         """An env shard raises the share of random actions to this power."""
         return 1.0
+
+    def _refusal(self, needs: str, action: Action) -> JobError:
+        others = {"discrete": "dqn, sac, ", "box": "sac, td3, "}.get(action.kind, "")
+        return JobError(
+            f"{self.name} needs {needs} actions, and this env's are {describe_kind(action)}; use {others}ppo or impala",
+            ("algorithm",),
+        )
 
     def _require_bounds(self, action: Ranges) -> None:
         if not action.bounded.all():
@@ -77,13 +91,15 @@ class SacSettings(OffPolicySettings):
     temperature: PositiveOrAuto = "auto"
     target_entropy: RealOrAuto = "auto"
 
-    def fitted(self, action: Choices | Ranges) -> Self:
+    def fitted(self, action: Action) -> Self:
         if isinstance(action, Choices):
             least, most, usual = 0.0, math.log(action.size), 0.5 * math.log(action.size)
             fitted = self.defaulting(batch_size=128, updates_per_step=0.25, tau=0.01, lr=constant(5e-4))
-        else:
+        elif isinstance(action, Ranges):
             self._require_bounds(action)
             least, most, usual, fitted = -math.inf, action.size * math.log(2), -float(action.size), self
+        else:
+            raise self._refusal("Box or Discrete", action)
         entropy = usual if self.target_entropy == "auto" else self.target_entropy
         if entropy != usual and not least < entropy < most:
             raise JobError(
@@ -93,8 +109,8 @@ class SacSettings(OffPolicySettings):
             )
         return fitted.model_copy(update={"target_entropy": entropy})
 
-    def head(self, action: Choices | Ranges) -> HeadSettings:
-        return HeadSettings("categorical" if isinstance(action, Choices) else "squashed", action.size)
+    def head(self, action: Action) -> HeadSettings:
+        return HeadSettings("categorical" if isinstance(action, Choices) else "squashed", action.size, from_replay=True)
 
 
 class Td3Settings(OffPolicySettings):
@@ -107,14 +123,14 @@ class Td3Settings(OffPolicySettings):
     target_noise: NonNegative = 0.2
     target_noise_clip: NonNegative = 0.5
 
-    def fitted(self, action: Choices | Ranges) -> Self:
-        if isinstance(action, Choices):
-            raise JobError("td3 needs Box actions, and this env's are Discrete; use dqn, sac or ppo", ("algorithm",))
+    def fitted(self, action: Action) -> Self:
+        if not isinstance(action, Ranges):
+            raise self._refusal("Box", action)
         self._require_bounds(action)
         return self.defaulting(target_interval=self.policy_delay)
 
-    def head(self, action: Choices | Ranges) -> HeadSettings:
-        return HeadSettings("deterministic", action.size)
+    def head(self, action: Action) -> HeadSettings:
+        return HeadSettings("deterministic", action.size, from_replay=True)
 
     def exploration(self) -> tuple[Schedule, Schedule]:
         return constant(0), self.exploration_noise
@@ -157,17 +173,32 @@ class DqnSettings(OffPolicySettings):
     epsilon: FractionSchedule = Schedule(start=1, end=0.05, steps=20_000)
     epsilon_spread: NonNegative = 0.0
 
-    def fitted(self, action: Choices | Ranges) -> Self:
-        if isinstance(action, Ranges):
-            raise JobError("dqn needs Discrete actions, and this env's are Box; use sac, td3 or ppo", ("algorithm",))
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        super().defaults_for(network, pictures)
+        if network.critic_only:
+            raise JobError(
+                "dqn acts by its own values, so it has no separate critic; use sac or ppo", ("network", "critic_only")
+            )
+        return {"batch_size": 32} if pictures else {}
+
+    def fitted(self, action: Action) -> Self:
+        if not isinstance(action, Choices):
+            raise self._refusal("Discrete", action)
         support = self.distributional and self.distributional.fitted(self.gamma)
         fitted = self.defaulting(tau=1.0) if self.target_interval > 1 else self
         return fitted.model_copy(update={"distributional": support})
 
-    def head(self, action: Choices | Ranges) -> HeadSettings:
+    def head(self, action: Action) -> HeadSettings:
         support = self.distributional
         atoms = np.linspace(support.low or 0, support.high or 0, support.atoms).tolist() if support else ()
-        return HeadSettings("greedy", action.size, self.duelling, tuple(atoms), self.layer_norm)
+        return HeadSettings(
+            "greedy",
+            action.size,
+            from_replay=True,
+            duelling=self.duelling,
+            support=tuple(atoms),
+            layer_norm=self.layer_norm,
+        )
 
     def exploration(self) -> tuple[Schedule, Schedule]:
         return self.epsilon, constant(0)

@@ -1,41 +1,73 @@
 """The settings of the algorithms that learn from each round's own trajectories."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
+from trouper.actions import Action
 from trouper.algorithms.settings.base import BaseSettings
-from trouper.networks.settings import HeadSettings
+from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.settings import Count, Fraction, NonNegative, Positive, Schedule, constant
-from trouper.spaces import Choices, Ranges
 
 
-class ActorCriticSettings(BaseSettings):
+def _section_defaults(lag: int) -> dict[str, dict[str, Any]]:
+    return {"rollout": {"envs_per_shard": 8, "length": 64, "lag": lag}}
+
+
+class OnPolicySettings(BaseSettings):
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        return {}
+
+    def fitted(self, action: Action) -> Self:
+        return self
+
+    def head(self, action: Action) -> HeadSettings:
+        if action.kind in ("multi", "group"):
+            return HeadSettings("mixed", action.size, sizes=action.sizes)
+        return HeadSettings("categorical" if action.sizes else "gaussian", action.size)
+
+
+class OwnSettings(OnPolicySettings):
+    """The user's own algorithm, at `module:name`. Its other keys are its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    implementation = "trouper.algorithms.own:Own"
+    section_defaults = _section_defaults(lag=0) | {"normalize": {"values": False}}
+
+    @model_validator(mode="after")
+    def _importable(self) -> Self:
+        if not all(self.name.partition(":")) or self.name.startswith("__main__:"):
+            raise ValueError("an algorithm of your own is named module:name, in a module other than the script")
+        return self
+
+
+class ActorCriticSettings(OnPolicySettings):
     """What PPO and IMPALA share."""
 
+    lr: Schedule
     entropy_weight: Schedule
     value_weight: NonNegative = 0.5
     max_grad_norm: Positive | None = 0.5
     minibatches: Count
 
-    def fitted(self, action: Choices | Ranges) -> Self:
-        return self.defaulting(**self.defaults_for_box_actions()) if isinstance(action, Ranges) else self
+    def fitted(self, action: Action) -> Self:
+        return self if action.sizes else self.defaulting(**self.defaults_for_box_actions())
 
-    def head(self, action: Choices | Ranges) -> HeadSettings:
-        return HeadSettings("categorical" if isinstance(action, Choices) else "gaussian", action.size)
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        return {"lr": constant(5e-4)} if pictures else {}
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         """The defaults that differ for continuous actions."""
         return {"entropy_weight": constant(0.0)}
 
-    def most_minibatches(self, envs: int, length: int) -> tuple[int, str]:
-        """How many parts a round can be split into, and what they are made of."""
-        return envs * length, "steps"
+    def splits_by_env(self, network: NetworkSettings) -> bool:
+        """Whether a minibatch is made of whole trajectories, and not of single steps."""
+        return network.memory != "none"
 
 
 class PpoSettings(ActorCriticSettings):
     implementation = "trouper.algorithms.ppo:Ppo"
-    section_defaults: ClassVar[dict[str, dict[str, Any]]] = {"rollout": {"envs_per_shard": 8, "length": 64, "lag": 0}}
+    section_defaults = _section_defaults(lag=0)
 
     name: Literal["ppo"] = "ppo"
     lr: Schedule = constant(1e-3)
@@ -61,7 +93,7 @@ class PpoSettings(ActorCriticSettings):
 
 class ImpalaSettings(ActorCriticSettings):
     implementation = "trouper.algorithms.impala:Impala"
-    section_defaults: ClassVar[dict[str, dict[str, Any]]] = {"rollout": {"envs_per_shard": 8, "length": 64, "lag": 1}}
+    section_defaults = _section_defaults(lag=1)
 
     name: Literal["impala"] = "impala"
     lr: Schedule = constant(5e-4)  # cautious, because nothing limits a step as PPO's clip does
@@ -74,5 +106,5 @@ class ImpalaSettings(ActorCriticSettings):
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {**super().defaults_for_box_actions(), "lr": constant(1e-3)}
 
-    def most_minibatches(self, envs: int, length: int) -> tuple[int, str]:
-        return envs, "envs"
+    def splits_by_env(self, network: NetworkSettings) -> bool:
+        return True

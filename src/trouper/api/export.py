@@ -1,0 +1,119 @@
+"""Exporting a saved policy to ONNX."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trouper.actions import Ranges, parts
+from trouper.api.policy import blueprint_of
+from trouper.arrays import Array, Tree
+from trouper.errors import JobError, RunError
+from trouper.extras import import_extra
+from trouper.networks.acting import ActingPolicy
+from trouper.networks.deployed import MEMORY, Deployed
+from trouper.networks.torch_policy import TorchPolicy
+from trouper.spaces import Spaces
+from trouper.storage.files import replacing
+from trouper.storage.run_folder import RunFolder
+
+_OPSET = 18
+_TOLERANCE = 1e-4  # of an action's range, on inputs that can be far from any that the policy has seen
+_CHECKED_BATCHES = (1, 200)
+_MOST_TIES = 1  # Two options can be within rounding of each other.
+
+
+def export_onnx(run: str | os.PathLike[str], file: Path, checkpoint: str | None = None) -> list[str]:
+    """Writes `file` only once onnxruntime agrees with the policy. Gives a line for each input and output."""
+    saved = RunFolder.existing(run).checkpoints.policy(checkpoint)
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
+    blueprint = blueprint_of(saved)
+    policy, deployed = blueprint.policy(saved.weights), Deployed(TorchPolicy(blueprint, saved.weights).model)
+    arrays, generator = saved.weights.unpack(), np.random.default_rng(0)
+
+    def sample(count: int) -> Tree:
+        memory = generator.uniform(-1, 1, policy.blank_memory(count).shape).astype(np.float32)
+        return _plausible(saved.spaces, arrays, count, generator) | {MEMORY: memory}
+
+    with replacing(file, "--onnx") as draft:
+        content = _trace(deployed, sample(3))
+        try:
+            session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise RunError(f"onnxruntime can't run this policy's graph, so nothing was written: {error}") from None
+        for inputs in map(sample, _CHECKED_BATCHES):
+            found = session.run(None, {name: inputs[name] for name in deployed.input_names})
+            _compare(policy, saved.spaces, inputs, dict(zip(deployed.output_names, found, strict=True)))
+        draft.write_bytes(content)
+    sides = (("input", session.get_inputs()), ("output", session.get_outputs()))
+    return [f"{side} {end.name}: {end.type} {end.shape}" for side, ends in sides for end in ends]
+
+
+def _trace(deployed: Deployed, example: Tree) -> bytes:
+    values, batch = [torch.tensor(example[name]) for name in deployed.input_names], torch.export.Dim("batch")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                deployed.eval(),
+                (values,),
+                input_names=deployed.input_names,
+                output_names=deployed.output_names,
+                dynamic_shapes=([{0: batch} for _ in values],),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise JobError(
+            f"this policy's network can't be expressed in ONNX: {error.__cause__ or error!s:.1500}"
+        ) from None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        node.ClearField("metadata_props")  # tracebacks, with this machine's paths
+    return bytes(graph.SerializeToString())
+
+
+def _plausible(spaces: Spaces, arrays: Tree, count: int, generator: np.random.Generator) -> Tree:
+    """Random observations, around those that the normalisers have seen."""
+    observations, indices = {}, {leaf.name: i for i, leaf in enumerate(spaces.inputs)}
+    for leaf in spaces.leaves:
+        uniform: Array = generator.random((count, leaf.size))
+        values: Array
+        if leaf.kind == "category":
+            values = np.floor(uniform * leaf.sizes) + leaf.starts
+        elif leaf.kind == "real":
+            moments = f"observation_moments.{indices[leaf.name]}"
+            deviation = np.sqrt(arrays.get(f"{moments}.variance", 1.0))
+            values = arrays.get(f"{moments}.mean", 0.0) + (4 * uniform - 2) * deviation
+            limits = np.finfo(leaf.dtype) if leaf.numpy_dtype.kind == "f" else np.iinfo(leaf.dtype)
+            values = values.clip(float(limits.min), float(limits.max))
+        else:
+            values = uniform * leaf.scale if leaf.kind == "pixels" else uniform < 0.7
+        observations[leaf.name] = values.astype(leaf.dtype).reshape(count, *leaf.shape)
+    return observations
+
+
+def _compare(policy: ActingPolicy, spaces: Spaces, inputs: Tree, found: Tree) -> None:
+    scores, memory = policy.step(inputs, inputs[MEMORY])
+    actions = policy.head().best(scores).reshape(len(scores), -1)
+    expected: list[tuple[Array, Array | float]] = []
+    for part in parts(spaces.action):
+        reach = part.action.mapping[1].reshape(part.action.shape) if isinstance(part.action, Ranges) else 0.0
+        expected.append((part.action.to_env(actions[:, part.columns]), reach))
+    for (name, values), (wanted, reach) in zip(found.items(), [*expected, (memory, 1.0)], strict=False):
+        exact = wanted.dtype.kind != "f"
+        precision = 0 if exact else max(_TOLERANCE, 2 * float(np.finfo(wanted.dtype).eps))
+        if (values.shape, values.dtype) == (wanted.shape, wanted.dtype):
+            close = np.abs(values.astype(float) - wanted) <= precision * np.maximum(reach, np.abs(wanted))
+            if np.count_nonzero(~close.reshape(len(close), -1).all(1)) <= _MOST_TIES * (exact and len(close) > 1):
+                continue
+        raise RunError(
+            f"the graph's {name} differs from the policy's, so nothing was written. An encoder of your own must "
+            "not draw random numbers, or branch on its inputs' values or their number"
+        )

@@ -1,0 +1,58 @@
+"""EnvPool's envs."""
+
+import warnings
+from typing import Any
+
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from trouper.errors import JobError
+from trouper.extras import import_extra
+from trouper.spaces import Mismatch
+from trouper.user_code import suggest
+
+_OURS = ("num_envs", "batch_size", "seed", "env_seed", "env_type")
+
+
+def pool_options(name: str) -> dict[str, Any]:
+    """The defaults of one of EnvPool's ids."""
+    envpool = import_extra("envpool", "envpool", "env.source envpool", ("env", "source"))
+    if name not in (known := envpool.list_all_envs()):
+        raise JobError(f"EnvPool has no env {name!r}{suggest(name.removeprefix('ALE/'), known)}", ("env", "id"))
+    return dict(envpool.make_spec(name).config._asdict())
+
+
+class Pool(VectorEnv[Any, Any, Any]):
+    """A pool takes its seed when it is built and ignores any later one, so a seeded reset builds a new pool."""
+
+    def __init__(self, name: str, num_envs: int, **kwargs: Any) -> None:
+        if clash := kwargs.keys() & _OURS:
+            raise Mismatch(f"its {min(clash)} is set by the trainer; remove it from env.kwargs")
+        if "reward_clip" in pool_options(name):  # `normalize.reward_clip` does it, after the score is counted
+            kwargs["reward_clip"] = False
+        self._name, self.num_envs, self.options = name, num_envs, {"num_threads": 1, **kwargs}
+        self._pool = self._build(0)
+        self.single_observation_space = self._pool.single_observation_space
+        self.single_action_space = self._pool.single_action_space
+        self.observation_space, self.action_space = self._pool.observation_space, self._pool.action_space
+        self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self._pool.close()
+            self._pool = self._build(seed)
+        return self._pool.reset()
+
+    def step(self, actions: Any) -> Any:
+        return self._pool.step(actions)
+
+    def render(self) -> Any:
+        return self._pool.render()
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._pool.close()
+
+    def _build(self, seed: int) -> Any:
+        import envpool
+
+        with warnings.catch_warnings(action="ignore"):  # of its own spaces' precision
+            return envpool.make(self._name, env_type="gymnasium", num_envs=self.num_envs, seed=seed, **self.options)

@@ -1,0 +1,39 @@
+"""Everything that decides a model's shape, without torch."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from trouper.networks.acting import ActingPolicy
+from trouper.networks.array_policy import ArrayPolicy
+from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
+from trouper.spaces import Spaces
+from trouper.user_code import UserCode
+from trouper.weights import Weights
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    spaces: Spaces
+    network: NetworkSettings
+    normalize: NormalizeSettings
+    head: HeadSettings
+    code: UserCode
+
+    def policy(self, weights: Weights) -> ActingPolicy:
+        """In NumPy where the networks are plain MLPs, and in torch otherwise."""
+        network = self.network
+        if network.memory == "none" and not network.own_encoder and not self.spaces.pictures:
+            return ArrayPolicy(self.spaces, network, self.head, weights)
+        from trouper.networks.torch_policy import TorchPolicy
+
+        return TorchPolicy(self, weights)
+
+    @property
+    def rough_bytes(self) -> int:
+        """Of the weights, but for those of the user's own encoder. It errs on the high side."""
+        pictures = [leaf.picture_shape for leaf in self.spaces.pictures]
+        inputs = sum(512 if leaf.channels else leaf.features for leaf in self.spaces.inputs)
+        memory = self.network.memory_size * (self.network.memory != "none")
+        sizes = (inputs + memory, *self.network.hidden, self.head.width)
+        mlps = 2 * sum(a * b for a, b in pairwise(sizes))
+        return 4 * (mlps + 4 * memory * (inputs + memory) + sum(512 * h * w for _, h, w in pictures))

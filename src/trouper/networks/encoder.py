@@ -1,0 +1,107 @@
+"""The learned layers between a model's inputs and its MLPs. For vectors there are none."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trouper.errors import JobError
+from trouper.networks.blueprint import Blueprint
+from trouper.networks.convolutions import CONVOLUTIONS
+from trouper.spaces import Leaf
+
+Inputs = dict[str, Tensor]
+"""Observations [N, ...] after the steps that learn nothing. See `input_groups` for the keys."""
+
+_PICTURES_AT_ONCE = 256
+
+
+def input_groups(leaves: Sequence[Leaf], blueprint: Blueprint) -> dict[str, list[Leaf]]:
+    """Vectors are joined, apart for the policy and the critic. A leaf whose shape matters keeps its name."""
+    groups: dict[str, list[Leaf]] = {}
+    for leaf in leaves:
+        shaped = leaf.channels or (blueprint.network.own_encoder and not leaf.critic_only)
+        groups.setdefault(leaf.name if shaped else "privileged" if leaf.critic_only else "flat", []).append(leaf)
+    return groups
+
+
+def scaled(leaf: Leaf, values: Tensor) -> Tensor:
+    return values.float() / leaf.scale if leaf.kind == "pixels" else values
+
+
+class Encoder(nn.Module):
+    """Maps the `Inputs` of some leaves to features [N, width]."""
+
+    def __init__(self, leaves: Sequence[Leaf], blueprint: Blueprint) -> None:
+        super().__init__()
+        network = blueprint.network
+        own = [leaf for leaf in leaves if network.own_encoder and not leaf.critic_only]
+        parts: list[_Own | _Picture | _Vector] = [_Own(own, blueprint)] if own else []
+        for key, group in input_groups([leaf for leaf in leaves if leaf not in own], blueprint).items():
+            kind = "nature" if network.own_encoder else network.encoder
+            parts.append(_Picture(group[0], kind) if group[0].channels else _Vector(key, group))
+        self.parts, self.width = nn.ModuleList(parts), sum(part.width for part in parts)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        features: list[Tensor] = [part(inputs) for part in self.parts]
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+class _Vector(nn.Module):
+    def __init__(self, key: str, leaves: Sequence[Leaf]) -> None:
+        super().__init__()
+        self._key, self.width = key, sum(leaf.features for leaf in leaves)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return inputs[self._key]
+
+
+class _Picture(nn.Module):
+    def __init__(self, leaf: Leaf, kind: str) -> None:
+        super().__init__()
+        self._leaf = leaf
+        self.layers, self.width = CONVOLUTIONS[kind](*leaf.picture_shape)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        pictures = inputs[self._leaf.name]
+        if torch.is_grad_enabled() or torch.compiler.is_exporting():
+            return self._features(pictures)
+        return torch.cat([self._features(some) for some in pictures.split(_PICTURES_AT_ONCE)])
+
+    def _features(self, pictures: Tensor) -> Tensor:
+        leaf = self._leaf
+        channels, height, width = leaf.picture_shape
+        if leaf.channels == "first":
+            pictures = pictures.reshape(-1, channels, height, width).permute(0, 2, 3, 1)
+        elif len(leaf.shape) == 4:  # a stack of frames, each with its channels last
+            pictures = pictures.permute(0, 2, 3, 1, 4).flatten(3)
+        # Convolutions are quicker with the channels last in memory, and bytes are quicker to move than floats.
+        features: Tensor = self.layers(scaled(leaf, pictures.contiguous()).permute(0, 3, 1, 2))
+        return features
+
+
+class _Own(nn.Module):
+    """The user's module. It stays in eval mode, so that the learner computes what the actors did."""
+
+    def __init__(self, leaves: Sequence[Leaf], blueprint: Blueprint) -> None:
+        super().__init__()
+        self._leaves, name, key = leaves, blueprint.network.encoder, ("network", "encoder")
+        shapes = {leaf.name: leaf.input_shape for leaf in leaves}
+        kwargs = blueprint.network.model_copy(deep=True).encoder_kwargs
+        module = blueprint.code.find(name, key)(dict(shapes), **kwargs)
+        if not isinstance(module, nn.Module):
+            raise JobError(f"{name} must give a torch.nn.Module, not {type(module).__name__}", key)
+        self.module = module.eval()
+        with torch.no_grad():
+            found = self.module({leaf: torch.zeros(3, *shape) for leaf, shape in shapes.items()})
+        if not (isinstance(found, Tensor) and found.dim() == 2 and len(found) == 3 and found.dtype == torch.float32):
+            given = (
+                f"{found.dtype} of shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
+            )
+            raise JobError(f"{name} must map N observations to float32 [N, features]; for 3 it gave {given}", key)
+        self.width = found.shape[1]
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        # Copies, which the module is free to change in place.
+        features: Tensor = self.module({leaf.name: scaled(leaf, inputs[leaf.name]).clone() for leaf in self._leaves})
+        return features

@@ -1,0 +1,48 @@
+"""Deciding, from the job's `network` section, how each leaf of an observation reaches the networks."""
+
+import difflib
+from typing import Literal
+
+from trouper.errors import JobError
+from trouper.networks.settings import NetworkSettings
+from trouper.spaces import Leaf, Spaces
+
+_LEAST_SIDE = 5  # Anything narrower is flattened.
+
+
+def route(spaces: Spaces, network: NetworkSettings) -> Spaces:
+    """Marks the pictures, and what only the critic sees."""
+    hidden = {leaf.name for key in network.critic_only for leaf in _under(key, spaces)}
+    if len(hidden) == len(spaces.inputs):
+        raise JobError("network.critic_only leaves the policy nothing to see", ("network", "critic_only"))
+    leaves = []
+    for leaf in spaces.leaves:
+        convolved = network.encoder != "flat" and (leaf.name in hidden or not network.own_encoder)
+        channels = _channels(leaf, network) if convolved else None
+        leaves.append(Leaf(**leaf.model_dump() | {"critic_only": leaf.name in hidden, "channels": channels}))
+    return Spaces(leaves=tuple(leaves), action=spaces.action)
+
+
+def _under(key: str, spaces: Spaces) -> list[Leaf]:
+    if found := [leaf for leaf in spaces.inputs if f"{leaf.name}.".startswith(f"obs.{key}.")]:
+        return found
+    keys = [leaf.name.removeprefix("obs.") for leaf in spaces.inputs if leaf.path]
+    nearest = difflib.get_close_matches(key, keys, 1)
+    advice = f"did you mean {nearest[0]}? " if nearest else ""
+    advice += f"Its keys are: {', '.join(keys)}" if keys else "it needs a Dict or Tuple observation"
+    raise JobError(
+        f"network.critic_only names {key!r}, which the observation lacks; {advice}", ("network", "critic_only")
+    )
+
+
+def _channels(leaf: Leaf, network: NetworkSettings) -> Literal["first", "last"] | None:
+    """Where a picture's channels are. A fourth axis comes first, and counts frames."""
+    if leaf.kind == "pixels" and len(leaf.shape) == 2:
+        return "first" if min(leaf.shape) >= _LEAST_SIDE else None
+    if leaf.kind in ("category", "mask") or len(leaf.shape) not in (3, 4):
+        return None
+    first, middle, last = leaf.shape[-3:]
+    channels = network.channels
+    if channels == "auto":  # Two equal sides are the picture's. Otherwise the channels are the shorter end.
+        channels = "last" if first == middle or (middle != last and last <= first) else "first"
+    return channels if min(middle, first if channels == "last" else last) >= _LEAST_SIDE else None

@@ -1,0 +1,70 @@
+"""`network.init_from`: starting from an earlier run's weights."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.errors import JobError, RunError
+from trouper.networks.settings import InitSettings
+from trouper.spaces import Spaces
+from trouper.spec.draft import Draft
+from trouper.spec.job import Job, changed
+from trouper.storage.run_folder import RunFolder
+from trouper.training.plan import Origin, Plan, make_plan
+
+_KEY = ("network", "init_from")
+_SHAPING = ("hidden", "activation", "encoder", "encoder_kwargs", "channels", "memory", "memory_size", "critic_only")
+
+
+def starting_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
+    """`make_plan` for a run that has no checkpoint yet. The network keys that the job leaves out are the origin's."""
+    if not (wanted := job.network.init_from):
+        return make_plan(job, folder, thorough)
+    path = os.path.expanduser(wanted.run)
+    path = os.path.abspath(folder / path if folder and (folder / path).exists() else path)
+    try:
+        checkpoints = RunFolder.existing(path).checkpoints
+        saved = checkpoints.policy(wanted.checkpoint)
+        state = checkpoints.state(saved.env_steps)["learner"]["algorithm"]
+    except (JobError, RunError) as error:
+        raise JobError(f"network.init_from: {error}", _KEY) from None
+    old = Draft.from_text(saved.job, f"the job of {path}").job()
+    inherited = {
+        "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
+        "normalize": job.normalize.defaulting(observations=old.normalize.observations),
+        "module_paths": job.module_paths + old.module_paths * bool(old.network.own_encoder),
+    }
+    # The step is written down, so that job.yaml still names these weights after the origin has trained on.
+    job = changed(
+        job.model_copy(update=inherited), "network", init_from=InitSettings(run=path, checkpoint=saved.env_steps)
+    )
+    plan = make_plan(job, folder, thorough)
+    theirs = _shape(old, saved.spaces)
+    for name, own in _shape(plan.job, plan.spaces).items():
+        if own != theirs.get(name):
+            raise JobError(
+                f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}", _KEY
+            )
+    return replace(plan, origin=Origin(saved.weights, _without_optimisers(state) if job.replay else None))
+
+
+def _shape(job: Job, spaces: Spaces) -> dict[str, Any]:
+    """What must be equal for weights to carry over. The env and its bounds may differ."""
+    algorithm = job.algorithm
+    shape = {
+        "the algorithm": algorithm.name if isinstance(algorithm, OffPolicySettings) else "an on-policy one",
+        **{f"network.{key}": getattr(job.network, key) for key in _SHAPING},
+        "normalize.observations": job.normalize.observations,
+        "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
+        "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
+    }
+    keys = ("critics", "layer_norm", "duelling", "distributional") if isinstance(algorithm, OffPolicySettings) else ()
+    return shape | {f"algorithm.{key}": algorithm.model_dump().get(key) for key in keys}
+
+
+def _without_optimisers(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return state
+    return {key: {} if key == "optimiser" else _without_optimisers(inner) for key, inner in state.items()}

@@ -1,0 +1,89 @@
+"""Importing the user's modules from the folders that a job names."""
+
+import difflib
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trouper.errors import JobError, Key
+from trouper.randomness import GlobalGenerators
+
+_searched: set[Path] = set()  # for every job that this process has loaded
+
+
+class UserCode:
+    """Where a job's modules are. It can be sent to a worker, which then searches where the runner did."""
+
+    def __init__(self, folders: Sequence[str]) -> None:
+        self._folders = list(folders)
+        self._fallback_folders = [os.path.abspath(folder) for folder in sys.path]
+
+    @contextmanager
+    def importing(self, module: str) -> Iterator[None]:
+        _search_first(self._folders, module)
+        sys.path += [folder for folder in self._fallback_folders if folder not in sys.path]
+        # What a module draws at random as it loads must be the same in every process.
+        with GlobalGenerators(0, "import").active():
+            yield
+
+    def module(self, name: str, key: Key) -> ModuleType:
+        """`key` is where the job names it."""
+        try:
+            with self.importing(name):
+                return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise
+            nearby = [module.name for module in pkgutil.iter_modules(self._folders)]
+            raise JobError(
+                f"no module {name!r} is in {', '.join(self._folders)} or on PYTHONPATH"
+                + suggest(name.removesuffix(".py"), nearby),
+                key,
+            ) from None
+
+    def find(self, name: str, key: Key) -> Callable[..., Any]:
+        """The class or function at `module:name`."""
+        home, _, attribute = name.partition(":")
+        module = self.module(home, key)
+        try:
+            found: Callable[..., Any] = pkgutil.resolve_name(name)
+        except (AttributeError, ValueError):
+            hint = suggest(attribute, (known for known in dir(module) if not known.startswith("_")))
+            if home == "__main__":
+                hint = f"; a script defined it, so move it to a module and pass {'.'.join(map(str, key))}=MODULE:NAME"
+            raise JobError(f"{home} has no {attribute!r}{hint}", key) from None
+        if not callable(found):
+            raise JobError(f"{name} must be a class or a function", key)
+        return found
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def _search_first(folders: Sequence[str], module: str) -> None:
+    """Makes `module`, and what it imports, come from `folders` as it would in a new process.
+
+    An earlier job's modules of the same names are forgotten. Otherwise this process would train that job's
+    env, while new actors trained this one's.
+    """
+    sys.path[:] = [*folders, *(folder for folder in sys.path if folder not in folders)]
+    importlib.invalidate_caches()
+    for name in {found.name for found in pkgutil.iter_modules(folders)} & sys.modules.keys() - {"__main__"}:
+        spec, loaded = PathFinder.find_spec(name, folders), getattr(sys.modules[name], "__file__", None)
+        if not (spec and spec.origin and loaded) or Path(spec.origin).resolve() == Path(loaded).resolve():
+            continue
+        home = Path(loaded).parents[1 if hasattr(sys.modules[name], "__path__") else 0]
+        if name == module.partition(".")[0] or home in _searched:
+            for stale in [known for known in sys.modules if known.partition(".")[0] == name]:
+                del sys.modules[stale]
+    _searched.update(map(Path, folders))
