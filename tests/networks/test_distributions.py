@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
-from trouper.networks.distributions import categorical, gaussian, squashed_gaussian
+from trouper.networks.distributions import SquashedGaussian, categorical, gaussian
 
 
 def test_a_masked_categorical_is_the_categorical_of_its_legal_actions():
@@ -30,8 +30,7 @@ def test_the_gaussian_matches_torch():
 
 
 def test_the_squashed_gaussian_keeps_its_density_and_gradients_where_tanh_is_one():
-    outputs = torch.tensor([[10.0, 0.0], [-10.0, 0.0], [300.0, 50.0]], requires_grad=True)
-    actions, log_probs = squashed_gaussian(outputs, torch.zeros(3, 1))
-    assert log_probs[:2].tolist() == pytest.approx([17.695, 17.695], abs=1e-3)
-    assert actions[:, 0].tolist() == [1, -1, 1]
-    assert torch.autograd.grad(log_probs.sum(), outputs)[0].flatten().tolist() == pytest.approx([2, -1, -2, -1, 2, 0])
+    sample = SquashedGaussian(torch.tensor([[10.0, 0.0], [-10.0, 0.0], [300.0, 50.0]]), torch.zeros(3, 1))
+    assert sample.log_probs[:2].tolist() == pytest.approx([17.695, 17.695], abs=1e-3)
+    assert sample.actions[:, 0].tolist() == [1, -1, 1]
+    assert sample.backward(torch.ones(3, 1), torch.tensor(1.0)).tolist() == [[2, -1], [-2, -1], [2, 0]]

@@ -34,7 +34,8 @@ def test_the_actors_action_values_are_the_learners(duelling, distributional, lay
 def test_the_actors_squashed_samples_are_the_learners():
     rig, policy, observations, features = trained(replay_job("sac", toy("Strict", actions="uneven")))
     noise = policy.head().noise(np.random.default_rng(0), len(features))
-    expected, _ = distributions.squashed_gaussian(rig.learner._model.policy(features), torch.tensor(noise[:, -2:]))
+    outputs = rig.learner._model.policy(features).detach()
+    expected = distributions.SquashedGaussian(outputs, torch.tensor(noise[:, -2:])).actions
     torch.testing.assert_close(torch.tensor(policy.head().sample(scores_of(policy, observations), noise)), expected)
 
 

@@ -6,7 +6,9 @@ from trouper.networks.mlp import Mlp
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
 @pytest.mark.parametrize(("rows", "sizes"), [(1, (3, 2)), (7, (5, 16, 8, 1)), (600, (4, 256, 256, 3))])
-def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes):
+@pytest.mark.parametrize("amd", [False, True])
+def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes, amd, monkeypatch):
+    monkeypatch.setattr("trouper.networks.mlp._HAS_ONEDNN", amd and torch.backends.mkldnn.is_available())
     torch.manual_seed(0)
     mlp = Mlp(sizes, activation, last_gain=1)
     for layer in mlp:
@@ -26,10 +28,8 @@ def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes)
 
 @pytest.mark.parametrize("layer_norm", [False, True])
 @pytest.mark.parametrize(("rows", "width", "amd"), [(7, 16, False), (600, 256, False), (600, 256, True)])
-def test_an_ensemble_is_its_members_and_a_frozen_one_has_gradients_for_its_inputs_alone(
-    layer_norm, rows, width, amd, monkeypatch
-):
-    monkeypatch.setattr("trouper.networks.mlp._SLOW_BLAS", amd)
+def test_an_ensemble_is_its_members(layer_norm, rows, width, amd, monkeypatch):
+    monkeypatch.setattr("trouper.networks.mlp._HAS_ONEDNN", amd and torch.backends.mkldnn.is_available())
     torch.manual_seed(0)
     mlp = Mlp((5, width, width, 2), "tanh", members=3, layer_norm=layer_norm)
     inputs, weighting = torch.randn(rows, 5, requires_grad=True), torch.randn(3, rows, 2) / rows
@@ -48,6 +48,8 @@ def test_an_ensemble_is_its_members_and_a_frozen_one_has_gradients_for_its_input
     expected = torch.stack([member(i) for i in range(3)])
     assert not torch.allclose(expected[0], expected[1])
     torch.testing.assert_close(mlp(inputs), expected)
-    torch.testing.assert_close(mlp.frozen(inputs, member=1), expected[1])
+    with torch.no_grad():
+        torch.testing.assert_close(mlp.run(inputs.detach(), member=1).outputs, expected[1])
     torch.testing.assert_close(gradients(mlp(inputs)), wanted := gradients(expected))
-    torch.testing.assert_close(gradients(mlp.frozen(inputs)), (wanted[0], *[None] * 6))
+    with torch.no_grad():
+        torch.testing.assert_close(mlp.run(inputs).backward(weighting, None, slice(3, None)), wanted[0][:, 3:])

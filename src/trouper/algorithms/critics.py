@@ -13,7 +13,18 @@ from trouper.arrays import State
 from trouper.networks.encoder import Encoder
 from trouper.networks.mlp import Mlp
 from trouper.networks.model import ActingModel
-from trouper.networks.tower import Tower
+from trouper.networks.tower import Tower, Trace
+
+
+def backpropagate(tower: Tower, trace: Trace, gradient: Tensor, optimiser: FlatAdam) -> None:
+    """Sets the gradients of a tower's parameters from that of its outputs. Only an encoder needs autograd.
+
+    A minibatch here is small, so autograd's bookkeeping would take as long as the products themselves.
+    """
+    into, features = optimiser.gradients(tower.mlp.in_order), trace.features
+    of_features = trace.mlp.backward(gradient, into, slice(features.shape[1]) if features.requires_grad else None)
+    if features.requires_grad:
+        optimiser.differentiate(features, tower.encoder_parameters, of_features)
 
 
 class Target:
@@ -54,15 +65,17 @@ class Critics:
 
     def differentiate(self, batch: Minibatch, next_values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Sets the gradients of the squared errors. Gives each sample's absolute error, and metrics."""
-        if self._discrete:
-            outputs = self.online(batch.inputs)
-            values = outputs.gather(2, batch.actions.expand(len(outputs), -1)[..., None])[..., 0]
-        else:
-            values = self.online(batch.inputs, batch.actions)[..., 0]
-        errors = values - torch.addcmul(batch.rewards, batch.discounts, next_values)
-        loss = errors.square().mean(0) @ batch.shares
-        self._optimiser.differentiate(loss)
-        return errors.detach().abs().mean(0), {"value_loss": loss.detach(), "q_value": values.detach().mean()}
+        trace = self.online.run(batch.inputs, None if self._discrete else batch.actions, learning=True)
+        outputs, count = trace.outputs, trace.outputs.shape[0]
+        taken = batch.actions.expand(count, -1)[..., None] if self._discrete else None
+        values = outputs if taken is None else outputs.gather(2, taken)
+        errors = values - torch.addcmul(batch.rewards, batch.discounts, next_values)[:, None]
+        gradient = errors * (batch.shares * (2 / count))[:, None]
+        loss = errors.flatten() @ gradient.flatten() / 2
+        if taken is not None:
+            gradient = torch.zeros_like(outputs).scatter_(2, taken, gradient)
+        backpropagate(self.online, trace, gradient, self._optimiser)
+        return errors.abs_().mean((0, 2)), {"value_loss": loss, "q_value": values.mean()}
 
     def step(self, lr: float, update: int) -> dict[str, Tensor]:
         norm = self._optimiser.step(lr)

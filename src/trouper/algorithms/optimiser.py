@@ -35,11 +35,20 @@ class FlatAdam:
             "steps": torch.zeros(()),
         }
 
-    def differentiate(self, loss: Tensor, parameters: Sequence[Tensor] | None = None) -> None:
-        """Sets the gradients of `parameters`, or of all. Threads may do so at once for different parameters."""
+    def differentiate(
+        self, loss: Tensor, parameters: Sequence[Tensor] | None = None, gradient: Tensor | None = None
+    ) -> None:
+        """Sets the gradients of `parameters`, or of all. Threads may do so at once for different parameters.
+
+        In place of a loss, it takes any tensor with the loss's `gradient` there.
+        """
         parameters = parameters or self._parameters
-        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, parameters, gradient, materialize_grads=True)
         torch._foreach_copy_([self._gradient_views[p] for p in parameters], gradients)
+
+    def gradients(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Where a caller that works out the gradients of these parameters must write them."""
+        return [self._gradient_views[parameter] for parameter in parameters]
 
     def step(self, lr: float) -> Tensor:
         """Takes one step, and gives the gradient's norm before clipping."""

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from trouper.algorithms.base import Lesson, Round
-from trouper.algorithms.critics import Critics
+from trouper.algorithms.critics import Critics, backpropagate
 from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import SacSettings
 from trouper.arrays import State
 from trouper.networks import distributions
-from trouper.networks.encoder import Inputs
+from trouper.networks.distributions import SquashedGaussian
 from trouper.networks.model import ActingModel
 from trouper.networks.tower import Tower
 
@@ -45,38 +45,42 @@ class Sac:
         metrics |= of_policy | {"policy_grad_norm": self._optimiser.step(lr), "temperature": temperature}
         return errors, metrics | self._critics.step(lr, update)
 
-    def _soft_values(
-        self, critics: Tower, inputs: Inputs, mask: Tensor | None, noise: Tensor, temperature: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The policy's worth by the most cautious critic, entropy bonus included, and that entropy: two of [N].
-
-        They are exact for Discrete actions, and estimated from one sample for Box.
-        """
-        outputs = self._policy(inputs)
-        if self._discrete:
-            log_probs = distributions.masked(outputs, mask).log_softmax(1)
-            probabilities = log_probs.exp()
-            values, entropies = (
-                (probabilities * critics.frozen(inputs).amin(0)).sum(1),
-                -(probabilities * log_probs).sum(1),
-            )
-        else:
-            actions, log_probs = distributions.squashed_gaussian(outputs, noise)
-            values, entropies = critics.frozen(inputs, actions)[..., 0].amin(0), -log_probs
-        return values + temperature * entropies, entropies
-
+    @torch.no_grad()
     def _differentiate_critics(self, batch: Minibatch, noise: Tensor, temperature: Tensor) -> Lesson:
-        with torch.no_grad():
-            target = self._critics.target.network
-            next_values, _ = self._soft_values(target, batch.next_inputs, batch.next_mask, noise, temperature)
-        return self._critics.differentiate(batch, next_values)
+        target, outputs = self._critics.target.network, self._policy.run(batch.next_inputs).outputs
+        if self._discrete:
+            log_probs = distributions.masked(outputs, batch.next_mask).log_softmax(1)
+            worths = target.run(batch.next_inputs).outputs.amin(0) - temperature * log_probs
+            return self._critics.differentiate(batch, (log_probs.exp() * worths).sum(1))
+        sample = SquashedGaussian(outputs, noise)
+        values = target.run(batch.next_inputs, sample.actions).outputs.amin((0, 2))
+        return self._critics.differentiate(batch, values.addcmul_(temperature, sample.log_probs, value=-1))
 
+    @torch.no_grad()
     def _differentiate_policy(self, batch: Minibatch, noise: Tensor, temperature: Tensor) -> dict[str, Tensor]:
-        values, entropies = self._soft_values(self._critics.online, batch.inputs, batch.mask, noise, temperature)
-        loss, entropy = -values.mean(), entropies.detach().mean()
-        tuning = self._log_temperature * (entropy - self._wanted_entropy(batch.mask)) if self._tuned else 0
-        self._optimiser.differentiate(loss + tuning)
-        return {"policy_loss": loss.detach(), "entropy": entropy}
+        """The loss is the mean of temperature * log-probability - the lowest critic's value, over the policy's actions.
+
+        That mean is exact for Discrete actions, and estimated from one sample for Box.
+        """
+        trace, critics, share = self._policy.run(batch.inputs, learning=True), self._critics.online, 1 / len(noise)
+        if self._discrete:
+            log_probs = distributions.masked(trace.outputs, batch.mask).log_softmax(1)
+            probabilities, costs = log_probs.exp(), temperature * log_probs - critics.run(batch.inputs).outputs.amin(0)
+            losses = (probabilities * costs).sum(1, keepdim=True)
+            loss, entropy = losses.mean(), (probabilities * log_probs).sum() * -share
+            gradient = probabilities * (costs - losses) * share
+        else:
+            sample = SquashedGaussian(trace.outputs, noise)
+            judged = critics.run(batch.inputs, sample.actions)
+            values, lowest = judged.outputs.min(0, keepdim=True)
+            entropy = -sample.log_probs.mean()
+            loss = -values.mean().addcmul_(temperature, entropy)
+            of_actions = judged.of_actions(torch.zeros_like(judged.outputs).scatter_(0, lowest, -share))
+            gradient = sample.backward(of_actions, temperature * share)
+        backpropagate(self._policy, trace, gradient, self._optimiser)
+        if self._tuned:  # The temperature's loss is its logarithm times this.
+            self._optimiser.gradients([self._log_temperature])[0].copy_(entropy - self._wanted_entropy(batch.mask))
+        return {"policy_loss": loss, "entropy": entropy}
 
     def _wanted_entropy(self, mask: Tensor | None) -> Tensor | float:
         """Less where fewer actions are legal. A target that is out of reach would raise the temperature for ever."""

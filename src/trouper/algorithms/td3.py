@@ -2,10 +2,11 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from trouper.algorithms.base import Lesson, Round
-from trouper.algorithms.critics import Critics, Target
+from trouper.algorithms.critics import Critics, Target, backpropagate
 from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
@@ -38,18 +39,23 @@ class Td3:
         self._target_policy.follow(update)
         return errors, metrics | self._critics.step(lr, update)
 
+    @torch.no_grad()
     def _differentiate_critics(self, batch: Minibatch, noise: Tensor) -> Lesson:
         reach = self._settings.target_noise_clip
         smoothing = (noise * self._settings.target_noise).clamp_(-reach, reach)
-        actions = (self._target_policy.network(batch.next_inputs).tanh() + smoothing).clamp_(-1, 1)
-        next_values = self._critics.target.network(batch.next_inputs, actions)[..., 0].amin(0)
+        actions = self._target_policy.network.run(batch.next_inputs).outputs.tanh().add_(smoothing).clamp_(-1, 1)
+        next_values = self._critics.target.network.run(batch.next_inputs, actions).outputs.amin((0, 2))
         return self._critics.differentiate(batch, next_values)
 
+    @torch.no_grad()
     def _differentiate_policy(self, batch: Minibatch) -> Tensor:
-        actions = self._policy(batch.inputs).tanh()
-        loss = -self._critics.online.frozen(batch.inputs, actions, member=0).mean()
-        self._optimiser.differentiate(loss)
-        return loss.detach()
+        """The loss is minus the first critic's mean value of the policy's actions."""
+        trace = self._policy.run(batch.inputs, learning=True)
+        actions = trace.outputs.tanh()
+        judged = self._critics.online.run(batch.inputs, actions, member=0)
+        of_actions = judged.of_actions(torch.full_like(judged.outputs, -1 / len(actions)))
+        backpropagate(self._policy, trace, of_actions * (1 - actions * actions), self._optimiser)
+        return -judged.outputs.mean()
 
     def state(self) -> State:
         return {

@@ -47,17 +47,27 @@ def mixed(
     return chosen + densities, entropies + more_entropies
 
 
-def squashed_gaussian(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+class SquashedGaussian:
     """The actions that standard normal `noise` gives through tanh, and their log-densities.
 
     log(1 - tanh(u)^2) is taken as 2 (log 2 - u - softplus(-2u)), which stays exact where tanh rounds to 1.
     """
-    means, log_stds = outputs.chunk(2, 1)
-    log_stds = log_stds.clamp(*LOG_STD_RANGE)
-    samples = torch.addcmul(means, log_stds.exp(), noise)
-    constants = (noise * noise).mul_(-0.5).sub_(_HALF_LOG_2PI + 2 * math.log(2))
-    terms = torch.add(constants - log_stds, samples + nn.functional.softplus(-2 * samples), alpha=2)
-    return samples.tanh(), terms.sum(1)
+
+    def __init__(self, outputs: Tensor, noise: Tensor) -> None:
+        means, self._raw_log_stds = outputs.chunk(2, 1)
+        self._log_stds = self._raw_log_stds.clamp(*LOG_STD_RANGE)
+        self._offsets = self._log_stds.exp().mul_(noise)
+        samples = self._offsets + means
+        terms = nn.functional.softplus(samples * -2).add_(samples).mul_(2).sub_(self._log_stds)
+        terms = terms.addcmul_(noise, noise, value=-0.5).sub_(_HALF_LOG_2PI + 2 * math.log(2))
+        self.actions, self.log_probs = samples.tanh_(), terms.sum(1)
+
+    def backward(self, of_actions: Tensor, of_log_probs: Tensor) -> Tensor:
+        """The outputs' gradient, from that of the actions and the one that every log-density has."""
+        actions = self.actions
+        of_samples = of_actions.addcmul(actions, of_actions.mul(actions).neg_().add_(of_log_probs, alpha=2))
+        of_log_stds = (of_samples * self._offsets).sub_(of_log_probs).mul_(self._log_stds == self._raw_log_stds)
+        return torch.cat([of_samples, of_log_stds], 1)
 
 
 def return_outputs(outputs: Tensor, head: HeadSettings) -> Tensor:

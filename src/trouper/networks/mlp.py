@@ -13,8 +13,8 @@ from trouper.networks.settings import LAYER_NORM_FLOOR
 
 _aten = torch.ops.aten
 _VECTORS = torch.backends.cpu.get_cpu_capability()
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS == "AVX512"  # on narrower ones, BLAS is as quick
-_SLOW_BLAS = cpu_is_amd()  # There it has half oneDNN's speed, which outweighs its batching.
+# There BLAS has half of oneDNN's speed. On other CPUs it is as quick, and has less overhead.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS == "AVX512" and cpu_is_amd()
 _ONEDNN_FROM = 2**20  # multiplications; below this, its overhead outweighs its quicker kernels
 _ONEDNN_TRANSPOSED_FROM = 2**25  # where an operand must first be copied in transposed order
 _MINUS_ONE = torch.tensor(-1.0)
@@ -52,7 +52,7 @@ _ACTIVATIONS = {
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: int = _ONEDNN_FROM) -> Tensor:
     """x @ weight.T + bias, for one network or a batch. The kernel follows from the shapes alone, so results repeat."""
     onednn = _HAS_ONEDNN and x.shape[-2] * weight.shape[-2:].numel() >= onednn_from and x.dtype == torch.float32
-    if weight.dim() == 3 and onednn and _SLOW_BLAS:
+    if weight.dim() == 3 and onednn:
         return torch.stack([_linear(x[i], w, None if bias is None else bias[i], 0) for i, w in enumerate(weight)])
     if weight.dim() == 3:
         return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias[:, None], x, weight.mT)
@@ -62,46 +62,66 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: 
     return nn.functional.linear(x, weight, bias)
 
 
-def _weight_gradient(gradient: Tensor, inputs: Tensor) -> Tensor:
+def _weight_gradient(gradient: Tensor, inputs: Tensor, out: Tensor) -> None:
     """gradient.T @ inputs. BLAS is several times quicker with the narrow operand first."""
     if inputs.shape[-1] < gradient.shape[-1]:
-        return _weight_gradient(inputs, gradient).mT
-    return _linear(gradient.mT, inputs.mT, onednn_from=_ONEDNN_TRANSPOSED_FROM)
+        out.copy_(_linear(inputs.mT, gradient.mT, onednn_from=_ONEDNN_TRANSPOSED_FROM).mT)
+    elif _HAS_ONEDNN:
+        out.copy_(_linear(gradient.mT, inputs.mT, onednn_from=_ONEDNN_TRANSPOSED_FROM))
+    else:
+        torch.matmul(gradient.mT, inputs, out=out)
 
 
-class _Layers(torch.autograd.Function):
+class Pass:
+    """A forward pass that keeps what its backward pass needs. Make and use it without autograd."""
+
+    def __init__(self, activation: _Activation, layer_norm: bool, x: Tensor, parameters: Sequence[Tensor]) -> None:
+        self._activation, self._weights = activation, parameters[::2]
+        self._inputs, self._norms = list[Tensor](), list[tuple[Any, ...]]()
+        if parameters[0].dim() == 3:
+            x = x.expand(parameters[0].shape[0], -1, -1)
+        for weight, bias in zip(self._weights, parameters[1::2], strict=True):
+            if self._inputs and layer_norm:
+                normalised, *moments = torch.native_layer_norm(x, x.shape[-1:], None, None, LAYER_NORM_FLOOR)
+                self._norms.append((x, x.shape[-1:], *moments))
+                x = normalised
+            if self._inputs:
+                activation.forward(x)
+            self._inputs.append(x)
+            x = _linear(x, weight, bias)
+        self.outputs = x
+
+    def backward(self, gradient: Tensor, into: Sequence[Tensor] | None, columns: slice | None = None) -> Tensor:
+        """Writes the parameters' gradients `into` some tensors, and gives that of some `columns` of the inputs."""
+        for layer in reversed(range(len(self._weights))):
+            inputs, weight = self._inputs[layer], self._weights[layer]
+            if into:
+                _weight_gradient(gradient, inputs, into[2 * layer])
+                torch.sum(gradient, -2, out=into[2 * layer + 1])
+            if layer:
+                gradient = _linear(gradient, weight.mT)
+                self._activation.backward(gradient, inputs)
+            if layer and self._norms:
+                wanted = (True, False, False)
+                gradient = _aten.native_layer_norm_backward(gradient, *self._norms[layer - 1], None, None, wanted)[0]
+        if columns is None:
+            return gradient[:0]
+        gradient = _linear(gradient, self._weights[0][..., columns].mT)
+        return gradient.sum(0) if gradient.dim() == 3 else gradient
+
+
+class _WithAutograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, activation: _Activation, layer_norm: bool, x: Tensor, *parameters: Tensor) -> Tensor:
-        weights, inputs, ctx.norms = parameters[::2], list[Tensor](), []
-        for weight, bias in zip(weights, parameters[1::2], strict=True):
-            if inputs and layer_norm:
-                normalised, *moments = torch.native_layer_norm(x, x.shape[-1:], None, None, LAYER_NORM_FLOOR)
-                ctx.norms.append((x, x.shape[-1:], *moments))
-                x = normalised
-            if inputs:
-                activation.forward(x)
-            inputs.append(x)
-            x = _linear(x, weight, bias)
-        ctx.activation = activation
-        ctx.save_for_backward(*inputs, *weights)
-        return x
+        ctx.run = Pass(activation, layer_norm, x, parameters)
+        ctx.save_for_backward(*parameters)
+        return ctx.run.outputs.detach()  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        saved, gradients = ctx.saved_tensors, list[Tensor | None]()
-        depth, (for_inputs, for_parameters) = len(saved) // 2, ctx.needs_input_grad[2:4]
-        gradient = gradient.contiguous()
-        for layer in reversed(range(depth)):
-            inputs, weight = saved[layer], saved[depth + layer]
-            gradients += [gradient.sum(-2), _weight_gradient(gradient, inputs)] if for_parameters else [None, None]
-            if layer or for_inputs:
-                gradient = _linear(gradient, weight.mT)
-            if layer:
-                ctx.activation.backward(gradient, inputs)
-            if layer and ctx.norms:
-                wanted = (True, False, False)
-                gradient = _aten.native_layer_norm_backward(gradient, *ctx.norms[layer - 1], None, None, wanted)[0]
-        return None, None, gradient if for_inputs else None, *reversed(gradients)
+        gradients, for_inputs = [torch.empty_like(p) for p in ctx.saved_tensors], ctx.needs_input_grad[2]
+        of_inputs = ctx.run.backward(gradient.contiguous(), gradients, slice(None) if for_inputs else None)
+        return None, None, of_inputs if for_inputs else None, *gradients
 
 
 class _Members(nn.Module):
@@ -144,15 +164,19 @@ class Mlp(nn.ModuleList):
         networks = [_new_layers(sizes, last_gain) for _ in range(members or 1)]
         super().__init__(map(_Members, zip(*networks, strict=True)) if members else networks[0])
         self._activation, self._layer_norm = _ACTIVATIONS[activation], layer_norm
-        self._in_order = list(self.parameters())
+        self.in_order: list[Tensor] = list(self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
-        return self._plainly(x) if torch.compiler.is_exporting() else self._through(x, self._in_order)
+        if torch.compiler.is_exporting():
+            return self._plainly(x)
+        outputs: Tensor = _WithAutograd.apply(self._activation, self._layer_norm, x, *self.in_order)  # type: ignore[no-untyped-call]
+        return outputs
 
-    def frozen(self, x: Tensor, member: int | None = None) -> Tensor:
-        """`forward`, of all members or of one, with gradients for `x` alone."""
-        return self._through(x, [p.detach() if member is None else p.detach()[member] for p in self._in_order])
+    def run(self, x: Tensor, member: int | None = None) -> Pass:
+        """`forward` of all members or of one, for a caller that works out its own gradients."""
+        parameters = self.in_order if member is None else [parameter[member] for parameter in self.in_order]
+        return Pass(self._activation, self._layer_norm, x, parameters)
 
     def _plainly(self, x: Tensor) -> Tensor:
         for depth, layer in enumerate(self):
@@ -160,9 +184,3 @@ class Mlp(nn.ModuleList):
                 x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_FLOOR)
             x = layer(self._activation.plain(x) if depth else x)
         return x
-
-    def _through(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        if parameters[0].dim() == 3:
-            x = x.expand(len(parameters[0]), -1, -1)
-        outputs: Tensor = _Layers.apply(self._activation, self._layer_norm, x, *parameters)  # type: ignore[no-untyped-call]
-        return outputs
