@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import trouper
@@ -22,11 +23,14 @@ TIMINGS = ("seconds", "_per_second", "_busy")
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
 
 
-def toy(name, mode=None, **kwargs):
+def toy(name, mode=None, module="toy_envs", **kwargs):
     """The `env` section for one of toy_envs, as a vector env if an auto-reset mode is given."""
     if mode:
-        return {"factory": "toy_envs:vector", "batched": True, "kwargs": {"mode": mode, "env": name, **kwargs}}
-    return {"factory": f"toy_envs:{name}", "kwargs": kwargs}
+        return {"factory": f"{module}:vector", "batched": True, "kwargs": {"mode": mode, "env": name, **kwargs}}
+    return {"factory": f"{module}:{name}", "kwargs": kwargs}
+
+
+task = partial(toy, module="task_envs")
 
 
 def small_job(env, shards=2, envs=2, length=8, **keys):
@@ -85,7 +89,11 @@ def write_job(job, name="job.json"):
 
 
 def environment(**more):
-    return {**os.environ, "PYTHONPATH": str(TESTS), **more}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        **more,
+    }
 
 
 def command(*words, **options):

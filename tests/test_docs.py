@@ -16,7 +16,7 @@ def test_every_key_is_in_the_reference(algorithm):
     for name, section in Job(env="X", algorithm=algorithm, evaluation={}).model_dump().items():
         prefix = "" if name in ("env", "algorithm") else f"{name}."
         keys += [prefix + key for key in section] if isinstance(section, dict) else [name]
-    reference = (DOCS / "jobs.md").read_text() + (DOCS / "replay.md").read_text()
+    reference = "".join((DOCS / page).read_text() for page in ("jobs.md", "replay.md"))
     assert [key for key in keys if f"`{key}`" not in reference] == []
 
 

@@ -56,7 +56,7 @@ def test_sac(env):
     policy, critics, target, log_alpha = copy.deepcopy(
         (sac._policy, sac._critics.online, sac._critics.target.network, sac._log_temperature)
     )
-    alpha, (noise, next_noise) = log_alpha.exp().item(), now().normal(2, N, 2)
+    alpha, (next_noise, noise) = log_alpha.exp().item(), now().normal(2, N, 2)
 
     def values(network, features, actions):
         if env is BOX:

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.distributions import Categorical, Normal
 
-from trouper.networks.distributions import SquashedGaussian, categorical, gaussian
+from trouper.actions import option_table
+from trouper.networks.distributions import SquashedGaussian, categorical, gaussian, mixed
 
 
 def test_a_masked_categorical_is_the_categorical_of_its_legal_actions():
@@ -27,6 +28,17 @@ def test_the_gaussian_matches_torch():
     reference = Normal(means, log_std.exp())
     expected = (reference.log_prob(actions).sum(1), reference.entropy().sum(1))
     torch.testing.assert_close(gaussian(means, log_std, actions), expected)
+
+
+def test_mixed_actions_are_independent_categoricals_and_a_gaussian():
+    torch.manual_seed(0)
+    outputs, log_std, mask = torch.randn(9, 7), torch.randn(2), torch.tensor([True] * 4 + [False]).expand(9, 5)
+    actions = torch.cat([torch.randint(2, (9, 2)), torch.randn(9, 2)], 1)
+    first, second = Categorical(logits=outputs[:, :2]), Categorical(logits=outputs[:, 2:4])
+    rest = Normal(outputs[:, 5:], log_std.exp())
+    log_probs = first.log_prob(actions[:, 0]) + second.log_prob(actions[:, 1]) + rest.log_prob(actions[:, 2:]).sum(1)
+    expected = log_probs, first.entropy() + second.entropy() + rest.entropy().sum(1)
+    torch.testing.assert_close(mixed(outputs, mask, torch.tensor(option_table([2, 3])), log_std, actions), expected)
 
 
 def test_the_squashed_gaussian_keeps_its_density_and_gradients_where_tanh_is_one():

@@ -15,6 +15,7 @@ from rig import (
     rows,
     small_job,
     summary,
+    task,
     timeless_rows,
     toy,
     train,
@@ -63,9 +64,22 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows_with_a_replay(name
         assert len({event["pid"] for event in started(run) if event["role"] == "replay"}) == replay["shards"]
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"network": {"memory": "lstm", "critic_only": "cell"}},
+        {"network": {"memory": "gru", "encoder": "own_code:Habits"}, "algorithm": "own_code:Jitter"},
+    ],
+)
+def test_networks_that_act_in_torch_give_the_same_weights_on_actors(keys):
+    job = small_job(task("Console", picture=True), shards=3, evaluation={"episodes": 2}, **keys)
+    assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
+    assert timeless_rows("2") == timeless_rows("0")
+
+
 def test_a_killed_run_with_a_replay_of_several_segments_resumes_to_the_same_weights():
     keys = {"replay": {"prioritized": True, "capacity": 1500}, "checkpoint": {"every_steps": 400}}
-    job = replay_job("dqn", toy("stacked", side=2000), length=25, network={"hidden": [2]}, **keys)
+    job = replay_job("dqn", toy("stacked", side=2000), length=25, network={"hidden": [2], "encoder": "flat"}, **keys)
     job["algorithm"] |= {"updates_per_step": 0.02, "batch_size": 4}
     words = ["train", write_job(job), "resources.actors=2", "steps=1e9", "--out", "run"]
     with subprocess.Popen([*TROUPER, *words], env=environment()) as process:

@@ -63,9 +63,11 @@ class Critics:
         self.size = sum(parameter.numel() for parameter in self.online.parameters())
         self._optimiser = FlatAdam(self.online, settings.max_grad_norm, epsilon=1e-8)
 
-    def differentiate(self, batch: Minibatch, next_values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def run(self, batch: Minibatch) -> Trace:
+        return self.online.run(batch.inputs, None if self._discrete else batch.actions, learning=True)
+
+    def differentiate(self, batch: Minibatch, trace: Trace, next_values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Sets the gradients of the squared errors. Gives each sample's absolute error, and metrics."""
-        trace = self.online.run(batch.inputs, None if self._discrete else batch.actions, learning=True)
         outputs, count = trace.outputs, trace.outputs.shape[0]
         taken = batch.actions.expand(count, -1)[..., None] if self._discrete else None
         values = outputs if taken is None else outputs.gather(2, taken)

@@ -1,7 +1,7 @@
 """Running two independent computations at once."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -9,7 +9,6 @@ import torch
 from trouper.machine import usable_cpus
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 WORTHWHILE_FROM = 2**22  # multiplications; below this, the two threads mostly wait for the interpreter's lock
 
@@ -24,9 +23,13 @@ class Lanes:
         self._helper = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._spare_cpu = usable_cpus() > 1
 
-    def both(self, first: Callable[[], T], second: Callable[[], U], multiplications: int) -> tuple[T, U]:
-        """`multiplications` is roughly the size of either one's forward pass."""
-        if not self._spare_cpu or multiplications < WORTHWHILE_FROM or torch.get_num_threads() > 1:
-            return first(), second()
-        beside = self._helper.submit(second)
-        return first(), beside.result()
+    def start(self, work: Callable[[], T], multiplications: int) -> Future[T]:
+        """Runs `work` beside the caller or else at once, and always after the work that was started before it.
+
+        `multiplications` is roughly the size of one of the networks' forward passes.
+        """
+        if self._spare_cpu and multiplications >= WORTHWHILE_FROM and torch.get_num_threads() == 1:
+            return self._helper.submit(work)
+        done: Future[T] = Future()
+        done.set_result(work())
+        return done

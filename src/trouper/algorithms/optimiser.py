@@ -52,7 +52,7 @@ class FlatAdam:
 
     def step(self, lr: float) -> Tensor:
         """Takes one step, and gives the gradient's norm before clipping."""
-        norm: Tensor = torch.linalg.vector_norm(self._gradients)
+        norm = self._gradients.dot(self._gradients).sqrt_()
         if self._max_grad_norm is not None:
             self._gradients /= (norm / self._max_grad_norm).clamp_(min=1)
         state = self._state

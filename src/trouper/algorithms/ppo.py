@@ -129,12 +129,8 @@ class Ppo:
             self._optimiser.differentiate(loss, parameters)
             return metrics
 
-        of_policy, of_critic = self._lanes.both(
-            partial(alone, policy_loss, model.policy_parameters),
-            partial(alone, critic_loss, model.critic_parameters),
-            len(rows) * self._critic_size,
-        )
-        return of_policy | of_critic
+        beside = self._lanes.start(partial(alone, critic_loss, model.critic_parameters), len(rows) * self._critic_size)
+        return alone(policy_loss, model.policy_parameters) | beside.result()
 
     def _policy_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, now: Round) -> Loss:
         clip = now.value(self._settings.clip)

@@ -16,7 +16,7 @@ from trouper.arrays import State
 from trouper.networks import distributions
 from trouper.networks.distributions import SquashedGaussian
 from trouper.networks.model import ActingModel
-from trouper.networks.tower import Tower
+from trouper.networks.tower import Tower, Trace
 
 
 class Sac:
@@ -32,35 +32,45 @@ class Sac:
         self._optimiser = FlatAdam(learned, settings.max_grad_norm, epsilon=1e-8)
         self._lanes = Lanes()
 
+    @torch.no_grad()
     def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
-        """Both gradients are taken at the same parameters, so that two CPUs can take one each."""
-        lr, temperature = now.value(self._settings.lr), self._log_temperature.detach().exp()
-        noise, next_noise = now.normal(2, len(batch.rewards), 0 if self._discrete else self._actions)
-        lesson, of_policy = self._lanes.both(
-            partial(self._differentiate_critics, batch, next_noise, temperature),
-            partial(self._differentiate_policy, batch, noise, temperature),
-            len(batch.rewards) * self._critics.size,
+        """Both gradients are taken at the same parameters, so the policy's work can go on beside the critics'."""
+        lr, temperature, critics = now.value(self._settings.lr), self._log_temperature.exp(), self._critics
+        shape = len(batch.rewards), 0 if self._discrete else self._actions
+        beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
+        following = beside(partial(self._follow, batch, now.normal(*shape)))
+        judged = beside(partial(self._judge_policy, batch, now.normal(*shape), temperature))
+        stepped = beside(lambda: self._step_policy(batch, *judged.result(), lr))
+
+        trace = critics.run(batch)
+        errors, metrics = critics.differentiate(
+            batch, trace, self._next_values(batch, *following.result(), temperature)
         )
-        errors, metrics = lesson
-        metrics |= of_policy | {"policy_grad_norm": self._optimiser.step(lr), "temperature": temperature}
-        return errors, metrics | self._critics.step(lr, update)
+        judged.result()  # which reads the critics
+        return errors, metrics | critics.step(lr, update) | stepped.result() | {"temperature": temperature}
 
     @torch.no_grad()
-    def _differentiate_critics(self, batch: Minibatch, noise: Tensor, temperature: Tensor) -> Lesson:
-        target, outputs = self._critics.target.network, self._policy.run(batch.next_inputs).outputs
+    def _follow(self, batch: Minibatch, noise: Tensor) -> tuple[Tensor | None, Tensor]:
+        """At the next observations: a Box action and its log-density, or every Discrete action's log-probability."""
+        outputs = self._policy.run(batch.next_inputs).outputs
         if self._discrete:
-            log_probs = distributions.masked(outputs, batch.next_mask).log_softmax(1)
-            worths = target.run(batch.next_inputs).outputs.amin(0) - temperature * log_probs
-            return self._critics.differentiate(batch, (log_probs.exp() * worths).sum(1))
+            return None, distributions.masked(outputs, batch.next_mask).log_softmax(1)
         sample = SquashedGaussian(outputs, noise)
-        values = target.run(batch.next_inputs, sample.actions).outputs.amin((0, 2))
-        return self._critics.differentiate(batch, values.addcmul_(temperature, sample.log_probs, value=-1))
+        return sample.actions, sample.log_probs[:, None]
+
+    def _next_values(self, batch: Minibatch, actions: Tensor | None, log_probs: Tensor, temperature: Tensor) -> Tensor:
+        values = self._critics.target.network.run(batch.next_inputs, actions).outputs.amin(0)
+        values.addcmul_(temperature, log_probs, value=-1)
+        return (values * log_probs.exp()).sum(1) if self._discrete else values[:, 0]
 
     @torch.no_grad()
-    def _differentiate_policy(self, batch: Minibatch, noise: Tensor, temperature: Tensor) -> dict[str, Tensor]:
+    def _judge_policy(
+        self, batch: Minibatch, noise: Tensor, temperature: Tensor
+    ) -> tuple[Trace, Tensor, Tensor, Tensor]:
         """The loss is the mean of temperature * log-probability - the lowest critic's value, over the policy's actions.
 
-        That mean is exact for Discrete actions, and estimated from one sample for Box.
+        That mean is exact for Discrete actions, and estimated from one sample for Box. It gives the policy's trace, the
+        gradient of its outputs, the loss, and the entropy.
         """
         trace, critics, share = self._policy.run(batch.inputs, learning=True), self._critics.online, 1 / len(noise)
         if self._discrete:
@@ -77,10 +87,16 @@ class Sac:
             loss = -values.mean().addcmul_(temperature, entropy)
             of_actions = judged.of_actions(torch.zeros_like(judged.outputs).scatter_(0, lowest, -share))
             gradient = sample.backward(of_actions, temperature * share)
+        return trace, gradient, loss, entropy
+
+    @torch.no_grad()
+    def _step_policy(
+        self, batch: Minibatch, trace: Trace, gradient: Tensor, loss: Tensor, entropy: Tensor, lr: float
+    ) -> dict[str, Tensor]:
         backpropagate(self._policy, trace, gradient, self._optimiser)
         if self._tuned:  # The temperature's loss is its logarithm times this.
             self._optimiser.gradients([self._log_temperature])[0].copy_(entropy - self._wanted_entropy(batch.mask))
-        return {"policy_loss": loss, "entropy": entropy}
+        return {"policy_loss": loss, "entropy": entropy, "policy_grad_norm": self._optimiser.step(lr)}
 
     def _wanted_entropy(self, mask: Tensor | None) -> Tensor | float:
         """Less where fewer actions are legal. A target that is out of reach would raise the temperature for ever."""

@@ -24,38 +24,33 @@ class Td3:
         self._optimiser = FlatAdam(self._policy, settings.max_grad_norm, epsilon=1e-8)
         self._lanes = Lanes()
 
+    @torch.no_grad()
     def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
-        lr = now.value(self._settings.lr)
-        differentiate_critics = partial(self._differentiate_critics, batch, now.normal(*batch.actions.shape))
-        if update % self._settings.policy_delay:
-            errors, metrics = differentiate_critics()
-        else:
-            (errors, metrics), loss = self._lanes.both(
-                differentiate_critics,
-                partial(self._differentiate_policy, batch),
-                len(batch.rewards) * self._critics.size,
-            )
-            metrics |= {"policy_loss": loss, "policy_grad_norm": self._optimiser.step(lr)}
+        lr, critics = now.value(self._settings.lr), self._critics
+        beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
+        next_values = beside(partial(self._next_values, batch, now.normal(*batch.actions.shape)))
+        stepped = beside(partial(self._step_policy, batch, lr) if update % self._settings.policy_delay == 0 else dict)
+        errors, metrics = critics.differentiate(batch, critics.run(batch), next_values.result())
+        metrics |= stepped.result()  # first, because it reads the critics
         self._target_policy.follow(update)
-        return errors, metrics | self._critics.step(lr, update)
+        return errors, metrics | critics.step(lr, update)
 
     @torch.no_grad()
-    def _differentiate_critics(self, batch: Minibatch, noise: Tensor) -> Lesson:
+    def _next_values(self, batch: Minibatch, noise: Tensor) -> Tensor:
         reach = self._settings.target_noise_clip
         smoothing = (noise * self._settings.target_noise).clamp_(-reach, reach)
         actions = self._target_policy.network.run(batch.next_inputs).outputs.tanh().add_(smoothing).clamp_(-1, 1)
-        next_values = self._critics.target.network.run(batch.next_inputs, actions).outputs.amin((0, 2))
-        return self._critics.differentiate(batch, next_values)
+        return self._critics.target.network.run(batch.next_inputs, actions).outputs.amin((0, 2))
 
     @torch.no_grad()
-    def _differentiate_policy(self, batch: Minibatch) -> Tensor:
+    def _step_policy(self, batch: Minibatch, lr: float) -> dict[str, Tensor]:
         """The loss is minus the first critic's mean value of the policy's actions."""
         trace = self._policy.run(batch.inputs, learning=True)
         actions = trace.outputs.tanh()
         judged = self._critics.online.run(batch.inputs, actions, member=0)
         of_actions = judged.of_actions(torch.full_like(judged.outputs, -1 / len(actions)))
         backpropagate(self._policy, trace, of_actions * (1 - actions * actions), self._optimiser)
-        return -judged.outputs.mean()
+        return {"policy_loss": -judged.outputs.mean(), "policy_grad_norm": self._optimiser.step(lr)}
 
     def state(self) -> State:
         return {

@@ -153,7 +153,7 @@ class EnvSource:
                 raise JobError(f"{wrapper.name}: {error}. Its kwargs may hold: {takes}", key) from None
             env = wrap(env, **copy.deepcopy(wrapper.kwargs))
             if not isinstance(env, kind):
-                raise JobError(f"{wrapper.name} must give a {kind.__name__}, not {type(env).__name__}", key)
+                raise JobError(f"{wrapper.name} must give an env, not {type(env).__name__}", key)
         return env
 
     def _find(self) -> Maker:

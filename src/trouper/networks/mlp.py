@@ -54,6 +54,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: 
     onednn = _HAS_ONEDNN and x.shape[-2] * weight.shape[-2:].numel() >= onednn_from and x.dtype == torch.float32
     if weight.dim() == 3 and onednn:
         return torch.stack([_linear(x[i], w, None if bias is None else bias[i], 0) for i, w in enumerate(weight)])
+    if weight.dim() == 3 and weight.shape[1] == 1:  # BLAS is several times quicker with a narrow operand first.
+        return (torch.bmm(weight, x.mT) if bias is None else torch.baddbmm(bias[..., None], weight, x.mT)).mT
     if weight.dim() == 3:
         return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias[:, None], x, weight.mT)
     if onednn:

@@ -1,0 +1,69 @@
+"""Encoders and algorithms as users write them, with their habits and mistakes."""
+
+import math
+
+import torch
+from torch import nn
+
+
+class Habits(nn.Module):
+    """Dropout, batch normalisation, a frozen layer, an unused one, and a change to its input."""
+
+    def __init__(self, shapes, width=(6, 5)):
+        super().__init__()
+        assert isinstance(width, tuple)
+        self.frozen = nn.Linear(sum(map(math.prod, shapes.values())), width[0]).requires_grad_(False)
+        self.layers = nn.Sequential(nn.Linear(*width), nn.BatchNorm1d(width[1]), nn.Dropout(), nn.GELU())
+        self.unused = nn.Linear(1, 1)
+
+    def forward(self, observations):
+        return self.layers(self.frozen(torch.cat([x.mul_(2).flatten(1) for x in observations.values()], 1)))
+
+
+class Shapeless(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+
+    def forward(self, observations):
+        return observations["obs"].sum()
+
+
+class Mismatched(Shapeless):
+    def forward(self, observations):
+        return nn.Linear(99, 1)(observations["obs"])
+
+
+class Fickle(Shapeless):
+    def forward(self, observations):
+        return observations["obs"] + 100 * torch.rand_like(observations["obs"])
+
+
+class Jitter:
+    """Draws from torch's global generator, and has state of many kinds."""
+
+    def __init__(self, model, size=0.01, fail_at=None):
+        self.model, self.fail_at = model, fail_at
+        self.state = {"sizes": (size, [2]), 7: torch.zeros(()), "none": None}
+
+    def update(self, rollout):
+        if rollout.env_steps == self.fail_at:
+            raise ZeroDivisionError("my mistake")
+        assert isinstance(self.state["sizes"], tuple)
+        self.state[7] += 1
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data + self.state["sizes"][0] * self.state[7] * torch.randn_like(parameter)
+        return {"updates": 3, "mine": self.state[7]}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+class Forgetful:
+    def __init__(self, model):
+        pass
+
+    def update(self, rollout):
+        pass
