@@ -80,20 +80,17 @@ class Leaf(Frozen):
 
     def _joined(self, mask: Any, batch: tuple[int, ...]) -> Any:
         """A mask in any of its forms, as one row for each env."""
-        if batch and isinstance(mask, np.ndarray) and mask.dtype == object:  # as Gymnasium batches a list or a tuple
-            return [np.ones(self.shape) if own is None else self._joined(own, ()) for own in mask]
-        if not self.pieces:
+        if not self.pieces and not (isinstance(mask, np.ndarray) and mask.dtype == object):
             return mask
-
-        def rows(piece: Any) -> list[Array]:
-            if isinstance(piece, tuple if batch else tuple | list) and not np.isscalar(piece[0]):
-                return [row for inner in piece for row in rows(inner)]
-            return [np.reshape(piece, (*batch, -1))]
-
         try:
-            nested = isinstance(mask, Mapping | tuple) and not np.isscalar(_walk(mask, self.pieces[0][:1]))
+            if isinstance(mask, np.ndarray) and mask.dtype != object:
+                return mask.reshape(*batch, -1)
+            if batch:
+                masks = (_of_env(mask, env) for env in range(batch[0]))
+                return [np.ones(self.shape) if own is None else self._joined(own, ()) for own in masks]
+            nested = isinstance(mask, Mapping) or (isinstance(mask, tuple) and not np.isscalar(mask[0]))
             pieces = [_walk(mask, path) for path in self.pieces] if nested else [mask]
-            return np.concatenate([row for piece in pieces for row in rows(piece)], -1)
+            return np.concatenate([np.concatenate([np.ravel(row) for row in piece]) for piece in pieces])
         except (LookupError, TypeError, ValueError):
             raise Mismatch(f"{self._label} must be flat, or nested as the action is, but is {mask!r:.80}") from None
 
@@ -145,6 +142,14 @@ def _walk(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
     return value
+
+
+def _of_env(value: Any, env: int) -> Any:
+    """Undoes Gymnasium's batching. None for an env that gave nothing."""
+    if isinstance(value, Mapping):
+        own = {key: _of_env(inner, env) for key, inner in value.items() if not str(key).startswith("_")}
+        return None if any(inner is None for inner in own.values()) else own
+    return tuple(_of_env(inner, env) for inner in value) if isinstance(value, tuple) else value[env]
 
 
 def mask_leaf(action: Action, path: Path, in_info: bool) -> Leaf:

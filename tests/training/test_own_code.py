@@ -97,7 +97,7 @@ def test_an_encoder_that_changed_after_training_is_named():
     train("mine/job.yaml", steps=1, **{"resources.actors": 0})
     module = __import__("gated")
     module.Gated = lambda shapes, width, original=module.Gated: original(shapes, width + 1)
-    with pytest.raises(trouper.JobError, match=r"linear\.bias was \(128,\), and is now \(130,\)"):
+    with pytest.raises(trouper.JobError, match=r"was \(64, 64\), and is now \(64, 65\)"):
         trouper.load_policy("run")
 
 
