@@ -14,8 +14,10 @@ install: .venv/installed
 demo: install
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/trouper train ppo-cartpole --out $$run && $(BIN)/trouper eval $$run --episodes 100
 
+# The system tests have time-outs and start many processes, so they run alone.
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --ignore tests/system
+	$(BIN)/python -m pytest tests/system
 
 lint: install
 	$(BIN)/ruff check .

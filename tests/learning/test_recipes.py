@@ -10,3 +10,12 @@ from trouper.api.evaluation import evaluate_run
 def test_a_recipe_solves_its_task(recipe, target):
     train(recipe, **{"resources.actors": 0})
     assert evaluate_run("run", ["evaluation.episodes=100"]).mean_return >= target
+
+
+@pytest.mark.parametrize(
+    ("recipe", "steps", "target"),
+    [("sac-pendulum", 8000, -250), ("td3-pendulum", 10_000, -250), ("dqn-cartpole", 25_000, 400)],
+)
+def test_a_shorter_and_narrower_run_of_a_replay_recipe_nearly_solves_its_task(recipe, steps, target):
+    train(recipe, steps=steps, **{"resources.actors": 0, "network.hidden": [64, 64], "algorithm.batch_size": 128})
+    assert evaluate_run("run", ["evaluation.episodes=100"]).mean_return >= target

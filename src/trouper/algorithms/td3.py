@@ -29,9 +29,9 @@ class Td3:
         lr, critics = now.value(self._settings.lr), self._critics
         beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
         next_values = beside(partial(self._next_values, batch, now.normal(*batch.actions.shape)))
-        stepped = beside(partial(self._step_policy, batch, lr) if update % self._settings.policy_delay == 0 else dict)
+        stepped = None if update % self._settings.policy_delay else beside(partial(self._step_policy, batch, lr))
         errors, metrics = critics.differentiate(batch, critics.run(batch), next_values.result())
-        metrics |= stepped.result()  # first, because it reads the critics
+        metrics |= stepped.result() if stepped else {}  # first, because it reads the critics
         self._target_policy.follow(update)
         return errors, metrics | critics.step(lr, update)
 
