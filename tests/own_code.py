@@ -1,6 +1,7 @@
 """Encoders and algorithms as users write them, with their habits and mistakes."""
 
 import math
+import threading
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ class Habits(nn.Module):
         assert isinstance(width, tuple)
         self.frozen = nn.Linear(sum(map(math.prod, shapes.values())), width[0]).requires_grad_(False)
         self.layers = nn.Sequential(nn.Linear(*width), nn.BatchNorm1d(width[1]), nn.Dropout(), nn.GELU())
+        self.register_buffer("attention_mask", torch.tensor([0, -math.inf]))
         self.unused = nn.Linear(1, 1)
 
     def forward(self, observations):
@@ -35,7 +37,54 @@ class Mismatched(Shapeless):
 
 class Fickle(Shapeless):
     def forward(self, observations):
-        return observations["obs"] + 100 * torch.rand_like(observations["obs"])
+        return observations["obs"] + 100 * torch.compiler.is_exporting()
+
+
+class Impure(nn.Module):
+    def __init__(self, shapes, how):
+        super().__init__()
+        self.how, self.loose = how, torch.randn(4)
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, observations):
+        x = observations["obs"]
+        if self.how == "running":
+            self.mean += x.mean(0)
+        return {"random": torch.rand_like(x), "batch": x - x.mean(0), "loose": x * self.loose}.get(self.how, x)
+
+
+class Stashing(nn.Module):
+    """Keeps its work in an attribute, and notes the threads that call it."""
+
+    threads = set()
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.linear = nn.Linear(shapes["obs"][0], 8)
+
+    def forward(self, observations):
+        self.threads.add(threading.get_ident())
+        self.work = self.linear(observations["obs"])
+        return self.work.tanh()
+
+
+class Curved:
+    """Turns training mode on, and takes a second derivative."""
+
+    def __init__(self, model):
+        self.model = model.train()
+
+    def update(self, rollout):
+        log_probs, last = rollout.evaluate().log_probs, next(self.model.parameters())
+        (gradient,) = torch.autograd.grad(log_probs.sum(), last, create_graph=True)
+        curvature = torch.autograd.grad(gradient.square().sum(), last)[0].abs().max()
+        return {"gap": (log_probs - rollout.log_probs).abs().max(), "curvature": curvature}
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
 
 
 class Jitter:

@@ -88,6 +88,16 @@ def test_unusual_dtypes_and_shapes_pass_through_the_graph():
     np.testing.assert_equal([values[0] for values in found.values()], list(policy.act(observation)))
 
 
+def test_a_wide_integer_box_exports_and_keys_that_collide_are_refused():
+    Spaced.GIVEN = spaces.Box(0, 1, (3,)), spaces.Box(0, 10**6, (4,), np.int64)
+    policy, run = exported(small_job(task("Spaced"), algorithm={"lr": 0.01}))
+    assert run({"obs": np.ones((1, 3), "f")})["action"][0] == pytest.approx(policy.act([1, 1, 1]), abs=5)
+    Spaced.GIVEN = Spaced.GIVEN[0], spaces.Dict({"a.b": spaces.Discrete(2), "a": spaces.Dict(b=spaces.Discrete(2))})
+    train(small_job(task("Spaced")), "other")
+    with pytest.raises(trouper.JobError, match="joined by dots"):
+        export_onnx("other", Path("p.onnx"))
+
+
 def test_the_command_names_the_ends_and_the_file_holds_no_paths():
     train(small_job("CartPole-v1"))
     done = command("export", "run", "--onnx", "p.onnx")

@@ -7,6 +7,7 @@ import torch
 from rig import TESTS, Rig, replay_job, rows, small_job, task, timeless_rows, toy, train
 
 import trouper
+from trouper.algorithms import lanes
 from trouper.api.training import check
 from trouper.storage.run_folder import RunFolder
 
@@ -62,6 +63,26 @@ def test_an_algorithm_of_the_users_changes_the_weights_and_is_logged():
     assert (arrays("run", 128)["log_std"] != arrays("run")["log_std"]).all()
 
 
+def test_an_algorithm_may_take_second_derivatives_and_cannot_turn_dropout_on():
+    metrics = Rig(small_job("Pendulum-v1", network=HABITS, algorithm="own_code:Curved")).learn()
+    assert metrics["gap"] < 1e-5 < metrics["curvature"]
+
+
+@pytest.mark.parametrize("name", ["sac", "td3"])
+def test_an_encoder_is_never_run_on_two_threads(name, monkeypatch):
+    monkeypatch.setattr(lanes, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(lanes, "WORTHWHILE_FROM", 0)
+    train(replay_job(name, "Pendulum-v1", steps=64), **{"network.encoder": "own_code:Stashing"})
+    assert len(own_code.Stashing.threads) == 1
+
+
+@pytest.mark.parametrize(("keys", "count"), [({}, 512), ({"rewards": False}, 0)])
+def test_a_warm_start_scales_rewards_only_if_its_job_does(keys, count):
+    train(small_job("Pendulum-v1", normalize={"rewards": True}), "old")
+    train(small_job("Pendulum-v1", normalize=keys, network={"init_from": "old"}))
+    assert arrays("run")["return_moments.count"] == count
+
+
 def test_its_failure_shows_its_own_traceback():
     with pytest.raises(trouper.RunError, match=r"(?s)^own_code:Jitter, step 64: .*own_code\.py.*my mistake$"):
         train(small_job("Pendulum-v1", algorithm={"name": "own_code:Jitter", "fail_at": 64}))
@@ -75,6 +96,10 @@ def test_its_failure_shows_its_own_traceback():
         ("network.encoder=own_code:Mismatched", "own_code.py:"),
         ("network.encoder=builtins:dict", "must give a torch.nn.Module"),
         ("network.encoder=own_code:Habits network.encoder_kwargs.widht=3", "widht"),
+        ("network.encoder=own_code:Impure network.encoder_kwargs.how=running", "changes mean"),
+        ("network.encoder=own_code:Impure network.encoder_kwargs.how=random", "draw no random numbers"),
+        ("network.encoder=own_code:Impure network.encoder_kwargs.how=batch", "the others in its batch"),
+        ("network.encoder=own_code:Impure network.encoder_kwargs.how=loose", "register_buffer"),
         ("network.encoder=__main__:Mine", "a module other than the script"),
         ("algorithm=own_code:Forgetful", "add state_dict"),
         ("algorithm=own_code:Jitter algorithm.sise=1", "it takes: size, fail_at"),

@@ -19,9 +19,10 @@ class Lanes:
     It can therefore follow the machine, where `resources.threads` must be fixed by the job.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, thread_safe: bool = True) -> None:
+        """A user's module may keep state in its forward pass, so work that shares one is not `thread_safe`."""
         self._helper = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
-        self._spare_cpu = usable_cpus() > 1
+        self._spare_cpu = thread_safe and usable_cpus() > 1
 
     def start(self, work: Callable[[], T], multiplications: int) -> Future[T]:
         """Runs `work` beside the caller or else at once, and always after the work that was started before it.

@@ -55,6 +55,7 @@ class Rollout:
 class Own:
     def __init__(self, model: ActorCritic, settings: OwnSettings) -> None:
         self._model, self._name = model, settings.name
+        model.policy.plain = model.critic.plain = True
         build = model.blueprint.code.find(settings.name, _KEY)
         self._own = build(model, **_arguments(build, settings))
         if lacking := [name for name in ("update", "state_dict", "load_state_dict") if not hasattr(self._own, name)]:

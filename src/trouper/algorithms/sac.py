@@ -30,7 +30,7 @@ class Sac:
         )
         learned = nn.ParameterList([*self._policy.parameters(), *[self._log_temperature] * self._tuned])
         self._optimiser = FlatAdam(learned, settings.max_grad_norm, epsilon=1e-8)
-        self._lanes = Lanes()
+        self._lanes = Lanes(thread_safe=not model.blueprint.network.own_encoder)
 
     @torch.no_grad()
     def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:

@@ -22,7 +22,7 @@ class Td3:
         self._target_policy = Target(self._policy, settings)
         self._critics = Critics(model, settings)
         self._optimiser = FlatAdam(self._policy, settings.max_grad_norm, epsilon=1e-8)
-        self._lanes = Lanes()
+        self._lanes = Lanes(thread_safe=not model.blueprint.network.own_encoder)
 
     @torch.no_grad()
     def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:

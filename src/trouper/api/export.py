@@ -34,6 +34,8 @@ def export_onnx(run: str | os.PathLike[str], file: Path, checkpoint: str | None 
     _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
     blueprint = blueprint_of(saved)
     policy, deployed = blueprint.policy(saved.weights), Deployed(TorchPolicy(blueprint, saved.weights).model)
+    if len(set(deployed.output_names)) < len(deployed.output_names):
+        raise JobError("two keys of the action read the same when joined by dots, so they can't name two outputs")
     arrays, generator = saved.weights.unpack(), np.random.default_rng(0)
 
     def sample(count: int) -> Tree:
@@ -108,12 +110,13 @@ def _compare(policy: ActingPolicy, spaces: Spaces, inputs: Tree, found: Tree) ->
         expected.append((part.action.to_env(actions[:, part.columns]), reach))
     for (name, values), (wanted, reach) in zip(found.items(), [*expected, (memory, 1.0)], strict=False):
         exact = wanted.dtype.kind != "f"
-        precision = 0 if exact else max(_TOLERANCE, 2 * float(np.finfo(wanted.dtype).eps))
+        scale = reach if exact else np.maximum(reach, np.abs(wanted))
+        precision = _TOLERANCE if exact else max(_TOLERANCE, 2 * float(np.finfo(wanted.dtype).eps))
         if (values.shape, values.dtype) == (wanted.shape, wanted.dtype):
-            close = np.abs(values.astype(float) - wanted) <= precision * np.maximum(reach, np.abs(wanted))
+            close = np.abs(values.astype(float) - wanted) <= precision * scale + exact * (np.asarray(reach) > 0)
             if np.count_nonzero(~close.reshape(len(close), -1).all(1)) <= _MOST_TIES * (exact and len(close) > 1):
                 continue
         raise RunError(
-            f"the graph's {name} differs from the policy's, so nothing was written. An encoder of your own must "
-            "not draw random numbers, or branch on its inputs' values or their number"
+            f"the graph's {name} differs from the policy's, so nothing was written. If the encoder is your own, it "
+            "must not branch on its inputs' values or their number"
         )

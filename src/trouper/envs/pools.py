@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 
 from trouper.errors import JobError
 from trouper.extras import import_extra
@@ -31,9 +32,6 @@ class Pool(VectorEnv[Any, Any, Any]):
             kwargs["reward_clip"] = False
         self._name, self.num_envs, self.options = name, num_envs, {"num_threads": 1, **kwargs}
         self._pool = self._build(0)
-        self.single_observation_space = self._pool.single_observation_space
-        self.single_action_space = self._pool.single_action_space
-        self.observation_space, self.action_space = self._pool.observation_space, self._pool.action_space
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
@@ -55,4 +53,8 @@ class Pool(VectorEnv[Any, Any, Any]):
         import envpool
 
         with warnings.catch_warnings(action="ignore"):  # of its own spaces' precision
-            return envpool.make(self._name, env_type="gymnasium", num_envs=self.num_envs, seed=seed, **self.options)
+            pool = envpool.make(self._name, env_type="gymnasium", num_envs=self.num_envs, seed=seed, **self.options)
+            self.single_observation_space, self.single_action_space = pool.observation_space, pool.action_space
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        return pool

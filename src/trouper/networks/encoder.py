@@ -1,6 +1,7 @@
 """The learned layers between a model's inputs and its MLPs. For vectors there are none."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -100,6 +101,9 @@ class _Own(nn.Module):
             )
             raise JobError(f"{name} must map N observations to float32 [N, features]; for 3 it gave {given}", key)
         self.width = found.shape[1]
+
+    def train(self, mode: bool = True) -> Self:
+        return self
 
     def forward(self, inputs: Inputs) -> Tensor:
         # Copies, which the module is free to change in place.

@@ -1,11 +1,14 @@
 """Deciding, from the job's `network` section, how each leaf of an observation reaches the networks."""
 
 import difflib
+import logging
 from typing import Literal
 
 from trouper.errors import JobError
 from trouper.networks.settings import NetworkSettings
 from trouper.spaces import Leaf, Spaces
+
+log = logging.getLogger(__name__)
 
 _LEAST_SIDE = 5  # Anything narrower is flattened.
 
@@ -20,6 +23,8 @@ def route(spaces: Spaces, network: NetworkSettings) -> Spaces:
         convolved = network.encoder != "flat" and (leaf.name in hidden or not network.own_encoder)
         channels = _channels(leaf, network) if convolved else None
         leaves.append(Leaf(**leaf.model_dump() | {"critic_only": leaf.name in hidden, "channels": channels}))
+    if network.encoder == "resnet" and not any(leaf.channels for leaf in leaves):
+        log.warning("network.encoder resnet has no effect, because the observation holds no picture")
     return Spaces(leaves=tuple(leaves), action=spaces.action)
 
 

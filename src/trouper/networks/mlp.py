@@ -166,11 +166,12 @@ class Mlp(nn.ModuleList):
         networks = [_new_layers(sizes, last_gain) for _ in range(members or 1)]
         super().__init__(map(_Members, zip(*networks, strict=True)) if members else networks[0])
         self._activation, self._layer_norm = _ACTIVATIONS[activation], layer_norm
+        self.plain = False  # Set it to use torch's own layers, which are slower and have second derivatives.
         self.in_order: list[Tensor] = list(self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
-        if torch.compiler.is_exporting():
+        if self.plain or torch.compiler.is_exporting():
             return self._plainly(x)
         outputs: Tensor = _WithAutograd.apply(self._activation, self._layer_norm, x, *self.in_order)  # type: ignore[no-untyped-call]
         return outputs

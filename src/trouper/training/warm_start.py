@@ -33,10 +33,10 @@ def starting_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan
     old = Draft.from_text(saved.job, f"the job of {path}").job()
     inherited = {
         "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
-        "normalize": job.normalize.defaulting(observations=old.normalize.observations),
+        "normalize": job.normalize.defaulting(observations=old.normalize.observations, rewards=old.normalize.rewards),
         "module_paths": job.module_paths + old.module_paths * bool(old.network.own_encoder),
     }
-    # The step is written down, so that job.yaml still names these weights after the origin has trained on.
+    # The step is written down, so that job.yaml never names other weights after the origin has trained on.
     job = changed(
         job.model_copy(update=inherited), "network", init_from=InitSettings(run=path, checkpoint=saved.env_steps)
     )

@@ -46,6 +46,8 @@ class Learner(Generic[M, A]):
             self._model = build_model(setup.blueprint)
             self._algorithm: A = build_algorithm(self._model, algorithm)
         self._arrays = self._views()
+        # An encoder may hold infinities on purpose, as an attention mask does.
+        self._finite = [name for name, array in self._arrays.items() if np.isfinite(array).all()]
         names = (algorithm.name, setup.blueprint.network.encoder)
         self._own_code = " with ".join(name for name in names if ":" in name)
         self._returns = RunningReturns(algorithm.gamma) if setup.blueprint.normalize.rewards else None
@@ -72,8 +74,11 @@ class Learner(Generic[M, A]):
 
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         """Takes another run's weights, and any networks that its algorithm kept."""
+        arrays = weights.unpack()
+        if not self._returns:  # This run's rewards are not to be scaled.
+            arrays |= {name: own for name, own in self._arrays.items() if name.startswith("return_moments.")}
         with failing_the_run("network.init_from", lambda: "loading"):
-            self._model.take(weights.unpack())
+            self._model.take(arrays)
         if algorithm:
             self._algorithm.load(algorithm)
 
@@ -136,7 +141,7 @@ class Learner(Generic[M, A]):
 
     def _refuse_non_finite(self, update: Update) -> None:
         broken = [name for name, value in update.metrics.items() if not math.isfinite(value)]
-        broken = broken or [name for name, array in self._arrays.items() if not np.isfinite(array).all()]
+        broken = broken or [name for name in self._finite if not np.isfinite(self._arrays[name]).all()]
         if broken:
             raise RunError(
                 f"non-finite {', '.join(broken)} in the update at step {self._env_steps:,}; "
