@@ -105,4 +105,14 @@ def test_a_terminal_gets_a_live_display_in_which_names_stay_text():
 def test_the_package_exports_only_its_interface():
     listing = "import trouper; print(*(getattr(trouper, name).__name__ for name in dir(trouper)))"
     done = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True)
-    assert done.stdout.split() == ["Job", "JobError", "Policy", "Result", "RunError", "load_policy", "resume", "train"]
+    assert done.stdout.split() == [
+        "Job",
+        "JobError",
+        "Policy",
+        "Result",
+        "Rollout",
+        "RunError",
+        "load_policy",
+        "resume",
+        "train",
+    ]
