@@ -32,7 +32,7 @@ def plan_for(capacity: int, prioritized: bool) -> Plan:
 def one_episode(plan: Plan) -> list[Fragment]:
     """Real steps of a random policy, up to the time limit, so that they can be stored again and again."""
     job, actor = plan.job, Actor(plan.setup)
-    weights = ReplayLearner(plan.setup, job.algorithm, job.steps, 1, job.replay).weights()
+    weights = ReplayLearner(plan.learner).weights()
     actor.host(plan.shard(0), None)
     return [actor.collect(0, i, weights) for i in range(1000 // job.rollout.length)]
 

@@ -4,6 +4,9 @@ import shutil
 import pytest
 from hypothesis import settings
 
+if not os.environ.get("TROUPER_TEST_GPU"):  # or `device: auto` would make results depend on the machine
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

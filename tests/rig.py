@@ -14,6 +14,7 @@ from trouper.runtime.inline import InlineRuntime
 from trouper.spec.draft import Draft
 from trouper.storage.checkpoints import Checkpoints
 from trouper.training.feeds import start_feed
+from trouper.training.learners import Learners
 from trouper.training.plan import make_plan
 from trouper.workers.actor import Actor
 
@@ -31,6 +32,11 @@ def toy(name, mode=None, module="toy_envs", **kwargs):
 
 
 task = partial(toy, module="task_envs")
+TENSOR_CARTPOLE, TENSOR_PENDULUM = ({"source": "tensor", "id": name} for name in ("CartPole-v1", "Pendulum-v1"))
+
+
+def tensor(name, **kwargs):
+    return {"factory": f"tensor_envs:{name}", "batched": True, "kwargs": kwargs}
 
 
 def small_job(env, shards=2, envs=2, length=8, **keys):
@@ -53,8 +59,9 @@ class Rig:
 
     def __init__(self, job, snapshots=None):
         self.plan = plan = make_plan(Draft.of(job).job(), None)
-        self.feed = start_feed(plan, InlineRuntime(ExitStack()), 1, Checkpoints(Path("checkpoints")))
-        self.learner, self.actor, self.rounds = self.feed.learner._instance, Actor(plan.setup), 0
+        self.learners = Learners(plan, runtime := InlineRuntime(ExitStack()), 1, 0)
+        self.feed = start_feed(plan, runtime, self.learners, Checkpoints(Path("checkpoints")))
+        self.learner, self.actor, self.rounds = self.learners.first._instance, Actor(plan.setup), 0
         self.inexact = [
             self.actor.host(plan.shard(i), snapshot) for i, snapshot in enumerate(snapshots or [None] * plan.shards)
         ]
@@ -62,11 +69,12 @@ class Rig:
     def collect(self):
         return [self.actor.collect(i, 0, self.learner.weights()) for i in range(self.plan.shards)]
 
-    def learn(self):
+    def learn(self, fragments=None):
         """One round's metrics."""
-        report, _ = self.feed.learn(self.rounds, list(enumerate(self.collect())))
+        reports, _ = self.feed.learn(self.rounds, list(enumerate(fragments or self.collect())))
         self.rounds += 1
-        return {name: amount / count for name, (amount, count) in self.feed.finish(report.result()).totals.items()}
+        totals = self.feed.finish(self.learners.report(reports)).totals
+        return {name: amount / count for name, (amount, count) in totals.items()}
 
 
 def rows(run, name="metrics"):

@@ -72,6 +72,7 @@ class Script:
             observations.append(np.array(self.now))
         return Fragment(
             shard=self.shard,
+            number=0,
             version=0,
             observations={"obs": np.array(observations)},
             actions=numbers[..., None],
@@ -80,6 +81,8 @@ class Script:
             terminated=terminated,
             truncated=truncated,
             valid=valid,
+            steps=valid.sum(),
+            running_returns=np.zeros((0, shape[1])),
             memory=np.zeros((shape[1], 0), np.float32),
             final_observations={"obs": np.array(finals).reshape(-1, 2, self.depth)},
             episodes=Episodes(*np.zeros((3, 0))),
@@ -101,11 +104,13 @@ class Script:
         return answers
 
 
-def replay_shard(envs, slots, index=0, depth=1, segment_bytes=2**30, **settings):
+def replay_shard(envs, slots, index=0, depth=1, segment_bytes=2**30, firsts=(0, 2, 4), **settings):
     leaf = Leaf(name="obs", path=(), kind="real", shape=(2, depth), dtype="float64")
     spaces = Spaces(leaves=(leaf,), action=Ranges(shape=(1,), dtype="float32", low=(-1,), high=(1,)))
     layout = Layout(spaces, Stacks(depth=depth, outer_sizes={"obs": 2} if depth > 1 else {}))
-    return ReplayShard(ReplayPlan(index, 0, layout, ReplaySettings(**settings), GAMMA, envs, slots, segment_bytes))
+    return ReplayShard(
+        ReplayPlan(index, 0, layout, ReplaySettings(**settings), GAMMA, envs, slots, firsts, segment_bytes)
+    )
 
 
 def numbers(draw):

@@ -71,6 +71,7 @@ class Ranges(Frozen):
     dtype: str
     low: tuple[float | None, ...]  # flattened; None is infinite, which JSON can't spell
     high: tuple[float | None, ...]
+    clip: float | None = None  # of the policy's own values
 
     @property
     def size(self) -> int:
@@ -96,7 +97,10 @@ class Ranges(Frozen):
         """The centre and the reach that scale an action, and the limits that clip it."""
         low, high = self.limits
         first, last = np.where(self.bounded, low, -1.0), np.where(self.bounded, high, 1.0)
-        return (first + last) / 2, (last - first) / 2, low, high
+        centre, reach = (first + last) / 2, (last - first) / 2
+        if self.clip:
+            low, high = ((centre + side * reach).clip(low, high) for side in (-self.clip, self.clip))
+        return centre, reach, low, high
 
     def to_env(self, actions: Array) -> Array:
         centre, reach, low, high = self.mapping

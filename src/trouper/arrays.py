@@ -1,9 +1,14 @@
 """Names for the array containers that every layer passes around."""
 
-from typing import Any
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
+
+T = TypeVar("T")
 
 Array = npt.NDArray[Any]
 
@@ -17,10 +22,36 @@ ALIGNMENT = 64
 """Bytes. BLAS kernels choose their summation order by address, so operands start on this boundary."""
 
 
-def aligned_copy(array: Array) -> Array:
-    """A writable, contiguous copy that starts on an `ALIGNMENT` boundary."""
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A contiguous array that starts on an `ALIGNMENT` boundary."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
+
+
+def mapped(change: Callable[[Any], Any], nest: T) -> T:
+    """A copy of nested dicts, lists and tuples, with `change` applied to everything else in them."""
+    copy: Any
+    if isinstance(nest, dict):
+        copy = {key: mapped(change, inner) for key, inner in nest.items()}
+    elif isinstance(nest, list | tuple):
+        copy = getattr(nest, "_make", type(nest))([mapped(change, inner) for inner in nest])
+    else:
+        copy = change(nest)
+    return cast(T, copy)
+
+
+def on_host(nest: Any) -> Any:
+    """With a NumPy copy of each tensor. It waits for their device, and doesn't import torch."""
+    return mapped(lambda x: x.detach().to("cpu", copy=True).numpy() if is_tensor(x) else x, nest)
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)

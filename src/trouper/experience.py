@@ -1,6 +1,9 @@
 """What actors send to the learner, and what the learner tells the runner."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 
@@ -27,24 +30,35 @@ class Episodes:
     ended_at: Array  # the step of the fragment
     returns: Array
     lengths: Array
+    left_out: int = 0  # earlier ones, which are only counted
+
+    @property
+    def count(self) -> int:
+        return self.left_out + len(self.returns)
 
     @staticmethod
-    def in_order(parts: list["Episodes"]) -> "Episodes":
+    def latest(parts: Sequence["Episodes"]) -> "Episodes":
         """Joins shards' episodes by when they ended, so that the latest are not all from one shard."""
+        parts = parts or [Episodes(*np.zeros((3, 0), np.int64))]
         ended_at = np.concatenate([part.ended_at for part in parts])
-        order = np.argsort(ended_at, kind="stable")
+        order = np.argsort(ended_at, kind="stable")[-RECENT_EPISODES:]
         return Episodes(
             ended_at[order],
             np.concatenate([part.returns for part in parts])[order],
             np.concatenate([part.lengths for part in parts])[order],
+            sum(part.count for part in parts) - len(order),
         )
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """T steps of one shard's B envs, time-major, in the env's own dtypes and units."""
+    """T steps of one shard's B envs, time-major, in the env's own dtypes and units.
+
+    From a tensor shard that lives in the learner's process, the arrays of its steps are tensors.
+    """
 
     shard: int
+    number: int  # among the shard's
     version: int  # of the weights that acted
     observations: Tree  # [T + 1, B, ...]; the last row opens the next fragment
     actions: Array  # [T, B, ...], as the policy drew them: before any shift, scaling or clipping
@@ -53,11 +67,41 @@ class Fragment:
     terminated: Array  # [T, B]
     truncated: Array  # [T, B]
     valid: Array  # [T, B]; false where an env spent the step on resetting
+    steps: int  # that are valid
+    running_returns: Array  # [T, B], discounted since each episode began; [0, B] without `normalize.rewards`
     memory: Array  # [B, width]: the policy's, before the first step
     final_observations: Tree  # [N, ...], one for each ending, in the order of `np.nonzero`
     episodes: Episodes
     info: Totals
     seconds: float
+
+
+@dataclass(frozen=True)
+class Kept:
+    """Stands for a fragment that its shard has left in the learner's own process."""
+
+    shard: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """Stands for a fragment whose envs are all other learners'."""
+
+    envs: int
+
+
+class Upcoming(Protocol):
+    """A fragment of the next round, which may not have been collected yet."""
+
+    def poll(self) -> "Fragment | Kept | None":
+        """Waits a moment at most."""
+
+
+def share_out(envs: int, learners: int, unit: int) -> list[range]:
+    """Each learner's envs of a round. They start at multiples of `unit`."""
+    edges = [envs // unit * rank // learners * unit for rank in range(learners)]
+    return [range(*pair) for pair in pairwise([*edges, envs])]
 
 
 @dataclass(frozen=True)
@@ -73,11 +117,23 @@ class Report:
 
     env_steps: int
     updates: int
-    episodes: int
-    recent_returns: list[float]
-    recent_lengths: list[int]
+    episodes: Episodes
     totals: Totals
     most_lag: int
     collect_seconds: list[tuple[int, float]]  # (shard, seconds), for each fragment
     learn_seconds: float
     replay: ReplayReport | None = None
+
+    @staticmethod
+    def of_team(reports: Sequence["Report"]) -> "Report":
+        """Each learner reports on some of the fragments, and the first on the update too."""
+        totals: Totals = {}
+        for report in reports:
+            add_totals(totals, report.totals)
+        return replace(
+            reports[0],
+            episodes=Episodes.latest([report.episodes for report in reports]),
+            totals=totals,
+            most_lag=max(report.most_lag for report in reports),
+            collect_seconds=[each for report in reports for each in report.collect_seconds],
+        )

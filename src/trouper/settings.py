@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -90,16 +90,22 @@ def _count_or_auto(least: int, most: int) -> Callable[[Any], int | str]:
     return parse
 
 
-def _real_or_auto(above: float, wording: str) -> Callable[[Any], float | str]:
+def _real_or_auto(above: float, wording: str, most: float = math.inf) -> Callable[[Any], float | str]:
     def parse(value: Any) -> float | str:
         if _lower(value) == "auto":
             return "auto"
         with suppress(ValueError):
-            if (number := _real(value)) > above:
+            if above < (number := _real(value)) <= most:
                 return number
         raise ValueError(f"must be auto, or {wording}")
 
     return parse
+
+
+def _bool_or_auto(value: Any) -> bool | str:
+    if isinstance(value, bool) or (value := _lower(value)) == "auto":
+        return cast(bool | str, value)
+    raise ValueError("must be auto, true or false")
 
 
 def as_list(given: Any) -> Any:
@@ -132,6 +138,8 @@ CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto(1, 
 WholeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto(0, 4096))]
 RealOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(-math.inf, "a number"))]
 PositiveOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(0, "a number above 0"))]
+ShareOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(9.9e-4, "from 0.001 to 1", 1))]
+BoolOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_bool_or_auto)]
 Importable = BeforeValidator(importable_name)
 Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
 Names = Annotated[

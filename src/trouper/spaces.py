@@ -67,13 +67,19 @@ class Leaf(Frozen):
         offsets: Array = np.cumsum((0, *self.sizes[:-1])) - np.array(self.starts)
         return offsets
 
+    def find(self, observation: Any, info: Mapping[str, Any]) -> Any:
+        try:
+            return _walk(info if self.in_info else observation, self.path)
+        except (LookupError, TypeError):
+            raise Mismatch(f"{self.label} is missing") from None
+
+    def pieces_of(self, mask: Any) -> list[Any]:
+        """Of a mask that is nested as the action is."""
+        return [_walk(mask, path) for path in self.pieces]
+
     def read(self, observation: Any, info: Mapping[str, Any], batch: tuple[int, ...] = ()) -> Array:
         """Picks this leaf out of what an env returned. Refuses what a cast or a broadcast would distort."""
-        try:
-            value = _walk(info if self.in_info else observation, self.path)
-        except (LookupError, TypeError):
-            raise Mismatch(f"{self._label} is missing") from None
-        shape = batch + self.shape
+        value, shape = self.find(observation, info), batch + self.shape
         if type(value) is np.ndarray and value.shape == shape and value.dtype == self.numpy_dtype:
             return value
         return self._convert(self._joined(value, batch) if self.kind == "mask" else value, shape)
@@ -89,10 +95,10 @@ class Leaf(Frozen):
                 masks = (_of_env(mask, env) for env in range(batch[0]))
                 return [np.ones(self.shape) if own is None else self._joined(own, ()) for own in masks]
             nested = isinstance(mask, Mapping) or (isinstance(mask, tuple) and not np.isscalar(mask[0]))
-            pieces = [_walk(mask, path) for path in self.pieces] if nested else [mask]
+            pieces = self.pieces_of(mask) if nested else [mask]
             return np.concatenate([np.concatenate([np.ravel(row) for row in piece]) for piece in pieces])
         except (LookupError, TypeError, ValueError):
-            raise Mismatch(f"{self._label} must be flat, or nested as the action is, but is {mask!r:.80}") from None
+            raise Mismatch(f"{self.label} must be flat, or nested as the action is, but is {mask!r:.80}") from None
 
     def _convert(self, value: Any, shape: tuple[int, ...]) -> Array:
         try:
@@ -100,17 +106,17 @@ class Leaf(Frozen):
         except (ValueError, TypeError, RuntimeError):
             array = np.array(None)
         if array.dtype.kind not in "biuf":
-            raise Mismatch(f"{self._label} must be numbers of shape {shape}, but is {value!r:.80}")
+            raise Mismatch(f"{self.label} must be numbers of shape {shape}, but is {value!r:.80}")
         if array.shape != shape:
             if array.size != 1 or math.prod(shape) != 1:
                 need = "an entry for each option of the action makes" if self.kind == "mask" else "its space declares"
-                raise Mismatch(f"{self._label} has shape {array.shape}, but {need} {shape}")
+                raise Mismatch(f"{self.label} has shape {array.shape}, but {need} {shape}")
             array = array.reshape(shape)
         with np.errstate(all="ignore"):
             cast = array.astype(self.numpy_dtype)
         if self.numpy_dtype.kind != "f" and self.kind != "mask" and (lost := cast != array).any():
             raise Mismatch(
-                f"{self._label} holds {array[lost].flat[0]}, but its space declares {self.dtype}; "
+                f"{self.label} holds {array[lost].flat[0]}, but its space declares {self.dtype}; "
                 "correct the space's dtype or the value"
             )
         return cast
@@ -129,10 +135,10 @@ class Leaf(Frozen):
         if np.count_nonzero(good) == good.size:
             return None
         row, column = np.argwhere(~good.reshape(len(values), -1))[0]
-        return int(row), f"{self._label} is {problem} ({values[row].flat[column]})"
+        return int(row), f"{self.label} is {problem} ({values[row].flat[column]})"
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         if self.kind == "mask":
             return MASK_KEY
         return ("info" if self.in_info else "observation") + "".join(f"[{key!r}]" for key in self.path)

@@ -3,16 +3,14 @@
 import copy
 import math
 
-import numpy as np
 import pytest
 import torch
 from rig import Rig, replay_job, toy
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
-from trouper.algorithms.base import Round
 from trouper.algorithms.minibatch import Minibatch
 
-N = 12
+N, LR = 12, torch.tensor(0.02)
 BOX, MASKED = toy("Strict", actions="uneven"), toy("Strict", mask="info")
 
 
@@ -24,7 +22,7 @@ def plain(tower, x, member=None):
 
 
 def setting(name, env, **keys):
-    """An algorithm whose targets differ from its networks, a minibatch, and the round that the update will get."""
+    """An algorithm whose targets differ from its networks, and the arguments of an update."""
     rig = Rig(replay_job(name, env, algorithm={"lr": 0.02, "max_grad_norm": None, **keys}))
     rig.learn(), rig.learn()
     torch.manual_seed(0)
@@ -42,7 +40,7 @@ def setting(name, env, **keys):
         next_mask,
         torch.rand(N),
     )
-    return rig.learner._algorithm, batch, lambda: Round(0, 1, np.random.default_rng(1))
+    return rig.learner._algorithm, batch, torch.randn(N, 2, 2)
 
 
 def assert_gradients(optimiser, loss, parameters):
@@ -52,11 +50,11 @@ def assert_gradients(optimiser, loss, parameters):
 
 @pytest.mark.parametrize("env", [BOX, MASKED])
 def test_sac(env):
-    sac, batch, now = setting("sac", env, critics=3)
+    sac, batch, noises = setting("sac", env, critics=3)
     policy, critics, target, log_alpha = copy.deepcopy(
         (sac._policy, sac._critics.online, sac._critics.target.network, sac._log_temperature)
     )
-    alpha, (next_noise, noise) = log_alpha.exp().item(), now().normal(2, N, 2)
+    alpha, (next_noise, noise) = log_alpha.exp().item(), noises.unbind(1)
 
     def values(network, features, actions):
         if env is BOX:
@@ -80,7 +78,7 @@ def test_sac(env):
     worth, entropy = soft(critics, batch.inputs["flat"], batch.mask, noise)
     wanted = -2 if env is BOX else 0.5 * batch.mask.sum(1).log()
 
-    found, _ = sac.update(batch, now(), 1)
+    found, _ = sac.update(batch, noises, LR, 1)
     torch.testing.assert_close(found, errors.abs().mean(0))
     assert_gradients(sac._critics._optimiser, (errors.square() * batch.shares).sum() / 3, critics.parameters())
     loss = -worth.mean() + log_alpha * (entropy.detach() - wanted).mean()
@@ -92,17 +90,17 @@ def test_sac(env):
 
 
 def test_a_fixed_temperature_stays():
-    sac, batch, now = setting("sac", BOX, temperature=0.2)
-    assert sac.update(batch, now(), 1)[1]["temperature"] == pytest.approx(0.2)
+    sac, batch, noises = setting("sac", BOX, temperature=0.2)
+    assert sac.update(batch, noises, LR, 1)[1]["temperature"] == pytest.approx(0.2)
 
 
 def test_td3():
-    td3, batch, now = setting("td3", BOX, target_noise=0.6)
+    td3, batch, noises = setting("td3", BOX, target_noise=0.6)
     networks = td3._policy, td3._target_policy.network, td3._critics.online, td3._critics.target.network
     policy, target_policy, critics, target = copy.deepcopy(networks)
-    actions = (
-        plain(target_policy, batch.next_inputs["flat"]).tanh() + (0.6 * now().normal(N, 2)).clamp(-0.5, 0.5)
-    ).clamp(-1, 1)
+    actions = (plain(target_policy, batch.next_inputs["flat"]).tanh() + (0.6 * noises[:, 0]).clamp(-0.5, 0.5)).clamp(
+        -1, 1
+    )
     following = torch.minimum(
         *(plain(target, torch.cat([batch.next_inputs["flat"], actions], 1), i)[:, 0] for i in (0, 1))
     )
@@ -110,12 +108,12 @@ def test_td3():
     loss = ((values - batch.rewards - batch.discounts * following).square() * batch.shares).sum() / 2
     worth = plain(critics, torch.cat([batch.inputs["flat"], plain(policy, batch.inputs["flat"]).tanh()], 1), 0)
 
-    td3.update(batch, now(), 2)
+    td3.update(batch, noises, LR, 2)
     assert_gradients(td3._critics._optimiser, loss, critics.parameters())
     assert_gradients(td3._optimiser, -worth.mean(), policy.parameters())
     for update, expected in ((3, [False, False, True, False]), (4, [True] * 4)):
         before = copy.deepcopy(networks)
-        td3.update(batch, now(), update)
+        td3.update(batch, noises, LR, update)
         assert [
             not torch.equal(a.mlp[0].weight, b.mlp[0].weight) for a, b in zip(before, networks, strict=True)
         ] == expected
@@ -124,7 +122,9 @@ def test_td3():
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("duelling", [False, True])
 def test_dqn(double, duelling):
-    dqn, batch, now = setting("dqn", MASKED, double=double, duelling=duelling, layer_norm=False, target_interval=1000)
+    dqn, batch, noises = setting(
+        "dqn", MASKED, double=double, duelling=duelling, layer_norm=False, target_interval=1000
+    )
     online, target = copy.deepcopy((dqn._online, dqn._target.network))
 
     def values(network, features):
@@ -139,6 +139,6 @@ def test_dqn(double, duelling):
     targets = batch.rewards + batch.discounts * values(target, batch.next_inputs["flat"])[range(N), best]
     errors = values(online, batch.inputs["flat"])[range(N), batch.actions] - targets
 
-    torch.testing.assert_close(dqn.update(batch, now(), 1000)[0], errors.abs())
+    torch.testing.assert_close(dqn.update(batch, noises, LR, 1000)[0], errors.abs())
     assert_gradients(dqn._optimiser, errors.square() @ batch.shares, online.parameters())
     torch.testing.assert_close(dqn._target.network.state_dict(), dqn._online.state_dict())

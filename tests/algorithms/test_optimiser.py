@@ -13,7 +13,7 @@ def test_it_steps_like_torchs_adam_after_clipping_and_aligns_each_parameter():
     for scale in (10, 0.01, 10, 0.01):
         inputs = torch.randn(8, 3)
         optimiser.differentiate(scale * ours(inputs).square().mean())
-        norm = optimiser.step(0.01)
+        norm = optimiser.step(torch.tensor(0.01))
         reference.zero_grad()
         (scale * theirs(inputs).square().mean()).backward()
         torch.testing.assert_close(norm, torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5))
@@ -27,6 +27,6 @@ def test_the_moments_of_a_parameter_that_has_stopped_learning_never_become_subno
     optimiser = FlatAdam(layer, None)
     for step in range(1000):
         optimiser.differentiate(layer(torch.ones(1)).sum() * (step == 0))
-        optimiser.step(0.01)
+        optimiser.step(torch.tensor(0.01))
         moments = abs(optimiser.state()["first_moments"])
         assert ((moments == 0) | (moments > torch.finfo().tiny)).all()

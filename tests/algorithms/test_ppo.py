@@ -8,7 +8,7 @@ from trouper.algorithms.ppo import adapt_rate, policy_losses, value_losses
 
 def test_clipping_removes_the_gradient_only_where_the_ratio_has_gone_far_enough_the_right_way():
     ratios = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0], requires_grad=True)
-    losses = policy_losses(ratios, torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0]), clip=0.2)
+    losses = policy_losses(ratios, torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0]), clip=torch.tensor(0.2))
     losses.sum().backward()
     assert losses.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6, -2.0])
     assert ratios.grad.tolist() == [0, 2, -2, 0, -2]
@@ -25,7 +25,7 @@ def test_value_clipping_keeps_the_worse_of_the_two_errors():
     [(3e-4, 0.017, 2e-4), (3e-4, 0.003, 4.5e-4), (3e-4, 0.01, 3e-4), (9e-3, 0, 1e-2), (1e-6, 1, 1e-6)],
 )
 def test_the_adaptive_rule(lr, kl, expected):
-    assert adapt_rate(lr, kl, 0.008) == pytest.approx(expected)
+    assert adapt_rate(torch.tensor(lr), torch.tensor(kl), 0.008).item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("wanted", "factor"), [(1e-12, 1.5**-3), (10, 1.5**3)])

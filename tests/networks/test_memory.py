@@ -7,7 +7,8 @@ from rig import MODES, Rig, small_job, toy
 
 from trouper.algorithms.base import assess
 from trouper.algorithms.batch import Batch
-from trouper.networks.memory import Memory, Sequences
+from trouper.devices.base import Device
+from trouper.networks.memory import Lockstep, Memory, Sequences
 
 
 @given(
@@ -31,8 +32,9 @@ def test_whole_sequences_give_the_features_and_gradients_of_single_steps(kind, l
         steps.append(features), states.append(state)
     steps.append(memory.step(x[fresh.size :], torch.stack(states)[cut_at[:, 0], cut_at[:, 1]])[0])
 
-    expected, found = torch.cat(steps), memory.unroll(x, Sequences(fresh, first, cut_at))
+    expected, found = torch.cat(steps), Sequences(fresh, first, cut_at).unroll(memory, x)
     torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(Lockstep(torch.tensor(fresh), first, torch.tensor(cut_at)).unroll(memory, x), expected)
     weighting, leaves = torch.randn_like(found), [x, *memory.parameters()]
     gradients = [torch.autograd.grad((features * weighting).sum(), leaves) for features in (found, expected)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
@@ -62,7 +64,7 @@ def test_a_memory_crosses_rollouts_and_is_cleared_between_episodes(kind, mode):
         memory = policy.step({"obs": np.zeros((1, 1), "f")}, memory)[1]
     assert len(set(expected)) == 7
     expected = rig.learner._model.to_values(torch.tensor(expected))
-    batches = [Batch.join(rig.collect()) for _ in range(5)]
+    batches = [Batch.join([Batch.of(rig.collect()[0], Device())]) for _ in range(5)]
     found = [assess(rig.learner._model, batch) for batch in batches]
     valid = torch.cat([batch.valid[:, 0] for batch in batches])
     before, after = (

@@ -11,7 +11,7 @@ def sample(job, rounds):
     seen = [rig.collect() for _ in range(rounds)]
     for fragments in seen:
         censuses = [
-            shard.add(None, *(f for f in fragments if plan.envs_of(f.shard, f.valid.shape[1])))[0]
+            shard.add(None, *(f for f in fragments if plan.envs_of(f.shard)))[0]
             for shard, plan in zip(shards, rig.plan.replay_shards, strict=True)
         ]
     return rig.plan, seen, [shard.draw(0, 2000, *censuses).transitions for shard in shards]

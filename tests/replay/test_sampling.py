@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Script, everything, numbers, replay_shard
 
-from trouper.algorithms.minibatch import minibatches
+from trouper.algorithms.minibatch import gather, minibatches
+from trouper.devices.base import Device
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.model import ActingModel
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
@@ -29,7 +30,9 @@ def unequal_shards(prioritized):
     """Shards of very different sizes and priorities, and each step's probability in one big buffer."""
     shards, priorities = [], {}
     for i, (size, scale) in enumerate(zip(SIZES, SCALES, strict=True)):
-        shards.append(shard := replay_shard(range(i, i + 1), 500, index=i, prioritized=prioritized, alpha=0.7))
+        shards.append(
+            shard := replay_shard(range(i, i + 1), 500, index=i, firsts=range(9), prioritized=prioritized, alpha=0.7)
+        )
         if size:
             script = Script(i, envs=1, shard=i)
             shard.add(None, script.fragment(size))
@@ -68,7 +71,7 @@ def test_importance_weights_are_those_of_one_big_buffer():
     model = ActingModel(
         Blueprint(spaces, NetworkSettings(), NormalizeSettings(), HeadSettings("deterministic", 1), None)
     )
-    batches = list(minibatches(draw_from(shards, 20 * 32), model, count=19, size=32, beta=0.6))
+    batches = list(minibatches(gather(draw_from(shards, 20 * 32), range(19 * 32), Device()), model, 32, slice(32), 0.6))
     assert len(batches) == 19
     for batch in batches:
         weights = np.array([(sum(SIZES) * probabilities[int(n)]) ** -0.6 for n in batch.actions[:, 0]])

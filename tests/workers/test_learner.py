@@ -27,7 +27,7 @@ def test_before_a_gradient_step_the_learners_probabilities_are_the_actors(algori
         assert abs(rig.learn()["kl"]) < 1e-7
     fragments = rig.collect()
     rig.learn()
-    stale, _ = rig.learner.learn(*fragments)
+    stale, _ = rig.learner.learn((), *fragments)
     assert stale.totals["kl"][0] > 1e-6
 
 
@@ -35,7 +35,7 @@ def test_one_shard_of_zeros_and_one_of_tens_give_the_pooled_statistics_and_a_res
     job = small_job(toy("Counter", constant=True), shards=2, envs=4, length=25)
     rig = Rig(job)
     zeros, other = rig.collect()
-    _, weights = rig.learner.learn(zeros, replace(other, observations={"obs": other.observations["obs"] + 10}))
+    _, weights = rig.learner.learn((), zeros, replace(other, observations={"obs": other.observations["obs"] + 10}))
     resumed = Rig(job)
     resumed.learner.load(rig.learner.state(), weights)
     resumed.collect()
@@ -58,7 +58,7 @@ def test_nothing_in_a_filler_step_reaches_the_weights(algorithm):
         for f in clean
     ]
     assert not clean[0].valid.all()
-    assert Rig(job).learner.learn(*clean)[1].sha256() == Rig(job).learner.learn(*noisy)[1].sha256()
+    assert Rig(job).learner.learn((), *clean)[1].sha256() == Rig(job).learner.learn((), *noisy)[1].sha256()
 
 
 def test_how_an_array_was_aligned_on_arrival_changes_nothing():
@@ -78,7 +78,7 @@ def test_how_an_array_was_aligned_on_arrival_changes_nothing():
     moved = replace(
         moved, observations={"obs": misaligned(moved.observations["obs"])}, actions=misaligned(moved.actions)
     )
-    assert first.learner.learn(fragment)[1].sha256() == second.learner.learn(moved)[1].sha256()
+    assert first.learner.learn((), fragment)[1].sha256() == second.learner.learn((), moved)[1].sha256()
 
 
 def test_a_non_finite_loss_is_named():

@@ -10,17 +10,15 @@ from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import OffPolicySettings, SacSettings, Td3Settings
 from trouper.arrays import State
+from trouper.devices.base import Device
+from trouper.devices.team import Team
 from trouper.networks.encoder import Encoder
-from trouper.networks.mlp import Mlp
 from trouper.networks.model import ActingModel
 from trouper.networks.tower import Tower, Trace
 
 
 def backpropagate(tower: Tower, trace: Trace, gradient: Tensor, optimiser: FlatAdam) -> None:
-    """Sets the gradients of a tower's parameters from that of its outputs. Only an encoder needs autograd.
-
-    A minibatch here is small, so autograd's bookkeeping would take as long as the products themselves.
-    """
+    """Sets the gradients of a tower's parameters from that of its outputs. Only an encoder needs autograd."""
     into, features = optimiser.gradients(tower.mlp.in_order), trace.features
     of_features = trace.mlp.backward(gradient, into, slice(features.shape[1]) if features.requires_grad else None)
     if features.requires_grad:
@@ -36,7 +34,7 @@ class Target:
 
     @torch.no_grad()
     def follow(self, update: int) -> None:
-        """Call it after each update, which are numbered from 1."""
+        """Call it after each update."""
         if update % self._settings.target_interval == 0:
             torch._foreach_lerp_(list[Tensor](self._own), list[Tensor](self._online), self._settings.tau)
 
@@ -50,18 +48,16 @@ class Target:
 class Critics:
     """Several critics as one batched network. With Discrete actions, each has an output for every action."""
 
-    def __init__(self, model: ActingModel, settings: SacSettings | Td3Settings) -> None:
-        spaces, network = model.spaces, model.blueprint.network
+    def __init__(self, model: ActingModel, settings: SacSettings | Td3Settings, device: Device, team: Team) -> None:
+        spaces = model.spaces
         self._discrete = isinstance(spaces.action, Choices)
         inputs, outputs = (0, spaces.action.size) if self._discrete else (spaces.action.size, 1)
         encoder = Encoder(spaces.inputs, model.blueprint)  # their own, which sees what the policy doesn't too
-        sizes = (encoder.width + inputs, *network.hidden, outputs)
-        self.online = Tower(
-            encoder, Mlp(sizes, network.activation, members=settings.critics, layer_norm=settings.layer_norm)
-        )
+        mlp = model.new_mlp(encoder.width + inputs, outputs, members=settings.critics, layer_norm=settings.layer_norm)
+        self.online = Tower(encoder.to(device.place), mlp.to(device.place))
         self.target = Target(self.online, settings)
         self.size = sum(parameter.numel() for parameter in self.online.parameters())
-        self._optimiser = FlatAdam(self.online, settings.max_grad_norm, epsilon=1e-8)
+        self._optimiser = FlatAdam(self.online, settings.max_grad_norm, team, epsilon=1e-8)
 
     def run(self, batch: Minibatch) -> Trace:
         return self.online.run(batch.inputs, None if self._discrete else batch.actions, learning=True)
@@ -79,7 +75,7 @@ class Critics:
         backpropagate(self.online, trace, gradient, self._optimiser)
         return errors.abs_().mean((0, 2)), {"value_loss": loss, "q_value": values.mean()}
 
-    def step(self, lr: float, update: int) -> dict[str, Tensor]:
+    def step(self, lr: Tensor, update: int) -> dict[str, Tensor]:
         norm = self._optimiser.step(lr)
         self.target.follow(update)
         return {"grad_norm": norm}

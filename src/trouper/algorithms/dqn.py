@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from trouper.algorithms.base import Lesson, Round
+from trouper.algorithms.base import Lesson
 from trouper.algorithms.critics import Target
 from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import DqnSettings
 from trouper.arrays import State
+from trouper.devices.base import Device
+from trouper.devices.team import Team
 from trouper.maths.projection import project
 from trouper.networks import distributions
 from trouper.networks.encoder import Inputs
@@ -17,14 +19,14 @@ from trouper.networks.tower import Tower
 
 
 class Dqn:
-    def __init__(self, model: ActingModel, settings: DqnSettings) -> None:
+    def __init__(self, model: ActingModel, settings: DqnSettings, device: Device, team: Team) -> None:
         self._online, self._settings, self._head = Tower(model.encoder, model.policy), settings, model.head
-        self._atoms = model.head.support
-        self._support = torch.tensor(self._atoms)
+        self._atoms, self._support = model.head.support, model.support
+        self.noise_shape, self.intervals = (0, 0), (settings.target_interval,)
         self._target = Target(self._online, settings)
-        self._optimiser = FlatAdam(self._online, settings.max_grad_norm, epsilon=1e-8)
+        self._optimiser = FlatAdam(self._online, settings.max_grad_norm, team, epsilon=1e-8)
 
-    def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
+    def update(self, batch: Minibatch, noise: Tensor, lr: Tensor, update: int) -> Lesson:
         with torch.no_grad():
             following = self._outputs(self._target.network, batch.next_inputs)
             judge = self._outputs(self._online, batch.next_inputs) if self._settings.double else following
@@ -33,7 +35,7 @@ class Dqn:
         losses, targets, metrics = (self._cross_entropies if self._atoms else self._squares)(outputs, following, batch)
         loss, values = losses @ batch.shares, self._means(outputs.detach())
         self._optimiser.differentiate(loss)
-        norm = self._optimiser.step(now.value(self._settings.lr))
+        norm = self._optimiser.step(lr)
         self._target.follow(update)
         metrics |= {"value_loss": loss.detach(), "q_value": values.mean(), "grad_norm": norm}
         return (values - targets).abs(), metrics
@@ -42,7 +44,7 @@ class Dqn:
         return distributions.return_outputs(network(inputs), self._head)
 
     def _means(self, outputs: Tensor) -> Tensor:
-        return distributions.expected_returns(outputs, self._head)
+        return distributions.expected_returns(outputs, self._support)
 
     def _squares(
         self, outputs: Tensor, following: Tensor, batch: Minibatch

@@ -1,23 +1,24 @@
 """IMPALA (Espeholt et al., 2018, arXiv:1802.01561): one pass over each trajectory, corrected by V-trace."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
-from trouper.algorithms.base import Round, Update, approximate_kl, assess, explained_variance, mean_metrics
+from trouper.algorithms.base import Metrics, Round, Update, approximate_kl, assess, explained_variance, mean_metrics
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.on_policy import ImpalaSettings
 from trouper.arrays import State
+from trouper.devices.base import Device
+from trouper.devices.team import Team
+from trouper.maths.moments import shares_of
 from trouper.maths.returns import vtrace
 from trouper.networks.actor_critic import ActorCritic
 
 
 def impala_loss(
-    model: ActorCritic, batch: Batch, settings: ImpalaSettings, entropy_weight: float
-) -> tuple[Tensor, dict[str, Tensor]]:
-    shares = batch.shares()
+    model: ActorCritic, batch: Batch, settings: ImpalaSettings, entropy_weight: Tensor, team: Team
+) -> tuple[Tensor, Metrics]:
+    shares = shares_of(batch.valid.flatten(), team)
     log_probs, entropies, predictions, values, next_values = assess(model, batch)
 
     with torch.no_grad():
@@ -34,7 +35,7 @@ def impala_loss(
             settings.rho_clip,
             settings.c_clip,
         )
-        targets = model.fit_targets(returns.flatten(), batch.valid.flatten())
+        targets = model.fit_targets(returns.flatten(), batch.valid.flatten(), team)
         # In the critic's units, so that the weights of the three losses suit any scale of reward.
         advantages = advantages.flatten() / model.value_deviation
 
@@ -46,27 +47,28 @@ def impala_loss(
         "value_loss": value.detach(),
         "entropy": entropy.detach(),
         "kl": shares @ approximate_kl(log_ratios.flatten()),
-        "explained_variance": explained_variance(values.detach().flatten(), returns.flatten(), shares),
+        "explained_variance": explained_variance(values.detach().flatten(), returns.flatten(), shares, team),
     }
 
 
 class Impala:
-    def __init__(self, model: ActorCritic, settings: ImpalaSettings) -> None:
-        self._model = model
-        self._settings = settings
-        self._optimiser = FlatAdam(model, settings.max_grad_norm)
+    def __init__(self, model: ActorCritic, settings: ImpalaSettings, device: Device, team: Team) -> None:
+        self._model, self._settings, self._team = model, settings, team
+        self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
+        self._learn = device.graphed(self._pass)
 
     def update(self, batch: Batch, now: Round) -> Update:
-        settings = self._settings
-        lr, envs = now.value(settings.lr), batch.rewards.shape[1]
-        steps = []
-        for start, stop in pairwise(envs * i // settings.minibatches for i in range(settings.minibatches + 1)):
-            part = batch.envs(start, stop)
-            if part.valid.any():
-                loss, metrics = impala_loss(self._model, part, settings, now.value(settings.entropy_weight))
-                self._optimiser.differentiate(loss)
-                steps.append({**metrics, "grad_norm": self._optimiser.step(lr)})
-        return Update(len(steps), {**mean_metrics(steps), "lr": lr})
+        return self._learn(batch, now.scalar(self._settings.lr), now.scalar(self._settings.entropy_weight))
+
+    def _pass(self, batch: Batch, lr: Tensor, entropy_weight: Tensor) -> Update:
+        """The envs are dealt to the minibatches in turn, so that every learner has some of each."""
+        parts, steps = self._settings.minibatches, []
+        for first in range(parts):
+            part = batch.envs(first, len(batch.memory), parts)
+            loss, metrics = impala_loss(self._model, part, self._settings, entropy_weight, self._team)
+            self._optimiser.differentiate(loss)
+            steps.append({**metrics, "grad_norm": self._optimiser.step(lr)})
+        return Update(parts, {**mean_metrics(steps), "lr": lr})
 
     def state(self) -> State:
         return {"optimiser": self._optimiser.state()}

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 
+from trouper.devices.base import Device
+from trouper.devices.team import Team
 from trouper.machine import usable_cpus
 
 T = TypeVar("T")
@@ -19,10 +21,13 @@ class Lanes:
     It can therefore follow the machine, where `resources.threads` must be fixed by the job.
     """
 
-    def __init__(self, thread_safe: bool = True) -> None:
-        """A user's module may keep state in its forward pass, so work that shares one is not `thread_safe`."""
+    def __init__(self, device: Device, team: Team, thread_safe: bool = True) -> None:
+        """A user's module may keep state in its forward pass, so work that shares one is not `thread_safe`.
+
+        A GPU has no use for the thread, and a team's sums must be made in one order.
+        """
         self._helper = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
-        self._spare_cpu = thread_safe and usable_cpus() > 1
+        self._spare_cpu = thread_safe and device.place.type == "cpu" and team.size == 1 and usable_cpus() > 1
 
     def start(self, work: Callable[[], T], multiplications: int) -> Future[T]:
         """Runs `work` beside the caller or else at once, and always after the work that was started before it.

@@ -1,4 +1,4 @@
-"""A round's draws from the replay shards, as minibatches of tensors."""
+"""Samples from a replay, as minibatches of tensors."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from trouper.arrays import Array
+from trouper.arrays import Array, aligned_empty, mapped
+from trouper.devices.base import Device
 from trouper.networks.encoder import Inputs
 from trouper.networks.model import Model
-from trouper.networks.tensors import empty_for
 from trouper.replay.messages import Draw
 from trouper.spaces import MASK
 
@@ -29,6 +29,17 @@ class Minibatch(NamedTuple):
     shares: Tensor  # each sample's part in the critic's loss: its importance weight, over N
 
 
+class Samples(NamedTuple):
+    """Whole minibatches end to end, with raw observations."""
+
+    observations: dict[str, Tensor]
+    actions: Tensor
+    rewards: Tensor
+    discounts: Tensor
+    next_observations: dict[str, Tensor]
+    priorities: Tensor
+
+
 def importance_weights(priorities: Tensor, beta: float) -> Tensor:
     """(size * probability) ** -beta for minibatches [..., N], over the largest of each minibatch.
 
@@ -37,51 +48,47 @@ def importance_weights(priorities: Tensor, beta: float) -> Tensor:
     return (priorities / priorities.amin(-1, keepdim=True)) ** -beta
 
 
-def minibatches(draws: Sequence[Draw], model: Model, count: int, size: int, beta: float) -> Iterator[Minibatch]:
-    """The first `count`. They are encoded several at a time, which is quick and keeps images small until needed."""
+def windows(model: Model, count: int, size: int) -> Iterator[range]:
+    """Splits `count` minibatches' samples. Encoding several at a time is quick, and keeps images small until needed."""
     at_once = size * max(1, _FEATURES_AT_ONCE // (size * model.spaces.features))
-    for start in range(0, count * size, at_once):
-        yield from _encode(_Window(draws, start, min(start + at_once, count * size)), model, size, beta)
+    return (range(start, min(start + at_once, count * size)) for start in range(0, count * size, at_once))
 
 
-class _Window:
-    """The samples at some of a round's places."""
+def gather(draws: Sequence[Draw], places: range, device: Device) -> Samples:
+    """The replay shards' samples at some of a round's places."""
+    rows = [slice(*np.searchsorted(draw.places, (places.start, places.stop))) for draw in draws]
 
-    def __init__(self, draws: Sequence[Draw], start: int, stop: int) -> None:
-        self.draws, self._start, self._size = draws, start, stop - start
-        self._rows = [slice(*np.searchsorted(draw.places, (start, stop))) for draw in draws]
-
-    def join(self, arrays: Sequence[Array]) -> Tensor:
-        """Takes an array of each draw, and copies into torch's own memory, whose alignment is always the same."""
-        joined = empty_for(arrays[0], (self._size, *arrays[0].shape[1:]))
-        for draw, rows, array in zip(self.draws, self._rows, arrays, strict=True):
-            joined.numpy()[draw.places[rows] - self._start] = array[rows]
+    def join(arrays: Sequence[Array]) -> Array:
+        joined = aligned_empty((len(places), *arrays[0].shape[1:]), arrays[0].dtype)
+        for draw, some, array in zip(draws, rows, arrays, strict=True):
+            joined[draw.places[some] - places.start] = array[some]
         return joined
 
+    parts = [draw.transitions for draw in draws]
+    now, later = (
+        {name: join([getattr(part, field)[name] for part in parts]) for name in parts[0].observations}
+        for field in ("observations", "next_observations")
+    )
+    columns = (join([getattr(part, field) for part in parts]) for field in ("actions", "rewards", "discounts"))
+    return Samples(*device.upload((now, *columns, later, join([draw.priorities for draw in draws]))))
 
-def _encode(window: _Window, model: Model, size: int, beta: float) -> Iterator[Minibatch]:
-    parts = [draw.transitions for draw in window.draws]
-    now = {name: window.join([part.observations[name] for part in parts]) for name in parts[0].observations}
-    later = {name: window.join([part.next_observations[name] for part in parts]) for name in now}
-    actions = window.join([part.actions for part in parts])
-    weights = importance_weights(window.join([draw.priorities for draw in window.draws]).view(-1, size), beta)
-    columns = (
+
+def minibatches(samples: Samples, model: Model, size: int, own: slice, beta: float) -> Iterator[Minibatch]:
+    """This learner's `own` rows of each minibatch."""
+    weights = importance_weights(samples.priorities.view(-1, size), beta)[:, own]
+    count, rows = weights.shape
+    now, actions, rewards, discounts, later, _ = mapped(
+        lambda x: x.unflatten(0, (count, size))[:, own].flatten(0, 1), samples
+    )
+    whole = Minibatch(
         model.encode(now),
         now.get(MASK),
         actions if actions.is_floating_point() else actions.long(),
-        window.join([part.rewards for part in parts]) / model.reward_scale,
-        window.join([part.discounts for part in parts]),
+        rewards / model.reward_divisor,
+        discounts,
         model.encode(later),
         later.get(MASK),
-        weights.flatten() / size,
+        weights.flatten() / rows,
     )
-
-    def pieces(column: Inputs | Tensor | None) -> Sequence[Inputs | Tensor | None]:
-        if isinstance(column, dict):
-            return [
-                dict(zip(column, piece, strict=True))
-                for piece in zip(*(v.split(size) for v in column.values()), strict=True)
-            ]
-        return [None] * len(weights) if column is None else column.split(size)
-
-    return map(Minibatch._make, zip(*map(pieces, columns), strict=True))
+    for first in range(0, count * rows, rows):
+        yield mapped(lambda column: column if column is None else column[first : first + rows], whole)  # noqa: B023

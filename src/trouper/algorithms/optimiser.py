@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from trouper.arrays import ALIGNMENT, State
+from trouper.arrays import ALIGNMENT, State, on_host
+from trouper.devices.team import ALONE, Team
 
 # The moments of a dead ReLU's weights decay into subnormal numbers and stay there, and those are many times slower.
 # The CPU's flag that flushes them belongs to each thread, so setting it could make the result depend on the host.
@@ -19,11 +20,13 @@ class FlatAdam:
     It calls torch's functional Adam, because `torch.optim.Adam` spends two seconds on importing the compiler.
     """
 
-    def __init__(self, module: nn.Module, max_grad_norm: float | None, epsilon: float = 1e-5) -> None:
+    def __init__(
+        self, module: nn.Module, max_grad_norm: float | None, team: Team = ALONE, epsilon: float = 1e-5
+    ) -> None:
         self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
+        self._max_grad_norm, self._team, self._epsilon = max_grad_norm, team, epsilon
         sizes = [p.numel() + -p.numel() % (ALIGNMENT // p.element_size()) for p in self._parameters]
-        self._values, self._gradients = torch.zeros(sum(sizes)), torch.zeros(sum(sizes))
+        self._values, self._gradients = (self._parameters[0].new_zeros(sum(sizes)) for _ in range(2))
         self._gradient_views: dict[Tensor, Tensor] = {}
         slots = zip(self._parameters, self._values.split(sizes), self._gradients.split(sizes), strict=True)
         for parameter, values, gradients in slots:
@@ -32,7 +35,7 @@ class FlatAdam:
         self._state = {
             "first_moments": torch.zeros_like(self._values),
             "second_moments": torch.zeros_like(self._values),
-            "steps": torch.zeros(()),
+            "steps": self._values.new_zeros(()),
         }
 
     def differentiate(
@@ -50,8 +53,10 @@ class FlatAdam:
         """Where a caller that works out the gradients of these parameters must write them."""
         return [self._gradient_views[parameter] for parameter in parameters]
 
-    def step(self, lr: float) -> Tensor:
-        """Takes one step, and gives the gradient's norm before clipping."""
+    def step(self, lr: Tensor, skip: Tensor | None = None) -> Tensor:
+        """Takes one step on the team's mean gradient, unless `skip` is 1. Gives the norm before clipping."""
+        if self._team.size > 1:
+            self._gradients.copy_(self._team.mean(self._gradients))
         norm = self._gradients.dot(self._gradients).sqrt_()
         if self._max_grad_norm is not None:
             self._gradients /= (norm / self._max_grad_norm).clamp_(min=1)
@@ -64,6 +69,7 @@ class FlatAdam:
             [],
             [state["steps"]],
             fused=True,
+            found_inf=skip,
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
@@ -72,13 +78,13 @@ class FlatAdam:
             eps=self._epsilon,
             maximize=False,
         )
-        if state["steps"].item() % _FLUSH_INTERVAL == 0:
+        if self._values.is_cpu and state["steps"].item() % _FLUSH_INTERVAL == 0:
             for moments in (state["first_moments"], state["second_moments"]):
                 moments.masked_fill_(moments.abs() < _NEGLIGIBLE, 0)
         return norm
 
     def state(self) -> State:
-        return {name: tensor.numpy().copy() for name, tensor in self._state.items()}
+        return dict(on_host(self._state))
 
     def load(self, state: State) -> None:
         """An empty state leaves it as it is."""

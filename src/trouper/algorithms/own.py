@@ -12,7 +12,9 @@ from torch import Tensor
 from trouper.algorithms.base import Round, Update, assess
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.settings.on_policy import OwnSettings
-from trouper.arrays import State
+from trouper.arrays import State, on_host
+from trouper.devices.base import Device
+from trouper.devices.team import Team
 from trouper.errors import JobError
 from trouper.networks.actor_critic import ActorCritic
 
@@ -53,8 +55,8 @@ class Rollout:
 
 
 class Own:
-    def __init__(self, model: ActorCritic, settings: OwnSettings) -> None:
-        self._model, self._name = model, settings.name
+    def __init__(self, model: ActorCritic, settings: OwnSettings, device: Device, team: Team) -> None:
+        self._model, self._name, self._device = model, settings.name, device
         model.policy.plain = model.critic.plain = True
         build = model.blueprint.code.find(settings.name, _KEY)
         self._own = build(model, **_arguments(build, settings))
@@ -67,14 +69,16 @@ class Own:
         given = self._own.update(Rollout(self._model, batch, now)) or {}
         if not isinstance(given, Mapping) or given.keys() & _RESERVED:
             raise JobError(f"update() must return a dict of numbers, named other than {', '.join(_RESERVED)}")
-        metrics = {str(name): float(torch.as_tensor(value).detach()) for name, value in given.items()}
+        metrics: dict[str, Tensor | float] = {
+            str(name): float(torch.as_tensor(value).detach()) for name, value in given.items()
+        }
         return Update(int(metrics.pop("updates", 1)), metrics)
 
     def state(self) -> State:
         return {"own": _plain(self._own.state_dict())}
 
     def load(self, state: State) -> None:
-        self._own.load_state_dict(_original(state["own"]))
+        self._own.load_state_dict(_original(state["own"], self._device))
 
 
 def _arguments(build: Callable[..., Any], settings: OwnSettings) -> dict[str, Any]:
@@ -92,7 +96,7 @@ def _arguments(build: Callable[..., Any], settings: OwnSettings) -> dict[str, An
 def _plain(value: Any) -> Any:
     """What a checkpoint can hold, with each value's kind beside it."""
     if isinstance(value, Tensor):
-        return ["tensor", value.detach().numpy().copy()]
+        return ["tensor" if value.is_cpu else "device tensor", on_host(value)]
     if isinstance(value, np.ndarray):
         return ["value", value.copy()]
     if isinstance(value, Mapping):
@@ -106,10 +110,12 @@ def _plain(value: Any) -> Any:
     )
 
 
-def _original(plain: Any) -> Any:
+def _original(plain: Any, device: Device) -> Any:
     kind, value = plain
     if kind == "dict":
-        return {_original(key): _original(inner) for key, inner in value}
+        return {_original(key, device): _original(inner, device) for key, inner in value}
     if kind in ("list", "tuple"):
-        return (list if kind == "list" else tuple)(map(_original, value))
+        return (list if kind == "list" else tuple)(_original(inner, device) for inner in value)
+    if kind == "device tensor":
+        return device.restore(value)
     return torch.tensor(value) if kind == "tensor" else np.array(value) if isinstance(value, np.ndarray) else value

@@ -1,29 +1,40 @@
 """Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trouper.algorithms.base import Round, Update, approximate_kl, explained_variance, mean_metrics, values_around_steps
+from trouper.algorithms.base import Metrics, Round, Update, approximate_kl, explained_variance, values_around_steps
 from trouper.algorithms.batch import Batch
+from trouper.algorithms.dealing import deal_envs, deal_steps
 from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.on_policy import PpoSettings
 from trouper.arrays import State
-from trouper.maths.moments import weighted_moments
+from trouper.devices.base import Device
+from trouper.devices.team import Team
+from trouper.maths.moments import shares_of, weighted_moments
 from trouper.maths.returns import gae
 from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.encoder import Inputs
-from trouper.networks.memory import Sequences
 from trouper.spaces import MASK
 
-Loss = tuple[Tensor, dict[str, Tensor]]  # with its metrics
+Loss = tuple[Tensor, Metrics]
+
+_SOFT_BOUND = 1.1  # rl_games', a little outside the actions' own
 
 
-def policy_losses(ratios: Tensor, advantages: Tensor, clip: float) -> Tensor:
+class _Dials(NamedTuple):
+    """This round's values of the schedules."""
+
+    clip: Tensor
+    entropy_weight: Tensor
+
+
+def policy_losses(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
     """The clipped surrogate of each sample: no reward for moving a probability further than `clip`."""
     losses = ratios * -advantages
     return losses.clamp(min=ratios.detach().clamp(1 - clip, 1 + clip) * -advantages)
@@ -37,59 +48,66 @@ def value_losses(predictions: Tensor, old_predictions: Tensor, targets: Tensor, 
     return torch.maximum(losses, (clipped - targets).square())
 
 
-def adapt_rate(lr: float, kl: float, wanted_kl: float) -> float:
+def bounds_losses(means: Tensor) -> Tensor:
+    """A mean far outside the bounds gives the same clipped action whatever the noise, and so stops learning."""
+    return (means.abs() - _SOFT_BOUND).clamp(min=0).square().sum(1)
+
+
+def adapt_rate(lr: Tensor, kl: Tensor, wanted_kl: float) -> Tensor:
     """rl_games' rule: slow down above twice the wanted KL, and speed up below half of it."""
-    if kl > 2 * wanted_kl:
-        return max(lr / 1.5, 1e-6)
-    if kl < wanted_kl / 2:
-        return min(lr * 1.5, 1e-2)
-    return lr
+    quicker = torch.where(kl < wanted_kl / 2, (lr * 1.5).clamp(max=1e-2), lr)
+    return torch.where(kl > 2 * wanted_kl, (lr / 1.5).clamp(min=1e-6), quicker)
 
 
 class Ppo:
-    def __init__(self, model: ActorCritic, settings: PpoSettings) -> None:
-        self._model = model
-        self._settings = settings
-        self._optimiser = FlatAdam(model, settings.max_grad_norm)
-        self._lr = settings.lr.start
-        self._lanes = Lanes()
+    def __init__(self, model: ActorCritic, settings: PpoSettings, device: Device, team: Team) -> None:
+        self._model, self._settings, self._team = model, settings, team
+        self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
+        self._lr = device.scalar(settings.lr.start)
+        self._lanes = Lanes(device, team)
         self._critic_size = sum(parameter.numel() for parameter in model.critic_parameters)
+        self._learn = device.graphed(self._epochs)
 
     def update(self, batch: Batch, now: Round) -> Update:
-        settings = self._settings
+        settings, counts = self._settings, (self._settings.epochs, self._settings.minibatches)
         if not settings.adaptive_kl:
-            self._lr = now.value(settings.lr)
-        inputs, samples, fit = self._prepare(batch)
-        steps: list[dict[str, Tensor]] = []
-        for _ in range(settings.epochs):
-            first, stopped = len(steps), False
-            for rows, sequences in self._minibatches(batch, now):
-                chosen = {key: values.index_select(0, rows) for key, values in inputs.items()}
-                steps.append(metrics := self._differentiate(chosen, sequences, samples, rows, now))
-                # The first step always counts, or a lagging actor could stop all learning.
-                if settings.target_kl and len(steps) > 1 and metrics["kl"] > settings.target_kl:
-                    stopped = True
-                    break
-                metrics["grad_norm"] = self._optimiser.step(self._lr)
-            if settings.adaptive_kl:
-                self._lr = adapt_rate(self._lr, mean_metrics(steps[first:])["kl"], settings.adaptive_kl)
-            if stopped:
-                break
-        return Update(len(steps) - stopped, {**mean_metrics(steps), "explained_variance": fit, "lr": self._lr})
+            self._lr.fill_(now.value(settings.lr))
+        dealt = deal_envs(now, *counts) if self._model.memory else deal_steps(now, len(batch.valid), *counts)
+        return self._learn(batch, dealt, _Dials(now.scalar(settings.clip), now.scalar(settings.entropy_weight)))
 
-    def _minibatches(self, batch: Batch, now: Round) -> Iterator[tuple[Tensor, Sequences | None]]:
-        """One epoch's rows: of single steps, or of whole trajectories for a policy with a memory."""
-        (length, envs), parts = batch.valid.shape, self._settings.minibatches
-        if not self._model.memory:
-            yield from zip(torch.from_numpy(now.generator.permutation(length * envs)).tensor_split(parts), repeat(None))
-            return
-        for some in torch.from_numpy(now.generator.permutation(envs)).tensor_split(parts):
-            yield (torch.arange(length)[:, None] * envs + some).flatten(), batch.sequences(some)
+    def _epochs(self, batch: Batch, dealt: list[Tensor], dials: _Dials) -> Update:
+        """A graph can't leave its loop, so after an early stop a GPU goes on with steps that change nothing."""
+        settings, (inputs, samples, fit) = self._settings, self._prepare(batch)
+        steps: list[Metrics] = []
+        counted: list[Tensor] = []  # whether each step's metrics count
+        stopped = self._lr.new_zeros(())
+
+        def mean(name: str, first: int = 0) -> Tensor:
+            weights = torch.stack(counted[first:])
+            return torch.stack([step[name] for step in steps[first:]]) @ weights / weights.sum().clamp(min=1)
+
+        for epoch in range(settings.epochs):
+            first = len(steps)
+            for chosen in dealt:
+                if stopped.is_cpu and stopped:
+                    break
+                steps.append(metrics := self._differentiate(batch, inputs, samples, chosen[epoch], dials))
+                counted.append(1 - stopped)
+                # The first step always counts, or a lagging actor could stop all learning.
+                if settings.target_kl and len(steps) > 1:
+                    stopped = stopped.maximum((self._team.mean(metrics["kl"]) > settings.target_kl).float())
+                metrics["grad_norm"] = self._optimiser.step(self._lr, stopped if settings.target_kl else None)
+            if settings.adaptive_kl and len(steps) > first:
+                adapted = adapt_rate(self._lr, self._team.mean(mean("kl", first)), settings.adaptive_kl)
+                self._lr.copy_(torch.where(counted[first] > 0, adapted, self._lr))
+        means = {name: mean(name) for name in steps[0]}
+        return Update(torch.stack(counted).sum() - stopped, {**means, "explained_variance": fit, "lr": self._lr})
 
     @torch.no_grad()
-    def _prepare(self, batch: Batch) -> tuple[Inputs, dict[str, Tensor], float]:
+    def _prepare(self, batch: Batch) -> tuple[Inputs, dict[str, Tensor], Tensor]:
         """The round as flat inputs and samples, and how well the critic predicted their returns."""
-        model, settings, count, shares = self._model, self._settings, batch.valid.numel(), batch.shares()
+        model, settings, count, team = self._model, self._settings, batch.valid.numel(), self._team
+        shares = shares_of(batch.valid.flatten(), team)
         observations = batch.all_observations()
         inputs = model.encode(observations)
         predictions = model.predict(model.features(inputs, batch.sequences())[1])
@@ -99,32 +117,36 @@ class Ppo:
         ).flatten()
         returns = values.flatten() + advantages
         if settings.normalize_advantages:
-            mean, variance = weighted_moments(advantages, shares)
+            mean, variance = weighted_moments(advantages, shares, team)
             advantages = (advantages - mean) / (variance.sqrt() + 1e-8)
         samples = {
             "predictions": predictions[:count],
             "actions": batch.actions.flatten(0, 1),
             "log_probs": batch.log_probs.flatten(),
             "advantages": advantages,
-            "targets": model.fit_targets(returns, batch.valid.flatten()),
+            "targets": model.fit_targets(returns, batch.valid.flatten(), team),
             "shares": shares * settings.minibatches,
             **({MASK: observations[MASK][:count]} if MASK in observations else {}),
         }
-        return inputs, samples, explained_variance(values.flatten(), returns, shares).item()
+        return inputs, samples, explained_variance(values.flatten(), returns, shares, team)
 
     def _differentiate(
-        self, inputs: Inputs, sequences: Sequences | None, samples: dict[str, Tensor], rows: Tensor, now: Round
-    ) -> dict[str, Tensor]:
-        model = self._model
-        for_policy, for_critic = model.features(inputs, sequences)
-        policy_loss = partial(self._policy_loss, for_policy, samples, rows, now)
+        self, batch: Batch, inputs: Inputs, samples: dict[str, Tensor], chosen: Tensor, dials: _Dials
+    ) -> Metrics:
+        """`chosen` are rows, or for a policy with a memory, envs."""
+        model, rows, (length, envs) = self._model, chosen, batch.valid.shape
+        if model.memory:
+            rows = (torch.arange(length, device=chosen.device)[:, None] * envs + chosen).flatten()
+        inputs = {key: values.index_select(0, rows) for key, values in inputs.items()}
+        for_policy, for_critic = model.features(inputs, batch.sequences(chosen))
+        policy_loss = partial(self._policy_loss, for_policy, samples, rows, dials)
         critic_loss = partial(self._critic_loss, for_critic, samples, rows)
         if not model.separate:
             (first, of_policy), (second, of_critic) = policy_loss(), critic_loss()
             self._optimiser.differentiate(first + second)
             return of_policy | of_critic
 
-        def alone(find_loss: Callable[[], Loss], parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+        def alone(find_loss: Callable[[], Loss], parameters: Sequence[Tensor]) -> Metrics:
             loss, metrics = find_loss()
             self._optimiser.differentiate(loss, parameters)
             return metrics
@@ -132,22 +154,29 @@ class Ppo:
         beside = self._lanes.start(partial(alone, critic_loss, model.critic_parameters), len(rows) * self._critic_size)
         return alone(policy_loss, model.policy_parameters) | beside.result()
 
-    def _policy_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, now: Round) -> Loss:
-        clip = now.value(self._settings.clip)
+    def _policy_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, dials: _Dials) -> Loss:
+        model, clip, bounds_weight = self._model, dials.clip, self._settings.bounds_weight
         actions, old_log_probs, advantages, shares = (
             samples[name].index_select(0, rows) for name in ("actions", "log_probs", "advantages", "shares")
         )
         mask = samples[MASK].index_select(0, rows) if MASK in samples else None
-        log_probs, entropies = self._model.score(features, mask, actions)
+        log_probs, entropies = model.score(outputs := model.policy(features), mask, actions)
         log_ratios = log_probs - old_log_probs
         ratios = log_ratios.exp()
         surrogate, entropy = shares @ policy_losses(ratios, advantages, clip), shares @ entropies
-        return surrogate.sub(entropy, alpha=now.value(self._settings.entropy_weight)), {
-            "policy_loss": surrogate.detach(),
-            "entropy": entropy.detach(),
-            "kl": shares @ approximate_kl(log_ratios.detach()),
-            "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
-        }
+        loss, metrics = (
+            surrogate - dials.entropy_weight * entropy,
+            {
+                "policy_loss": surrogate.detach(),
+                "entropy": entropy.detach(),
+                "kl": shares @ approximate_kl(log_ratios.detach()),
+                "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
+            },
+        )
+        if not bounds_weight or model.log_std is None:
+            return loss, metrics
+        bounds = shares @ bounds_losses(outputs[:, -len(model.log_std) :])
+        return loss + bounds_weight * bounds, metrics | {"bounds_loss": bounds.detach()}
 
     def _critic_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor) -> Loss:
         settings = self._settings
@@ -158,8 +187,8 @@ class Ppo:
         return settings.value_weight * loss, {"value_loss": loss.detach()}
 
     def state(self) -> State:
-        return {"optimiser": self._optimiser.state(), "lr": self._lr}
+        return {"optimiser": self._optimiser.state(), "lr": self._lr.item()}
 
     def load(self, state: State) -> None:
         self._optimiser.load(state["optimiser"])
-        self._lr = state["lr"]
+        self._lr.fill_(state["lr"])

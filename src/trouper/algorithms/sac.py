@@ -6,13 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from trouper.algorithms.base import Lesson, Round
+from trouper.algorithms.base import Lesson
 from trouper.algorithms.critics import Critics, backpropagate
 from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import SacSettings
 from trouper.arrays import State
+from trouper.devices.base import Device
+from trouper.devices.team import Team
 from trouper.networks import distributions
 from trouper.networks.distributions import SquashedGaussian
 from trouper.networks.model import ActingModel
@@ -20,26 +22,26 @@ from trouper.networks.tower import Tower, Trace
 
 
 class Sac:
-    def __init__(self, model: ActingModel, settings: SacSettings) -> None:
+    def __init__(self, model: ActingModel, settings: SacSettings, device: Device, team: Team) -> None:
         self._policy, self._settings = Tower(model.encoder, model.policy), settings
         self._actions, self._discrete = model.head.actions, model.head.kind == "categorical"
-        self._critics = Critics(model, settings)
+        self._critics = Critics(model, settings, device, team)
+        self.noise_shape, self.intervals = (2, 0 if self._discrete else self._actions), (settings.target_interval,)
         self._tuned = settings.temperature == "auto"
         self._log_temperature = nn.Parameter(
-            torch.tensor(0.0 if self._tuned else math.log(float(settings.temperature)))
+            device.scalar(0.0 if self._tuned else math.log(float(settings.temperature)))
         )
         learned = nn.ParameterList([*self._policy.parameters(), *[self._log_temperature] * self._tuned])
-        self._optimiser = FlatAdam(learned, settings.max_grad_norm, epsilon=1e-8)
-        self._lanes = Lanes(thread_safe=not model.blueprint.network.own_encoder)
+        self._optimiser = FlatAdam(learned, settings.max_grad_norm, team, epsilon=1e-8)
+        self._lanes = Lanes(device, team, thread_safe=not model.blueprint.network.own_encoder)
 
     @torch.no_grad()
-    def update(self, batch: Minibatch, now: Round, update: int) -> Lesson:
+    def update(self, batch: Minibatch, noise: Tensor, lr: Tensor, update: int) -> Lesson:
         """Both gradients are taken at the same parameters, so the policy's work can go on beside the critics'."""
-        lr, temperature, critics = now.value(self._settings.lr), self._log_temperature.exp(), self._critics
-        shape = len(batch.rewards), 0 if self._discrete else self._actions
+        temperature, critics = self._log_temperature.exp(), self._critics
         beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
-        following = beside(partial(self._follow, batch, now.normal(*shape)))
-        judged = beside(partial(self._judge_policy, batch, now.normal(*shape), temperature))
+        following = beside(partial(self._follow, batch, noise[:, 0]))
+        judged = beside(partial(self._judge_policy, batch, noise[:, 1], temperature))
         stepped = beside(lambda: self._step_policy(batch, *judged.result(), lr))
 
         trace = critics.run(batch)
@@ -91,7 +93,7 @@ class Sac:
 
     @torch.no_grad()
     def _step_policy(
-        self, batch: Minibatch, trace: Trace, gradient: Tensor, loss: Tensor, entropy: Tensor, lr: float
+        self, batch: Minibatch, trace: Trace, gradient: Tensor, loss: Tensor, entropy: Tensor, lr: Tensor
     ) -> dict[str, Tensor]:
         backpropagate(self._policy, trace, gradient, self._optimiser)
         if self._tuned:  # The temperature's loss is its logarithm times this.
@@ -116,4 +118,4 @@ class Sac:
         self._critics.load(state["critics"])
         self._optimiser.load(state["optimiser"])
         if self._tuned:
-            self._log_temperature.data.fill_(state["log_temperature"])
+            self._log_temperature.detach().fill_(state["log_temperature"])

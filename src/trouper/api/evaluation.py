@@ -13,6 +13,7 @@ from trouper.spaces import Stacks
 from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings
 from trouper.storage.run_folder import RunFolder
+from trouper.training.hardware import for_scoring
 from trouper.training.plan import make_plan
 from trouper.workers.evaluation import Score, evaluate
 
@@ -37,11 +38,11 @@ def evaluate_run(
         for section in ("network", "algorithm", "normalize"):
             if getattr(job, section) != getattr(trained, section):
                 raise JobError(f"the {section} of a trained policy can't be changed", (section,))
-        plan = make_plan(job, None, stacks=Stacks())
+        plan = make_plan(for_scoring(job), None, stacks=Stacks())
         plan.require_spaces(saved.spaces)
     settings = job.evaluation or EvaluationSettings()
     if video:
-        trial = replace(plan.trial(settings, "video"), source=plan.source.filmed(), episodes=1)
+        trial = replace(plan.trial(settings, "video"), source=plan.sources.own.filmed(), episodes=1)
         with one_thread(), filming(video) as film:
             evaluate(plan.setup, trial, saved.weights, film)
     with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.

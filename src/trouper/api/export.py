@@ -12,6 +12,7 @@ import torch
 from trouper.actions import Ranges, parts
 from trouper.api.policy import blueprint_of
 from trouper.arrays import Array, Tree
+from trouper.devices.base import Device
 from trouper.errors import JobError, RunError
 from trouper.extras import import_extra
 from trouper.networks.acting import ActingPolicy
@@ -33,7 +34,7 @@ def export_onnx(run: str | os.PathLike[str], file: Path, checkpoint: str | None 
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
     blueprint = blueprint_of(saved)
-    policy, deployed = blueprint.policy(saved.weights), Deployed(TorchPolicy(blueprint, saved.weights).model)
+    policy, deployed = blueprint.policy(saved.weights), Deployed(TorchPolicy(blueprint, saved.weights, Device()).model)
     if len(set(deployed.output_names)) < len(deployed.output_names):
         raise JobError("two keys of the action read the same when joined by dots, so they can't name two outputs")
     arrays, generator = saved.weights.unpack(), np.random.default_rng(0)

@@ -1,16 +1,16 @@
-"""Choosing the `EnvBatch` for a vector env."""
+"""Choosing the `ShardBatch` for a vector env."""
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from trouper.envs.atari import AtariBatch, Games
-from trouper.envs.batch import EnvBatch
+from trouper.envs.batch import ShardBatch
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.vector import AnyVectorEnv, CartPoleBatch, VectorBatch
 from trouper.spaces import Spaces
 
 
-def adapt(env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> EnvBatch:
+def adapt(env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> ShardBatch:
     if isinstance(env, Games):
         return AtariBatch(env, spaces, seeds, meter)
     return (CartPoleBatch if type(env) is CartPoleVectorEnv else VectorBatch)(env, spaces, seeds, meter)

@@ -11,9 +11,10 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 from trouper.arrays import Array, State
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild
+from trouper.envs.faults import refuse_reserved
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.vector import VectorBatch
-from trouper.spaces import Mismatch, Spaces
+from trouper.spaces import Spaces
 
 _OURS = ("num_envs", "batch_size", "autoreset_mode", "life_loss_info")
 _STEPS_BETWEEN_SEEDS = 8000  # A seeded reset costs as much as several hundred steps.
@@ -44,8 +45,7 @@ class Games(VectorWrapper):
         """None if the kwargs are for the single env, which has options of its own."""
         from ale_py.vector_env import AtariVectorEnv
 
-        if clash := kwargs.keys() & _OURS:
-            raise Mismatch(f"its {min(clash)} is set by the trainer; remove it from env.kwargs")
+        refuse_reserved(kwargs, _OURS)
         # The older ids leave the frame skip to a wrapper, or draw it at random.
         options = {**spec.kwargs, "frameskip": 4, **kwargs}
         known = inspect.signature(AtariVectorEnv).parameters

@@ -1,4 +1,4 @@
-"""The one interface that shards and evaluation step."""
+"""The NumPy interface that shards and evaluation step."""
 
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from trouper.arrays import Array, State, Tree
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import MASK, Mismatch, Spaces
 
+SEED_LIMIT = 2**31 - 2**20  # with room for a vector env to add its indices
 _LARGEST_REWARD = np.float64(np.finfo(np.float32).max)
 
 
@@ -37,7 +38,7 @@ class BadValue(Exception):
 
 
 class EnvBatch(ABC):
-    """Envs that step together and reset themselves. Call `reset` or `restore` first."""
+    """Envs that step together and reset themselves."""
 
     def __init__(self, size: int, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> None:
         self.size = size
@@ -55,13 +56,6 @@ class EnvBatch(ABC):
         """Takes the policy's actions, which it maps to the env's."""
 
     @abstractmethod
-    def snapshot(self) -> State:
-        """Enough to rebuild these envs in another process. Later steps don't change it."""
-
-    @abstractmethod
-    def restore(self, snapshot: State) -> Rebuild: ...
-
-    @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
@@ -69,22 +63,37 @@ class EnvBatch(ABC):
         """What the first env's `render` gives, and its metadata."""
 
     def check(self, outcome: Outcome | None = None) -> None:
-        """Raises `BadValue` unless the last outcome can be learned from and the next step can be taken."""
-        if outcome is not None:
-            finite = np.abs(outcome.rewards) <= _LARGEST_REWARD
-            if np.count_nonzero(finite) < self.size:
-                env = int(finite.argmin())
-                raise BadValue(env, f"reward is non-finite ({outcome.rewards[env]})")
-            if outcome.final_observations and (fault := self.spaces.find_fault(outcome.final_observations)):
-                env = np.flatnonzero(outcome.terminated | outcome.truncated)[fault[0]]
-                raise BadValue(env, f"final {fault[1]}")
-        if fault := self.spaces.find_fault(self.observations):
-            raise BadValue(*fault)
-        if MASK in self.observations and (stuck := self.live & self.spaces.stuck(self.observations[MASK])).any():
-            raise BadValue(int(stuck.argmax()), "action_mask allows no action, but the episode goes on")
+        check_step(self.spaces, self.observations, self.live, outcome)
 
     def _new_seed(self) -> int:
-        return int(self._seeds.integers(2**31 - 2**20))  # with room for a vector env to add its indices
+        return int(self._seeds.integers(SEED_LIMIT))
+
+
+class ShardBatch(EnvBatch):
+    """One that a shard can save. Call `reset` or `restore` first."""
+
+    @abstractmethod
+    def snapshot(self) -> State:
+        """Enough to rebuild these envs in another process. Later steps don't change it."""
+
+    @abstractmethod
+    def restore(self, snapshot: State) -> Rebuild: ...
+
+
+def check_step(spaces: Spaces, observations: Tree, live: Array, outcome: Outcome | None) -> None:
+    """Raises `BadValue` unless the last outcome can be learned from and the next step can be taken."""
+    if outcome is not None:
+        finite = np.abs(outcome.rewards) <= _LARGEST_REWARD
+        if np.count_nonzero(finite) < len(live):
+            env = int(finite.argmin())
+            raise BadValue(env, f"reward is non-finite ({outcome.rewards[env]})")
+        if outcome.final_observations and (fault := spaces.find_fault(outcome.final_observations)):
+            env = np.flatnonzero(outcome.terminated | outcome.truncated)[fault[0]]
+            raise BadValue(env, f"final {fault[1]}")
+    if fault := spaces.find_fault(observations):
+        raise BadValue(*fault)
+    if MASK in observations and (stuck := live & spaces.stuck(observations[MASK])).any():
+        raise BadValue(int(stuck.argmax()), "action_mask allows no action, but the episode goes on")
 
 
 def unpack_reset(result: Any) -> tuple[Any, dict[str, Any]]:

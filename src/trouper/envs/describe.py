@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces as gym
 
 from trouper.actions import Action, Choices, Group, MultiChoices, Path, Ranges, describe_kind
+from trouper.envs.settings import EnvSettings
 from trouper.errors import JobError
 from trouper.spaces import MASK_KEY, Leaf, Mismatch, Spaces, mask_leaf
 
@@ -26,13 +27,20 @@ def describe(observation_space: Any, action_space: Any, first_info: Mapping[str,
     return Spaces(leaves=tuple(leaf for leaf in leaves if leaf.size), action=action)
 
 
-def narrowed(spaces: Spaces, low: Any, high: Any) -> Spaces:
-    """Applies `env.action_bounds`. The env's own bounds still hold."""
-    action, key = spaces.action, ("env", "action_bounds")
+def limited(spaces: Spaces, settings: EnvSettings) -> Spaces:
+    """Applies `env.action_bounds` and `env.action_clip`. The env's own bounds still hold."""
+    if not (settings.action_bounds or settings.action_clip):
+        return spaces
+    action, name = spaces.action, "action_bounds" if settings.action_bounds else "action_clip"
     if not isinstance(action, Ranges):
-        raise JobError(
-            f"env.action_bounds is for Box actions, and this env's are {describe_kind(action)}; remove it", key
-        )
+        message = f"env.{name} is for Box actions, and this env's are {describe_kind(action)}; remove it"
+        raise JobError(message, ("env", name))
+    action = _narrowed(action, *settings.action_bounds) if settings.action_bounds else action
+    return Spaces(leaves=spaces.leaves, action=Ranges(**action.model_dump() | {"clip": settings.action_clip}))
+
+
+def _narrowed(action: Ranges, low: Any, high: Any) -> Ranges:
+    key = ("env", "action_bounds")
     try:
         low, high = (np.broadcast_to(bound, action.shape).ravel() for bound in (low, high))
     except ValueError:
@@ -42,7 +50,7 @@ def narrowed(spaces: Spaces, low: Any, high: Any) -> Spaces:
     if (empty := (low >= high) & (own_low < own_high) | (low > high)).any():
         i = empty.argmax()
         raise JobError(f"env.action_bounds leaves out dimension {i}'s range, {own_low[i]:g} to {own_high[i]:g}", key)
-    return Spaces(leaves=spaces.leaves, action=Ranges(shape=action.shape, dtype=action.dtype, low=low, high=high))
+    return Ranges(shape=action.shape, dtype=action.dtype, low=low, high=high)
 
 
 def _leaves(space: Any, path: Path) -> Iterator[Leaf]:

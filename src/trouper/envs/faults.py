@@ -1,7 +1,7 @@
 """Turning what goes wrong in a user's env or other code into a message that says where."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def failing_the_run(name: str, place: Callable[[], str], who: str = "the env") -
     """Fails with the env's name and `place()`, and with its own traceback if it raised."""
     try:
         yield
-    except (BadValue, Mismatch, JobError) as error:
+    except (BadValue, Mismatch, JobError, RunError) as error:
         raise RunError(f"{name}, {place()}: {error}") from None
     except (Exception, SystemExit) as error:
         lines = [*traceback.format_list(_frames_outside(error)), *traceback.format_exception_only(error)]
@@ -37,6 +37,11 @@ def refusing_the_job(name: str, doing: str, key: Key = ("env",)) -> Iterator[Non
     except (Exception, SystemExit) as error:
         where = "".join(f" (at {frame.filename}:{frame.lineno})" for frame in _own_frames(error)[-1:])
         raise JobError(f"{name} failed to {doing}: {type(error).__name__}: {error}{where}", key) from error
+
+
+def refuse_reserved(kwargs: Collection[str], reserved: Collection[str]) -> None:
+    if clash := set(kwargs) & set(reserved):
+        raise Mismatch(f"its {min(clash)} is set by the trainer; remove it from env.kwargs")
 
 
 def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:

@@ -6,9 +6,9 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from trouper.envs.faults import refuse_reserved
 from trouper.errors import JobError
 from trouper.extras import import_extra
-from trouper.spaces import Mismatch
 from trouper.user_code import suggest
 
 _OURS = ("num_envs", "batch_size", "seed", "env_seed", "env_type")
@@ -26,8 +26,7 @@ class Pool(VectorEnv[Any, Any, Any]):
     """A pool takes its seed when it is built and ignores any later one, so a seeded reset builds a new pool."""
 
     def __init__(self, name: str, num_envs: int, **kwargs: Any) -> None:
-        if clash := kwargs.keys() & _OURS:
-            raise Mismatch(f"its {min(clash)} is set by the trainer; remove it from env.kwargs")
+        refuse_reserved(kwargs, _OURS)
         if "reward_clip" in pool_options(name):  # `normalize.reward_clip` does it, after the score is counted
             kwargs["reward_clip"] = False
         self._name, self.num_envs, self.options = name, num_envs, {"num_threads": 1, **kwargs}

@@ -2,72 +2,87 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 from zlib import crc32
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from trouper.arrays import is_tensor, mapped
 from trouper.envs.adapters import adapt
 from trouper.envs.atari import Games, is_atari
 from trouper.envs.batch import EnvBatch, Outcome, unpack_reset
-from trouper.envs.describe import describe, narrowed
+from trouper.envs.describe import describe, limited
 from trouper.envs.faults import refusing_the_job
 from trouper.envs.pools import Pool
 from trouper.envs.serial import SerialBatch
 from trouper.envs.source import EnvSource
 from trouper.envs.stacks import Step, find_stacks
-from trouper.envs.vector import AnyVectorEnv
-from trouper.randomness import GlobalGenerators, stream
+from trouper.envs.tensor import protocol
+from trouper.randomness import stream
 from trouper.spaces import MASK, Mismatch, Spaces, Stacks
 
 log = logging.getLogger(__name__)
 
-AnyEnv = gymnasium.Env[Any, Any] | AnyVectorEnv
+Findings = tuple[Spaces, Stacks]
+Purpose = Literal["check", "here", "elsewhere"]
+"""Only to check the job, or to use its env next: in this process, or in others."""
 
-_STEPS_FOR_STACKS = 200
+_CHECKED_STEPS = _STEPS_FOR_STACKS = 200
+_HOW_TO_SEED = "Call super().reset(seed=seed), draw only from self.np_random"
 _OUR_NORMALISERS = {"NormalizeObservation": "normalize.observations", "NormalizeReward": "normalize.rewards"}
 
 
-def probe(source: EnvSource, size: int, steps: int, strict: bool, with_stacks: bool) -> tuple[Spaces, Stacks]:
-    """Builds the env, takes the same random steps twice, and gives its spaces and, if asked, its frame stacks.
+def probe(source: EnvSource, size: int, seed: int, shard: int, purpose: Purpose, with_stacks: bool) -> Findings:
+    """Builds the env as for this shard, and takes the same random steps twice. It tells `source` what kind it is.
 
     A broken protocol or space always refuses the job. An exception or a bad value in a step does so only
-    when `strict`: otherwise it is left for the run to report, with its shard and step.
+    when the purpose is "check": otherwise it is left for the run to report, with its shard and step.
     """
     name = source.settings.name
     with refusing_the_job(name, "load"):
         size = 1 if is_atari(source.maker) else size  # Each of its seeded resets takes a fraction of a second.
-    with GlobalGenerators(0, "probe").active(), refusing_the_job(name, "start"), closing(source.make(size)) as env:
-        spaces, stacks = _describe(env), Stacks()
-        if source.settings.action_bounds:
-            spaces = narrowed(spaces, *source.settings.action_bounds)
-        _warn_of_pitfalls(name, env)
-        envs = _start(env, spaces)
+    with source.building(seed, shard), refusing_the_job(name, "start"), ExitStack() as exits:
+        env = source.make(size)
+        exits.callback(protocol.close, env)
+        spaces, stacks = limited(_describe(source, env), source.settings), Stacks()
+        if purpose == "here" and source.own_process:
+            source.keep(env, size, seed, shard)
+            exits.pop_all()
+            return spaces, stacks
+        if not source.tensors:
+            _warn_of_pitfalls(name, env)
+        start, steps = partial(_start, source, env, spaces), _CHECKED_STEPS if purpose == "check" else 1
+        envs = start()
         with refusing_the_job(name, "step"):
             try:
-                if _trace(envs, steps) != _trace(_start(env, spaces), steps):
+                if _trace(envs, steps) != _trace(start(), steps):
+                    advice = "Draw only from torch's global generator" if source.tensors else _HOW_TO_SEED
                     log.warning(
                         f"{name} gave different results for the same seeds and actions, so a run may not repeat "
-                        "and can't be resumed exactly. Call super().reset(seed=seed), draw only from "
-                        "self.np_random, and keep no state between episodes."
+                        f"and can't be resumed exactly. {advice}, and keep no state between episodes."
                     )
-                if with_stacks:
-                    stacks = find_stacks(spaces.inputs, _steps(env, spaces))
+                if with_stacks and not source.own_process:
+                    stacks = find_stacks(spaces.inputs, _steps(start()))
             except (Exception, SystemExit) as error:
-                if strict or isinstance(error, Mismatch):
+                if purpose == "check" or isinstance(error, Mismatch):
                     raise
     return spaces, stacks
 
 
-def _describe(env: AnyEnv) -> Spaces:
-    _, info = unpack_reset(env.reset(seed=0))
-    if isinstance(env, VectorEnv):
-        return describe(env.single_observation_space, env.single_action_space, info)
-    return describe(env.observation_space, env.action_space, info)
+def _describe(source: EnvSource, env: Any) -> Spaces:
+    if not (source.batched or isinstance(env, VectorEnv)):
+        return describe(env.observation_space, env.action_space, unpack_reset(env.reset(seed=0))[1])
+    observations, info = protocol.reset(env, 0)
+    kinds: list[bool] = []
+    mapped(lambda value: kinds.append(is_tensor(value)), observations)
+    source.tensors = any(kinds) or not isinstance(env, VectorEnv)
+    source.own_process = source.tensors and protocol.needs_own_process(env)
+    seen, done = (protocol.attribute(env, f"single_{each}_space") for each in ("observation", "action"))
+    return describe(seen, done, info)
 
 
 def _warn_of_pitfalls(name: str, env: Any) -> None:
@@ -92,9 +107,17 @@ def _warn_of_pitfalls(name: str, env: Any) -> None:
         )
 
 
-def _start(env: AnyEnv, spaces: Spaces) -> EnvBatch:
+def _start(source: EnvSource, env: Any, spaces: Spaces) -> EnvBatch:
     seeds = stream(0, "probe", "episodes")
-    envs = adapt(env, spaces, seeds, None) if isinstance(env, VectorEnv) else SerialBatch([env], spaces, seeds, None)
+    envs: EnvBatch
+    if source.tensors:
+        from trouper.envs.tensor.host_batch import HostBatch
+
+        envs = HostBatch(env, spaces, seeds, source.device.open())
+    else:
+        envs = (
+            adapt(env, spaces, seeds, None) if isinstance(env, VectorEnv) else SerialBatch([env], spaces, seeds, None)
+        )
     envs.reset()
     return envs
 
@@ -120,8 +143,7 @@ def _trace(envs: EnvBatch, steps: int) -> int:
     return checksum
 
 
-def _steps(env: AnyEnv, spaces: Spaces) -> Iterator[Step]:
-    envs = _start(env, spaces)
+def _steps(envs: EnvBatch) -> Iterator[Step]:
     before, live = deepcopy((envs.observations, envs.live))
     for outcome in _random_steps(envs, _STEPS_FOR_STACKS):
         after = {name: values[live] for name, values in envs.observations.items()}

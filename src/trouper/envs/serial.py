@@ -12,12 +12,12 @@ import numpy as np
 
 from trouper.arrays import Array, State
 from trouper.envs.action_log import ActionLog
-from trouper.envs.batch import EnvBatch, Outcome, Rebuild, unpack_reset, unpack_step
+from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import Mismatch, Spaces
 
 
-class SerialBatch(EnvBatch):
+class SerialBatch(ShardBatch):
     """Resets an env in the step that ends its episode, so every step is a transition.
 
     Each episode has a seed of its own. That seed and the actions since rebuild it, and a checksum of what

@@ -7,7 +7,9 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trouper.actions import UNBOUNDED
-from trouper.settings import AnyCase, Importable, Kwargs, Section, as_list
+from trouper.settings import AnyCase, Importable, Kwargs, Positive, Section, as_list
+
+TENSOR_SOURCES = {"tensor": "classic", "brax": "jax_envs", "vmas": "vmas_envs"}  # with their modules in envs/tensor
 
 
 def _low_and_high(given: Any) -> Any:
@@ -50,12 +52,13 @@ class WrapperSettings(Section):
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     factory: Annotated[str | None, Importable] = None
-    source: Annotated[Literal["gymnasium", "envpool"], AnyCase] = "gymnasium"
+    source: Annotated[Literal["gymnasium", "envpool", "tensor", "brax", "vmas"], AnyCase] = "gymnasium"
     kwargs: Kwargs = Field({})
     wrappers: Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
     batched: bool = False
     native: bool = True
     action_bounds: Annotated[tuple[Any, Any] | None, BeforeValidator(_low_and_high)] = None
+    action_clip: Positive | None = None
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:
@@ -67,8 +70,8 @@ class EnvSettings(Section):
             raise ValueError("needs either an id, such as CartPole-v1, or a factory, such as my_envs:make")
         if self.factory is not None and not all(self.factory.partition(":")):
             raise ValueError("its factory must be written module:name, such as my_envs:make")
-        if self.source == "envpool" and self.factory:
-            raise ValueError("source envpool takes an id, such as Pong-v5, and no factory")
+        if self.source != "gymnasium" and self.factory:
+            raise ValueError(f"source {self.source} takes an id, and no factory; for a factory, leave the source out")
         if self.batched and self.id:
             raise ValueError("batched applies to a factory; an id's vector form is found by itself")
         return self
@@ -81,3 +84,7 @@ class EnvSettings(Section):
     def module(self) -> str:
         """The module to import first, or "" for an id that needs none."""
         return self.name.partition(":")[0] if ":" in self.name else ""
+
+    @property
+    def names_modules(self) -> bool:
+        return any(":" in name for name in (self.name, *(wrapper.name for wrapper in self.wrappers)))

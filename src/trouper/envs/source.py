@@ -1,8 +1,10 @@
 """Finding the user's env, and building it in any process."""
 
 import copy
+import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,16 +14,18 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from trouper.devices.settings import DeviceSettings
 from trouper.envs.adapters import adapt
 from trouper.envs.atari import Games, is_atari
-from trouper.envs.batch import EnvBatch
+from trouper.envs.batch import EnvBatch, ShardBatch
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.pools import Pool, pool_options
 from trouper.envs.registry import find_registration
 from trouper.envs.serial import SerialBatch
-from trouper.envs.settings import EnvSettings
-from trouper.envs.vector import AnyVectorEnv
+from trouper.envs.settings import TENSOR_SOURCES, EnvSettings
+from trouper.envs.tensor import protocol
 from trouper.errors import JobError
+from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.spaces import Mismatch, Spaces
 from trouper.user_code import UserCode
 
@@ -32,16 +36,19 @@ E = TypeVar("E")
 class EnvSource:
     """A job's env. It can be sent to a worker, which then searches the folders that the runner searched."""
 
-    def __init__(self, settings: EnvSettings, code: UserCode) -> None:
-        self.settings, self.code = settings, code
+    def __init__(self, settings: EnvSettings, code: UserCode, device: DeviceSettings | None = None) -> None:
+        self.settings, self.code, self.device = settings, code, device or DeviceSettings()
+        self.tensors = self.own_process = False  # which `probe` finds out
+        self._kept: tuple[tuple[int, int, int], Any] | None = None
         self._maker: Maker | None = None
         self._shipped: bytes | None = None
         self._filmed = False
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker can't find by name what the user's own script defined or registered.
-        by_value = self.settings.module in ("", "__main__")
-        return {**vars(self), "_maker": None, "_shipped": cloudpickle.dumps(self.maker) if by_value else None}
+        by_value = self.settings.module in ("", "__main__") and self.settings.source not in TENSOR_SOURCES
+        shipped = cloudpickle.dumps(self.maker) if by_value else None
+        return {**vars(self), "_maker": None, "_kept": None, "_shipped": shipped}
 
     def require_portable(self) -> None:
         try:
@@ -54,9 +61,46 @@ class EnvSource:
 
     def filmed(self) -> "EnvSource":
         """The same env, built so that it renders."""
-        source = EnvSource(self.settings, self.code)
-        source._filmed = True
+        if self.own_process:
+            raise JobError(f"{self.settings.name} needs a process to itself, so it can't be filmed as it is scored")
+        source = EnvSource(self.settings, self.code, self.device)
+        source._filmed, source.tensors = True, self.tensors
         return source
+
+    def keep(self, env: Any, size: int, seed: int, shard: int) -> None:
+        """Holds the probe's env for whoever needs it next, since this process may be unable to build another."""
+        self._kept = (size, seed, shard), env
+
+    def release(self) -> None:
+        if self._kept:
+            (_, env), self._kept = self._kept, None
+            protocol.close(env)
+
+    @property
+    def fits_here(self) -> bool:
+        """Whether this process can have another of its envs."""
+        return not self.own_process or self._kept is not None
+
+    @contextmanager
+    def building(self, seed: int, shard: int) -> Iterator[None]:
+        """The generators under which a shard's tensor env is built, whether by the probe or by the shard."""
+        on_gpu = self.device.open().seeded(derive_seed(seed, "globals", "build", shard)) if self.on_gpu else None
+        with GlobalGenerators(seed, "build", shard).active(), on_gpu or nullcontext():
+            yield
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.name == "cuda"
+
+    def tensor_env(self, size: int, seed: int, shard: int) -> Any:
+        """In the state in which the probe leaves one that it keeps."""
+        if self._kept and self._kept[0] == (size, seed, shard):
+            (_, env), self._kept = self._kept, None
+            return env
+        self.release()
+        with self.building(seed, shard):
+            protocol.reset(env := self.make(size), 0)
+        return env
 
     @property
     def maker(self) -> Maker:
@@ -74,6 +118,10 @@ class EnvSource:
         return f"{self.settings.module}:{self.maker.id}".removeprefix(":")
 
     @property
+    def batched(self) -> bool:
+        return self.settings.batched or self.settings.source != "gymnasium"
+
+    @property
     def clips_rewards(self) -> bool:
         """Whether it is an Atari game, whose rewards are by convention clipped for learning."""
         settings = self.settings
@@ -81,7 +129,16 @@ class EnvSource:
             return "reward_clip" in pool_options(settings.name) and bool(settings.kwargs.get("reward_clip", True))
         return is_atari(self.maker) and bool(settings.kwargs.get("reward_clipping", True))
 
-    def open(self, size: int, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None = None) -> EnvBatch:
+    def open_for_trial(self, size: int, spaces: Spaces, seeds: np.random.Generator, seed: int) -> EnvBatch:
+        if not self.tensors:
+            return self.open(size, spaces, seeds, None)
+        from trouper.envs.tensor.host_batch import HostBatch
+
+        return HostBatch(
+            self.tensor_env(*self._kept[0] if self._kept else (size, seed, -1)), spaces, seeds, self.device.open()
+        )
+
+    def open(self, size: int, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> ShardBatch:
         first = self.make(size)
         if isinstance(first, VectorEnv):
             return adapt(first, spaces, seeds, meter)
@@ -90,12 +147,11 @@ class EnvSource:
             raise Mismatch("its factory returned the same env twice; it must build a new one on each call")
         return SerialBatch(envs, spaces, seeds, meter)
 
-    def make(self, size: int) -> gymnasium.Env[Any, Any] | AnyVectorEnv:
-        """A vector env of this size where there is one, and otherwise a single env."""
+    def make(self, size: int) -> Any:
+        """A vector env or a tensor env of this size where there is one, and otherwise a single env."""
         maker, settings = self.maker, self.settings
         if not isinstance(maker, EnvSpec):
-            batched = settings.batched or settings.source == "envpool"
-            return self._wrapped(self._make_batched(maker, size)) if batched else self._make_single()
+            return self._wrapped(self._make_batched(maker, size)) if self.batched else self._make_single()
         if maker.entry_point is None:
             return self._wrapped(gymnasium.make_vec(maker, size, "vector_entry_point", **self._kwargs()))
         if not settings.native or settings.wrappers or maker.additional_wrappers:
@@ -120,30 +176,38 @@ class EnvSource:
         if isinstance(self.maker, EnvSpec):
             return self._wrapped(gymnasium.make(self.maker, **{"disable_env_checker": True, **self._kwargs()}))
         env = self.maker(**self._kwargs())
-        if isinstance(env, VectorEnv):
+        if isinstance(env, VectorEnv) or protocol.attribute(env, "single_action_space") is not None:
             raise Mismatch("its factory returned a vector env; set env.batched: true, and take num_envs")
         if not isinstance(env, gymnasium.Env):
-            raise Mismatch(f"its factory must return a gymnasium.Env, not {type(env).__name__}")
+            raise Mismatch(
+                f"its factory must return a gymnasium.Env, not {type(env).__name__}; "
+                "a tensor env needs env.batched: true"
+            )
         if self._filmed:
             env.unwrapped.render_mode = "rgb_array"
         return self._wrapped(env)
 
-    def _make_batched(self, factory: Callable[..., Any], size: int) -> AnyVectorEnv:
-        device = {"device": "cpu"} if "device" in inspect.signature(factory).parameters else {}
+    def _make_batched(self, factory: Callable[..., Any], size: int) -> Any:
+        place = str(self.device.open().place) if self.on_gpu else "cpu"
+        device = {"device": place} if "device" in inspect.signature(factory).parameters else {}
         if "num_envs" in self.settings.kwargs:
             raise Mismatch("its num_envs comes from rollout.envs_per_shard; remove it from env.kwargs")
         env = factory(num_envs=size, **{**device, **self._kwargs()})
-        if not isinstance(env, VectorEnv):
-            raise Mismatch(f"a batched factory must return a Gymnasium VectorEnv, not {type(env).__name__}")
-        if env.num_envs != size:
-            raise Mismatch(f"its factory was asked for {size} envs and built {env.num_envs}")
+        env = env if isinstance(env, VectorEnv) else protocol.conforming(env, size, place)
+        if (built := protocol.attribute(env, "num_envs")) != size:
+            raise Mismatch(f"its factory was asked for {size} envs and built {built}")
         return env
 
     def _wrapped(self, env: E) -> E:
         """The first of the job's wrappers is the innermost."""
         kind, home = (VectorEnv, ".vector") if isinstance(env, VectorEnv) else (gymnasium.Env, "")
+        of_tensors = self.batched and not isinstance(env, VectorEnv)
         for index, wrapper in enumerate(self.settings.wrappers):
             key = ("env", "wrappers", index)
+            if of_tensors and ":" not in wrapper.name:
+                raise JobError(
+                    f"Gymnasium's {wrapper.name} can't wrap a tensor env; give your own, as module:name", key
+                )
             name = wrapper.name if ":" in wrapper.name else f"gymnasium.wrappers{home}:{wrapper.name}"
             wrap = self.code.find(name, key)
             try:
@@ -152,7 +216,7 @@ class EnvSource:
                 takes = ", ".join(list(inspect.signature(wrap).parameters)[1:]) or "nothing"
                 raise JobError(f"{wrapper.name}: {error}. Its kwargs may hold: {takes}", key) from None
             env = wrap(env, **copy.deepcopy(wrapper.kwargs))
-            if not isinstance(env, kind):
+            if not (hasattr(env, "step") if of_tensors else isinstance(env, kind)):
                 raise JobError(f"{wrapper.name} must give an env, not {type(env).__name__}", key)
         return env
 
@@ -161,6 +225,13 @@ class EnvSource:
         if settings.source == "envpool":
             pool_options(settings.name)
             return partial(Pool, settings.name)
+        if module := TENSOR_SOURCES.get(settings.source):
+            if settings.module:  # which may register it with its simulator
+                self.code.module(settings.module, ("env", "id"))
+            found: Maker = importlib.import_module(f"trouper.envs.tensor.{module}").maker(
+                settings.name.rpartition(":")[2]
+            )
+            return found
         if settings.factory:
             return self.code.find(settings.factory, ("env", "factory"))
         if settings.module:

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from trouper.arrays import Array, State, Tree
 from trouper.envs.action_log import ActionLog
-from trouper.envs.batch import EnvBatch, Outcome, Rebuild, unpack_reset, unpack_step
+from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import Mismatch, Spaces
 
@@ -19,7 +19,7 @@ AnyVectorEnv = VectorEnv[Any, Any, Any]
 _HOW_TO_DECLARE = "set metadata['autoreset_mode'] to gymnasium.vector.AutoresetMode.NEXT_STEP, SAME_STEP or DISABLED"
 
 
-class VectorBatch(EnvBatch):
+class VectorBatch(ShardBatch):
     """A vector env can't reseed one of its envs, so it is rebuilt from its first seed and every action."""
 
     def __init__(self, env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> None:
@@ -174,9 +174,12 @@ class CartPoleBatch(VectorBatch):
 
 def _declared_mode(env: AnyVectorEnv) -> AutoresetMode | None:
     # The attribute comes first: vector envs of one class share a metadata dict, and overwrite it.
-    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return autoreset_mode(getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode"))
+
+
+def autoreset_mode(mode: Any) -> AutoresetMode | None:
     try:
-        return None if mode is None else AutoresetMode(mode)
+        return None if mode is None else AutoresetMode.__members__.get(str(mode).upper()) or AutoresetMode(mode)
     except ValueError:
         raise Mismatch(f"{mode!r} is no auto-reset mode; {_HOW_TO_DECLARE}") from None
 

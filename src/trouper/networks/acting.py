@@ -6,7 +6,7 @@ import numpy as np
 
 from trouper.arrays import Array, Tree
 from trouper.networks.heads import Head, make_head
-from trouper.networks.settings import ILLEGAL_LOGIT, VARIANCE_FLOOR, HeadSettings
+from trouper.networks.settings import ILLEGAL_LOGIT, VARIANCE_FLOOR, HeadSettings, NormalizeSettings
 from trouper.spaces import MASK
 from trouper.weights import Weights
 
@@ -14,8 +14,10 @@ from trouper.weights import Weights
 class ActingPolicy(ABC):
     """Methods take raw observations [N, ...], and a memory [N, width] that is zero at an episode's start."""
 
-    def __init__(self, head: HeadSettings, weights: Weights, memory_width: int = 0) -> None:
-        self._head_settings, self._memory_width = head, memory_width
+    def __init__(
+        self, head: HeadSettings, normalize: NormalizeSettings, weights: Weights, memory_width: int = 0
+    ) -> None:
+        self._head_settings, self._normalize, self._memory_width = head, normalize, memory_width
         self.load(weights)
 
     def load(self, weights: Weights) -> None:
@@ -44,7 +46,8 @@ class ActingPolicy(ABC):
             raise ValueError("only the policies of ppo and impala have a value; this one learned from replay")
         predictions = self._predictions(observations, memory)
         values: Array = predictions * self._deviation("value_moments") + self._arrays["value_moments.mean"]
-        return values * self._deviation("return_moments")
+        values *= self._deviation("return_moments") / self._normalize.reward_scale
+        return values
 
     @abstractmethod
     def _outputs(self, observations: Tree, memory: Array) -> tuple[Array, Array]: ...

@@ -12,9 +12,9 @@ from trouper.arrays import Array, Tree, aligned_copy
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.settings import (
     LAYER_NORM_FLOOR,
-    OBSERVATION_CLIP,
     HeadSettings,
     NetworkSettings,
+    NormalizeSettings,
 )
 from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
@@ -27,9 +27,16 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class ArrayPolicy(ActingPolicy):
-    def __init__(self, spaces: Spaces, network: NetworkSettings, head: HeadSettings, weights: Weights) -> None:
+    def __init__(
+        self,
+        spaces: Spaces,
+        network: NetworkSettings,
+        normalize: NormalizeSettings,
+        head: HeadSettings,
+        weights: Weights,
+    ) -> None:
         self._spaces, self._activation = spaces, _ACTIVATIONS[network.activation]
-        super().__init__(head, weights)
+        super().__init__(head, normalize, weights)
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
@@ -66,15 +73,19 @@ class ArrayPolicy(ActingPolicy):
             np.put_along_axis(features, values.reshape(-1, size).astype(np.int64) + leaf.one_hot_offsets, 1, 1)
             return features
 
+        def plain(values: Array) -> Array:
+            return values.reshape(-1, size).astype(np.float32)
+
         if leaf.kind == "category":
             return one_hot
         if leaf.kind == "pixels":
-            return lambda values: values.reshape(-1, size).astype(np.float32) / np.float32(leaf.scale)
+            return lambda values: plain(values) / np.float32(leaf.scale)
+        limit = (leaf.kind == "real" and self._normalize.observation_limit) or np.inf
         if f"{moments}.mean" not in self._arrays:
-            return lambda values: values.reshape(-1, size).astype(np.float32)
+            return plain if limit == np.inf else lambda values: plain(values).clip(-limit, limit)
         dtype = np.dtype(np.float32 if leaf.dtype == "float32" else np.float64)
         mean, deviation = self._arrays[f"{moments}.mean"].astype(dtype), self._deviation(moments).astype(dtype)
-        low, high = np.array(-OBSERVATION_CLIP, dtype), np.array(OBSERVATION_CLIP, dtype)
+        low, high = np.array(-limit, dtype), np.array(limit, dtype)
 
         def standardise(values: Array) -> Array:
             features: Array = (values.reshape(-1, size) - mean) / deviation

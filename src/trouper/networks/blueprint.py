@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from trouper.devices.settings import DeviceSettings
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.array_policy import ArrayPolicy
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
@@ -18,15 +19,16 @@ class Blueprint:
     normalize: NormalizeSettings
     head: HeadSettings
     code: UserCode
+    bf16: bool = False
 
-    def policy(self, weights: Weights) -> ActingPolicy:
-        """In NumPy where the networks are plain MLPs, and in torch otherwise."""
+    def policy(self, weights: Weights, device: DeviceSettings | None = None) -> ActingPolicy:
+        """In NumPy where the networks are plain MLPs and no `device` is asked for, and in torch otherwise."""
         network = self.network
-        if network.memory == "none" and not network.own_encoder and not self.spaces.pictures:
-            return ArrayPolicy(self.spaces, network, self.head, weights)
+        if network.memory == "none" and not network.own_encoder and not self.spaces.pictures and not device:
+            return ArrayPolicy(self.spaces, network, self.normalize, self.head, weights)
         from trouper.networks.torch_policy import TorchPolicy
 
-        return TorchPolicy(self, weights)
+        return TorchPolicy(self, weights, (device or DeviceSettings()).open())
 
     @property
     def rough_bytes(self) -> int:

@@ -30,7 +30,8 @@ def gaussian(means: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, T
 
 def by_choice(logits: Tensor, mask: Tensor | None, table: Tensor) -> Tensor:
     """[N, choices, most options], by an `option_table`."""
-    return nn.functional.pad(masked(logits, mask), (0, 1), value=PADDING_LOGIT)[:, table]
+    padded = nn.functional.pad(masked(logits, mask), (0, 1), value=PADDING_LOGIT)
+    return padded.index_select(1, table.flatten()).reshape(logits.shape[0], *table.shape)
 
 
 def mixed(
@@ -80,6 +81,6 @@ def return_outputs(outputs: Tensor, head: HeadSettings) -> Tensor:
     return combined
 
 
-def expected_returns(outputs: Tensor, head: HeadSettings) -> Tensor:
+def expected_returns(outputs: Tensor, support: Tensor) -> Tensor:
     """From `return_outputs`, or some of them."""
-    return (outputs.softmax(-1) * torch.tensor(head.support)).sum(-1) if head.support else outputs[..., 0]
+    return (outputs.softmax(-1) * support).sum(-1) if len(support) else outputs[..., 0]

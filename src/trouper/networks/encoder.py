@@ -1,6 +1,7 @@
 """The learned layers between a model's inputs and its MLPs. For vectors there are none."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 import torch
@@ -40,7 +41,7 @@ class Encoder(nn.Module):
         parts: list[_Own | _Picture | _Vector] = [_Own(own, blueprint)] if own else []
         for key, group in input_groups([leaf for leaf in leaves if leaf not in own], blueprint).items():
             kind = "nature" if network.own_encoder else network.encoder
-            parts.append(_Picture(group[0], kind) if group[0].channels else _Vector(key, group))
+            parts.append(_Picture(group[0], kind, blueprint.bf16) if group[0].channels else _Vector(key, group))
         self.parts, self.width = nn.ModuleList(parts), sum(part.width for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -58,14 +59,14 @@ class _Vector(nn.Module):
 
 
 class _Picture(nn.Module):
-    def __init__(self, leaf: Leaf, kind: str) -> None:
+    def __init__(self, leaf: Leaf, kind: str, bf16: bool) -> None:
         super().__init__()
-        self._leaf = leaf
+        self._leaf, self._bf16 = leaf, bf16
         self.layers, self.width = CONVOLUTIONS[kind](*leaf.picture_shape)
 
     def forward(self, inputs: Inputs) -> Tensor:
         pictures = inputs[self._leaf.name]
-        if torch.is_grad_enabled() or torch.compiler.is_exporting():
+        if torch.is_grad_enabled() or torch.compiler.is_exporting() or not pictures.is_cpu:
             return self._features(pictures)
         return torch.cat([self._features(some) for some in pictures.split(_PICTURES_AT_ONCE)])
 
@@ -77,8 +78,9 @@ class _Picture(nn.Module):
         elif len(leaf.shape) == 4:  # a stack of frames, each with its channels last
             pictures = pictures.permute(0, 2, 3, 1, 4).flatten(3)
         # Convolutions are quicker with the channels last in memory, and bytes are quicker to move than floats.
-        features: Tensor = self.layers(scaled(leaf, pictures.contiguous()).permute(0, 3, 1, 2))
-        return features
+        with _precision(self._bf16, pictures):
+            features: Tensor = self.layers(scaled(leaf, pictures.contiguous()).permute(0, 3, 1, 2))
+        return features.float()
 
 
 class _Own(nn.Module):
@@ -87,6 +89,7 @@ class _Own(nn.Module):
     def __init__(self, leaves: Sequence[Leaf], blueprint: Blueprint) -> None:
         super().__init__()
         self._leaves, name, key = leaves, blueprint.network.encoder, ("network", "encoder")
+        self._bf16 = blueprint.bf16
         shapes = {leaf.name: leaf.input_shape for leaf in leaves}
         kwargs = blueprint.network.model_copy(deep=True).encoder_kwargs
         module = blueprint.code.find(name, key)(dict(shapes), **kwargs)
@@ -107,5 +110,12 @@ class _Own(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         # Copies, which the module is free to change in place.
-        features: Tensor = self.module({leaf.name: scaled(leaf, inputs[leaf.name]).clone() for leaf in self._leaves})
-        return features
+        copies = {leaf.name: scaled(leaf, inputs[leaf.name]).clone() for leaf in self._leaves}
+        with _precision(self._bf16, copies[self._leaves[0].name]):
+            features: Tensor = self.module(copies)
+        return features.float()
+
+
+def _precision(bf16: bool, inputs: Tensor) -> AbstractContextManager[object]:
+    # A graph would go on reading a cached cast after the weights had changed.
+    return torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False) if bf16 else nullcontext()

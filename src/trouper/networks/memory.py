@@ -1,5 +1,7 @@
 """An LSTM or a GRU: a step at a time to act, and whole sequences at a time to learn."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -42,6 +44,36 @@ class Sequences:
             taken, left = taken + rows.size, left & ~chosen
         self.places = torch.from_numpy(places)  # of each row, among those of all groups
 
+    def unroll(self, memory: "Memory", x: Tensor) -> Tensor:
+        """The features of every row."""
+        outputs = [
+            memory.run(x.index_select(0, rows.flatten()).unflatten(0, rows.shape), first).flatten(0, 1)
+            for rows, first in self.groups
+        ]
+        return torch.cat([x, torch.cat(outputs).index_select(0, self.places)], 1)
+
+
+class Lockstep(NamedTuple):
+    """`Sequences` for a GPU: every env a step at a time, so that no shape depends on where episodes end."""
+
+    fresh: Tensor
+    memory: Tensor
+    cut_at: Tensor
+
+    def unroll(self, memory: "Memory", x: Tensor) -> Tensor:
+        state, features, states = self.memory, [], []
+        for fresh, rows in zip(self.fresh, x[: self.fresh.numel()].unflatten(0, self.fresh.shape), strict=True):
+            found, state = memory.step(rows, state.masked_fill(fresh[:, None], 0))
+            features.append(found)
+            states.append(state)
+        if len(self.cut_at):
+            places = self.cut_at[:, 0] * len(state) + self.cut_at[:, 1]
+            features.append(memory.step(x[self.fresh.numel() :], torch.cat(states).index_select(0, places))[0])
+        return torch.cat(features)
+
+
+Unrolling = Sequences | Lockstep
+
 
 class Memory(nn.Module):
     """Its features are its inputs and its outputs side by side, so that reacting needn't go through it.
@@ -80,12 +112,8 @@ class Memory(nn.Module):
             memory = output = news + (keep + own_keep).sigmoid() * (output - news)
         return torch.cat([x, output], 1), memory
 
-    def unroll(self, x: Tensor, sequences: Sequences) -> Tensor:
-        """The features of every row."""
-        outputs = []
-        for rows, memory in sequences.groups:
-            first = tuple(half.contiguous() for half in memory[None].chunk(2, 2)) if self._lstm else memory[None]
-            outputs.append(
-                self.cell(x.index_select(0, rows.flatten()).unflatten(0, rows.shape), first)[0].flatten(0, 1)
-            )
-        return torch.cat([x, torch.cat(outputs).index_select(0, sequences.places)], 1)
+    def run(self, x: Tensor, memory: Tensor) -> Tensor:
+        """The outputs for whole sequences [length, N, inputs], by the recurrent kernel."""
+        first = tuple(half.contiguous() for half in memory[None].chunk(2, 2)) if self._lstm else memory[None]
+        outputs: Tensor = self.cell(x, first)[0]
+        return outputs

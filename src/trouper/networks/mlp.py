@@ -1,6 +1,7 @@
 """A multilayer perceptron whose backward pass is written out, to pick the quickest CPU kernel for each step."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -28,9 +29,17 @@ class _Activation(NamedTuple):
     plain: Callable[[Tensor], Tensor]  # for export
 
 
+class _Style(NamedTuple):
+    activation: _Activation
+    layer_norm: bool
+    bf16: bool
+
+
 def _tanh(x: Tensor) -> None:
     """torch's own is three times slower than the first form on AVX2, and ten times slower than NumPy's on AVX-512."""
-    if _VECTORS == "AVX2":
+    if not x.is_cpu or x.dtype != torch.float32:
+        x.tanh_()
+    elif _VECTORS == "AVX2":
         torch.add(_MINUS_ONE, x.add_(x).sigmoid_(), alpha=2, out=x)
     else:
         np.tanh(values := x.numpy(), out=values)
@@ -49,9 +58,13 @@ _ACTIVATIONS = {
 }
 
 
+def _suits_onednn(x: Tensor) -> bool:
+    return _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: int = _ONEDNN_FROM) -> Tensor:
     """x @ weight.T + bias, for one network or a batch. The kernel follows from the shapes alone, so results repeat."""
-    onednn = _HAS_ONEDNN and x.shape[-2] * weight.shape[-2:].numel() >= onednn_from and x.dtype == torch.float32
+    onednn = _suits_onednn(x) and x.shape[-2] * weight.shape[-2:].numel() >= onednn_from
     if weight.dim() == 3 and onednn:
         return torch.stack([_linear(x[i], w, None if bias is None else bias[i], 0) for i, w in enumerate(weight)])
     if weight.dim() == 3 and weight.shape[1] == 1:  # BLAS is several times quicker with a narrow operand first.
@@ -66,9 +79,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: 
 
 def _weight_gradient(gradient: Tensor, inputs: Tensor, out: Tensor) -> None:
     """gradient.T @ inputs. BLAS is several times quicker with the narrow operand first."""
-    if inputs.shape[-1] < gradient.shape[-1]:
+    if inputs.is_cpu and inputs.shape[-1] < gradient.shape[-1]:
         out.copy_(_linear(inputs.mT, gradient.mT, onednn_from=_ONEDNN_TRANSPOSED_FROM).mT)
-    elif _HAS_ONEDNN:
+    elif _suits_onednn(inputs) or inputs.dtype != out.dtype:
         out.copy_(_linear(gradient.mT, inputs.mT, onednn_from=_ONEDNN_TRANSPOSED_FROM))
     else:
         torch.matmul(gradient.mT, inputs, out=out)
@@ -77,12 +90,17 @@ def _weight_gradient(gradient: Tensor, inputs: Tensor, out: Tensor) -> None:
 class Pass:
     """A forward pass that keeps what its backward pass needs. Make and use it without autograd."""
 
-    def __init__(self, activation: _Activation, layer_norm: bool, x: Tensor, parameters: Sequence[Tensor]) -> None:
-        self._activation, self._weights = activation, parameters[::2]
+    def __init__(self, style: _Style, x: Tensor, parameters: Sequence[Tensor]) -> None:
+        activation, layer_norm, bf16 = style
+        if bf16:  # The last layer stays in float32: PPO's ratio and small TD errors are differences of its outputs.
+            parameters = [*(parameter.bfloat16() for parameter in parameters[:-2]), *parameters[-2:]]
+        self._activation, self._weights, self._dtype = activation, parameters[::2], x.dtype
         self._inputs, self._norms = list[Tensor](), list[tuple[Any, ...]]()
         if parameters[0].dim() == 3:
             x = x.expand(parameters[0].shape[0], -1, -1)
         for weight, bias in zip(self._weights, parameters[1::2], strict=True):
+            if bf16:
+                x = x.to(weight.dtype)
             if self._inputs and layer_norm:
                 normalised, *moments = torch.native_layer_norm(x, x.shape[-1:], None, None, LAYER_NORM_FLOOR)
                 self._norms.append((x, x.shape[-1:], *moments))
@@ -97,9 +115,11 @@ class Pass:
         """Writes the parameters' gradients `into` some tensors, and gives that of some `columns` of the inputs."""
         for layer in reversed(range(len(self._weights))):
             inputs, weight = self._inputs[layer], self._weights[layer]
+            if gradient.dtype != weight.dtype:
+                gradient = gradient.to(weight.dtype)
             if into:
                 _weight_gradient(gradient, inputs, into[2 * layer])
-                torch.sum(gradient, -2, out=into[2 * layer + 1])
+                torch.sum(gradient, -2, dtype=self._dtype, out=into[2 * layer + 1])
             if layer:
                 gradient = _linear(gradient, weight.mT)
                 self._activation.backward(gradient, inputs)
@@ -108,22 +128,22 @@ class Pass:
                 gradient = _aten.native_layer_norm_backward(gradient, *self._norms[layer - 1], None, None, wanted)[0]
         if columns is None:
             return gradient[:0]
-        gradient = _linear(gradient, self._weights[0][..., columns].mT)
+        gradient = _linear(gradient, self._weights[0][..., columns].mT).to(self._dtype)
         return gradient.sum(0) if gradient.dim() == 3 else gradient
 
 
 class _WithAutograd(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, activation: _Activation, layer_norm: bool, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.run = Pass(activation, layer_norm, x, parameters)
+    def forward(ctx: Any, style: _Style, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.run = Pass(style, x, parameters)
         ctx.save_for_backward(*parameters)
         return ctx.run.outputs.detach()  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, for_inputs = [torch.empty_like(p) for p in ctx.saved_tensors], ctx.needs_input_grad[2]
+        gradients, for_inputs = [torch.empty_like(p) for p in ctx.saved_tensors], ctx.needs_input_grad[1]
         of_inputs = ctx.run.backward(gradient.contiguous(), gradients, slice(None) if for_inputs else None)
-        return None, None, of_inputs if for_inputs else None, *gradients
+        return None, of_inputs if for_inputs else None, *gradients
 
 
 class _Members(nn.Module):
@@ -153,6 +173,7 @@ class Mlp(nn.ModuleList):
         last_gain: Makes the layers orthogonal at the start, in place of torch's default.
         members: Makes it this many networks, which take the same inputs and are evaluated as one batch.
         layer_norm: Standardises each hidden layer before its activation, with no learned scale.
+        bf16: Does the hidden layers' products in bfloat16. Parameters and their gradients stay float32.
     """
 
     def __init__(
@@ -162,28 +183,33 @@ class Mlp(nn.ModuleList):
         last_gain: float | None = None,
         members: int | None = None,
         layer_norm: bool = False,
+        bf16: bool = False,
     ) -> None:
         networks = [_new_layers(sizes, last_gain) for _ in range(members or 1)]
         super().__init__(map(_Members, zip(*networks, strict=True)) if members else networks[0])
-        self._activation, self._layer_norm = _ACTIVATIONS[activation], layer_norm
+        self._style = _Style(_ACTIVATIONS[activation], layer_norm, bf16)
         self.plain = False  # Set it to use torch's own layers, which are slower and have second derivatives.
-        self.in_order: list[Tensor] = list(self.parameters())
+
+    @cached_property
+    def in_order(self) -> list[Tensor]:
+        """Its parameters. Move it to its device first."""
+        return list(self.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
         if self.plain or torch.compiler.is_exporting():
             return self._plainly(x)
-        outputs: Tensor = _WithAutograd.apply(self._activation, self._layer_norm, x, *self.in_order)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _WithAutograd.apply(self._style, x, *self.in_order)  # type: ignore[no-untyped-call]
         return outputs
 
     def run(self, x: Tensor, member: int | None = None) -> Pass:
         """`forward` of all members or of one, for a caller that works out its own gradients."""
         parameters = self.in_order if member is None else [parameter[member] for parameter in self.in_order]
-        return Pass(self._activation, self._layer_norm, x, parameters)
+        return Pass(self._style, x, parameters)
 
     def _plainly(self, x: Tensor) -> Tensor:
         for depth, layer in enumerate(self):
-            if depth and self._layer_norm:
+            if depth and self._style.layer_norm:
                 x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_FLOOR)
-            x = layer(self._activation.plain(x) if depth else x)
+            x = layer(self._style.activation.plain(x) if depth else x)
         return x

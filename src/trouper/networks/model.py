@@ -1,16 +1,21 @@
 """What the learner broadcasts: a policy, and every normaliser that it depends on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from trouper.arrays import Tree
+from trouper.devices.team import Team
+from trouper.devices.tensors import borrowed
 from trouper.errors import JobError
 from trouper.maths.moments import Moments
+from trouper.networks import distributions
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.encoder import Encoder, Inputs, input_groups, scaled
 from trouper.networks.memory import Memory
 from trouper.networks.mlp import Mlp
-from trouper.networks.settings import OBSERVATION_CLIP, VARIANCE_FLOOR
+from trouper.networks.settings import VARIANCE_FLOOR
 from trouper.spaces import Leaf
 
 
@@ -27,11 +32,18 @@ class Model(nn.Module):
         for index, leaf in enumerate(self.spaces.inputs):
             if blueprint.normalize.observations and leaf.kind == "real":
                 self.observation_moments[str(index)] = self._moments[leaf.name] = Moments(leaf.size)
+            if leaf.kind == "category":
+                self.register_buffer(f"offsets_{index}", torch.tensor(leaf.one_hot_offsets), persistent=False)
         self.return_moments = Moments()
         self.encoder = Encoder(self.spaces.visible, blueprint)
         remembers = network.memory != "none"
         self.memory = Memory(network.memory, self.encoder.width, network.memory_size) if remembers else None
         self.width = self.memory.features if self.memory else self.encoder.width
+
+    def new_mlp(self, inputs: int, outputs: int, **options: Any) -> Mlp:
+        """With the job's hidden layers, activation and precision."""
+        network = self.blueprint.network
+        return Mlp((inputs, *network.hidden, outputs), network.activation, bf16=self.blueprint.bf16, **options)
 
     def encode(self, observations: dict[str, Tensor]) -> Inputs:
         """Takes raw observations [N, ...], with or without the critic's own. Pictures stay in their dtype."""
@@ -52,15 +64,19 @@ class Model(nn.Module):
         features = self.encoder.forward(inputs)
         return self.memory.step(features, memory) if self.memory else (features, memory)
 
-    def fit_observations(self, observations: dict[str, Tensor], valid: Tensor) -> None:
+    def scores(self, outputs: Tensor) -> Tensor:
+        """From the policy's outputs, what a head chooses by."""
+        return outputs
+
+    def fit_observations(self, observations: dict[str, Tensor], valid: Tensor, team: Team) -> None:
         """Adds the valid ones of raw observations [N, ...] to the observation normalisers."""
         for name, moments in self._moments.items():
-            moments.update(observations[name].reshape(len(valid), -1), valid)
+            moments.update(observations[name].reshape(len(valid), -1), valid, team)
 
     @property
-    def reward_scale(self) -> Tensor:
-        """What rewards are divided by: 1, until `return_moments` has been given running returns."""
-        return deviation(self.return_moments)
+    def reward_divisor(self) -> Tensor:
+        """Its deviation is 1, until `return_moments` has been given running returns."""
+        return deviation(self.return_moments) / self.blueprint.normalize.reward_scale
 
     def take(self, arrays: Tree) -> None:
         """Copies in the arrays of a `Weights`."""
@@ -72,19 +88,23 @@ class Model(nn.Module):
                     f"the saved weights don't fit the network: {name} was {given}, and is now {wanted}. "
                     "Restore the encoder's code to what it was trained with"
                 )
-            own[name].numpy()[...] = arrays[name]
+            own[name].copy_(borrowed(arrays[name]))
 
     def _encode_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
         values = values.reshape(-1, leaf.size)
         if leaf.kind == "category":
-            ones = values.long() + torch.tensor(leaf.one_hot_offsets.tolist())
-            return torch.zeros(values.shape[0], leaf.features).scatter_(1, ones, 1.0)
+            # On a GPU, a value outside its space is only noticed later, and an index out of range would end CUDA.
+            offsets = self.get_buffer(f"offsets_{self.spaces.inputs.index(leaf)}")
+            ones = (values.long() + offsets).clamp_(0, leaf.features - 1)
+            return ones.new_zeros(values.shape[0], leaf.features, dtype=torch.float32).scatter_(1, ones, 1.0)
+        if leaf.kind == "pixels":
+            return values
         if (moments := self._moments.get(leaf.name)) is not None:
             # Wider inputs lose their offset before they lose their precision.
             dtype = torch.float32 if values.dtype == torch.float32 else torch.float64
             values = (values.to(dtype) - moments.mean.to(dtype)) / deviation(moments).to(dtype)
-            values = values.clamp_(-OBSERVATION_CLIP, OBSERVATION_CLIP)
-        return values if leaf.kind == "pixels" else values.float()
+        limit = leaf.kind == "real" and self.blueprint.normalize.observation_limit
+        return values.float().clamp(-limit, limit) if limit else values.float()
 
 
 class ActingModel(Model):
@@ -92,16 +112,23 @@ class ActingModel(Model):
 
     epsilon: Tensor
     action_noise: Tensor
+    support: Tensor
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         network, head = blueprint.network, blueprint.head
         self.head = head
-        self.policy = Mlp((self.width, *network.hidden, head.width), network.activation, layer_norm=head.layer_norm)
+        self.policy = self.new_mlp(self.width, head.width, layer_norm=head.layer_norm)
         if head.kind == "squashed":
             self.policy.get_parameter(f"{len(network.hidden)}.bias").data[head.actions :] += network.log_std
         self.register_buffer("epsilon", torch.ones(()))
         self.register_buffer("action_noise", torch.zeros(()))
+        self.register_buffer("support", torch.tensor(head.support), persistent=False)
+
+    def scores(self, outputs: Tensor) -> Tensor:
+        if self.head.kind != "greedy":
+            return outputs
+        return distributions.expected_returns(distributions.return_outputs(outputs, self.head), self.support)
 
 
 def deviation(moments: Moments) -> Tensor:

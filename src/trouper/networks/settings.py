@@ -9,7 +9,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 from trouper.settings import AnyCase, Count, Importable, Kwargs, Names, Positive, Real, Section
 
 VARIANCE_FLOOR = 1e-8
-OBSERVATION_CLIP = 10.0  # in standard deviations
 LAYER_NORM_FLOOR = 1e-5
 LOG_STD_RANGE = (-20.0, 2.0)  # of a squashed Gaussian
 ILLEGAL_LOGIT = -1e30  # finite, so that a probability of 0 times its logarithm is 0
@@ -83,3 +82,10 @@ class NormalizeSettings(Section):
     values: bool = True
     rewards: bool = False
     reward_clip: Positive | None = None
+    reward_scale: Positive = 1.0
+    observation_clip: Positive | None = None
+
+    @property
+    def observation_limit(self) -> float | None:
+        """In standard deviations where observations are standardised, and otherwise in their own units."""
+        return self.observation_clip or (10.0 if self.observations else None)

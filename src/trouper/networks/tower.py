@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trouper.arrays import State
+from trouper.arrays import State, on_host
 from trouper.networks.encoder import Encoder, Inputs
 from trouper.networks.mlp import Mlp, Pass
 
@@ -43,7 +43,7 @@ class Tower(nn.Module):
         return Trace(features, self.mlp.run(features if actions is None else torch.cat([features, actions], 1), member))
 
     def state(self) -> State:
-        return {name: tensor.numpy().copy() for name, tensor in self.state_dict().items()}
+        return dict(on_host(self.state_dict()))
 
     def load(self, state: State) -> None:
         self.load_state_dict({name: torch.tensor(array) for name, array in state.items()})

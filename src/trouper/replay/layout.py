@@ -42,6 +42,11 @@ class Layout:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.columns.values())
 
     @property
+    def device_row_bytes(self) -> int:
+        """Of a step in a replay on the learner's device, which keeps both of its observations whole."""
+        return self.sample_bytes + 8
+
+    @property
     def sample_bytes(self) -> int:
         """Of one sample on its way to the learner."""
         return 2 * self.spaces.observation_bytes + 4 * self.spaces.action.size + 28

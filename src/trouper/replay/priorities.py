@@ -6,6 +6,7 @@ from trouper.arrays import Array
 
 _BLOCK = 16  # float32s in a cache line
 BYTES_PER_ROW = 4 + 17 / _BLOCK
+LEAST_ERROR = 1e-6  # so that a step with no error can still be sampled
 
 
 def choose(totals: Array, uniforms: Array) -> Array:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from trouper.settings import Count, Fraction, FractionSchedule, Section, constant
+from trouper.settings import BoolOrAuto, Count, Fraction, FractionSchedule, Section, constant
 
 
 class ReplaySettings(Section):
@@ -18,3 +18,4 @@ class ReplaySettings(Section):
     beta: FractionSchedule = constant(0.4)
     share_frames: bool = True
     save: bool = True
+    on_device: BoolOrAuto = "auto"

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from trouper.experience import Upcoming
+
 Future = Any
 """A result to come. Passed as an argument of a call, it arrives as its value, without visiting the caller."""
 
@@ -14,10 +16,16 @@ Future = Any
 class Process:
     pid: int
     node: str
+    gpus: str | None  # its CUDA_VISIBLE_DEVICES
+    address: str  # by which the cluster knows its node
 
     @staticmethod
-    def current() -> "Process":
-        return Process(os.getpid(), socket.gethostname())
+    def current(address: str = "127.0.0.1") -> "Process":
+        return Process(os.getpid(), socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), address)
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        return {"pid": self.pid, "node": self.node} | ({"gpus": self.gpus} if self.gpus else {})
 
 
 class Worker(Protocol):
@@ -25,7 +33,8 @@ class Worker(Protocol):
 
     ready: Future  # of its `Process`
 
-    def call(self, method: str, *args: Any) -> Future: ...
+    def call(self, method: str, *args: Any) -> Future:
+        """`method` may be dotted, to reach a part of the worker."""
 
     def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
         """For a method that returns a pair, whose halves go different ways."""
@@ -35,14 +44,18 @@ class Runtime(Protocol):
     def cpus(self) -> int:
         """How many the workers can share."""
 
-    def start(self, name: str, target: str, *args: Any, cpus: float, memory: int = 0) -> Worker:
+    def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> Worker:
         """Builds `target`, given as `module:Class` so that only the worker's process imports it.
 
-        It runs where this many CPUs and bytes are free, and waits until they are.
+        It runs where this many CPUs, GPUs and bytes are free, and waits until they are. In a process of its own, it
+        sees only the GPUs that it was given.
         """
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         """Those that are done or failed, once `count` are or the time is up. Fetches no data."""
+
+    def upcoming(self, future: Future) -> Upcoming:
+        """An argument that doesn't hold up its call."""
 
     def get(self, future: Future) -> Any:
         """Waits for the value. A lost worker is a `RunError`."""

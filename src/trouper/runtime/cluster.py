@@ -7,30 +7,36 @@ import signal
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from operator import attrgetter
 from typing import Any
 
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError, RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from trouper.devices.settings import usable_gpus
 from trouper.errors import JobError, RunError
 from trouper.runtime.base import Future, Process
 
 _CLOSE_SECONDS = 5
+_POLL_SECONDS = 0.001
 
 
 class Host:
     """The one Ray actor class. It holds a worker of any role."""
 
-    def build(self, folder: str, target: str, *args: Any) -> Process:
+    def build(self, folder: str, has_gpu: bool, target: str, *args: Any) -> Process:
+        if not has_gpu:  # Ray itself would leave them all in view.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
             os.chdir(folder)
         self._worker = pkgutil.resolve_name(target)(*args)
-        return Process.current()
+        return Process.current(ray.util.get_node_ip_address())
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._worker, method)(*args)
+        return attrgetter(method)(self._worker)(*args)
 
     @ray.method(num_returns=2)
     def call_for_two(self, method: str, *args: Any) -> Any:
@@ -38,9 +44,9 @@ class Host:
 
 
 class _RayWorker:
-    def __init__(self, name: str, handle: Any, target: str, args: Sequence[Any]) -> None:
+    def __init__(self, name: str, handle: Any, has_gpu: bool, target: str, args: Sequence[Any]) -> None:
         self.name, self.handle = name, handle
-        self.ready: Future = handle.build.remote(os.getcwd(), target, *args)
+        self.ready: Future = handle.build.remote(os.getcwd(), has_gpu, target, *args)
 
     def call(self, method: str, *args: Any) -> Future:
         return self.handle.call.remote(method, *args)
@@ -48,6 +54,16 @@ class _RayWorker:
     def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
         first, second = self.handle.call_for_two.remote(method, *args)
         return first, second
+
+
+class _Upcoming:
+    def __init__(self, future: Future) -> None:
+        self._future = future
+
+    def poll(self) -> Any:
+        """A failure is left for the call that waits for the value."""
+        with suppress(RayError):
+            return ray.get(self._future) if ray.wait([self._future], timeout=_POLL_SECONDS)[0] else None
 
 
 class RayRuntime:
@@ -60,18 +76,31 @@ class RayRuntime:
     def cpus(self) -> int:
         return int(ray.cluster_resources().get("CPU", 0))
 
+    def gpus(self, usable: bool) -> int:
+        """A node may declare GPUs that torch can't use. If they must be `usable`, one such node is asked."""
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+        if nodes and usable:
+            there = NodeAffinitySchedulingStrategy(nodes[0]["NodeID"], soft=False)
+            task: Any = ray.remote(max_calls=1)(usable_gpus)
+            if not self.get(task.options(num_cpus=0, scheduling_strategy=there).remote()):
+                return 0
+        return int(sum(node["Resources"]["GPU"] for node in nodes))
+
     def memories(self) -> list[int]:
         """The bytes that each node has for workers."""
         return [int(node["Resources"].get("memory", 0)) for node in ray.nodes() if node["Alive"]]
 
-    def start(self, name: str, target: str, *args: Any, cpus: float, memory: int = 0) -> _RayWorker:
+    def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> _RayWorker:
         options = {"num_cpus": cpus, "max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
-        handle = self._host.options(**options, memory=memory or None).remote()
-        self._workers.append(_RayWorker(name, handle, target, args))
+        handle = self._host.options(**options, num_gpus=gpus, memory=memory or None).remote()
+        self._workers.append(_RayWorker(name, handle, gpus > 0, target, args))
         return self._workers[-1]
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         return ray.wait(list(futures), num_returns=count, timeout=timeout, fetch_local=False)[0]
+
+    def upcoming(self, future: Future) -> _Upcoming:
+        return _Upcoming(future)
 
     def get(self, future: Future) -> Any:
         try:

@@ -50,14 +50,14 @@ class Head:
 
 
 @contextmanager
-def embedded_head(workers: int, bytes_in_flight: int) -> Iterator[Head]:
+def embedded_head(workers: int, gpus: int, bytes_in_flight: int) -> Iterator[Head]:
     """Starts the head in a session of its own, where a terminal's Ctrl-C doesn't reach it."""
     short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
     scratch = tempfile.mkdtemp(prefix="trouper-", dir=None if short else "/tmp")
     store_folder, store_bytes = place_object_store(bytes_in_flight, Path("/dev/shm"), Path(scratch))
     token = secrets.token_hex(32)  # other users of this machine can reach loopback
     inherited = {name: value for name, value in os.environ.items() if name not in _OTHER_CLUSTERS}
-    arguments = (os.getpid(), workers, scratch, store_folder, store_bytes)
+    arguments = (os.getpid(), workers, gpus, scratch, store_folder, store_bytes)
     with (
         tempfile.TemporaryFile("w+") as errors,
         subprocess.Popen(  # Leaving this block closes the head's input and waits for its clean-up.

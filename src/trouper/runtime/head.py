@@ -1,6 +1,6 @@
 """The process that holds an embedded Ray, and removes every trace of it once the runner is gone.
 
-Usage: python -m trouper.runtime.head RUNNER_PID WORKERS SCRATCH_FOLDER STORE_FOLDER STORE_BYTES
+Usage: python -m trouper.runtime.head RUNNER_PID WORKERS GPUS SCRATCH_FOLDER STORE_FOLDER STORE_BYTES
 
 It prints the cluster's address. Closing its standard input ends it.
 """
@@ -23,7 +23,7 @@ from trouper.machine import usable_memory
 _PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 
 
-def start_node(workers: int, scratch: str, store_folder: str, store_bytes: int) -> str:
+def start_node(workers: int, gpus: int, scratch: str, store_folder: str, store_bytes: int) -> str:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -35,7 +35,7 @@ def start_node(workers: int, scratch: str, store_folder: str, store_bytes: int) 
     params = RayParams(
         node_ip_address="127.0.0.1",
         num_cpus=workers,  # Ray starts this many worker processes ahead of need
-        num_gpus=0,
+        num_gpus=gpus,
         memory=usable_memory(),  # Ray would offer only what is free now, and a replay shard could wait for ever
         temp_dir=scratch,
         plasma_directory=store_folder,
@@ -58,7 +58,7 @@ def clean_up(scratch: str) -> None:
 
 
 def main() -> None:
-    runner, workers, scratch, store_folder, store_bytes = sys.argv[1:]
+    runner, workers, gpus, scratch, store_folder, store_bytes = sys.argv[1:]
     if sys.platform == "linux":  # Adopt orphans, such as a simulator whose worker died, to end them too.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # A scheduler may signal every process of a job at once. This one must stay to clean up.
@@ -67,7 +67,7 @@ def main() -> None:
 
     def serve() -> None:
         try:
-            print(start_node(int(workers), scratch, store_folder, int(store_bytes)), flush=True)
+            print(start_node(int(workers), int(gpus), scratch, store_folder, int(store_bytes)), flush=True)
         except BaseException:
             traceback.print_exc()
             failed.set()

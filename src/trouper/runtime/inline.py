@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from trouper.errors import RunError
@@ -23,6 +24,9 @@ class _Done:
             raise self.error
         return self.value
 
+    def poll(self) -> Any:
+        return self.value
+
 
 class _InlineWorker:
     def __init__(self, instance: Any) -> None:
@@ -32,7 +36,7 @@ class _InlineWorker:
     def call(self, method: str, *args: Any) -> _Done:
         try:
             values = [arg.result() if isinstance(arg, _Done) else arg for arg in args]
-            return _Done(getattr(self._instance, method)(*values))
+            return _Done(attrgetter(method)(self._instance)(*values))
         except RunError as error:
             return _Done(error=error)
 
@@ -52,7 +56,7 @@ class InlineRuntime:
     def cpus(self) -> int:
         return usable_cpus()
 
-    def start(self, name: str, target: str, *args: Any, cpus: float, memory: int = 0) -> _InlineWorker:
+    def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> _InlineWorker:
         build = pkgutil.resolve_name(target)
         self._exits.enter_context(one_thread())  # after the import, to undo it for what that loaded too
         worker = _InlineWorker(build(*args))
@@ -61,6 +65,9 @@ class InlineRuntime:
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         return list(futures[:count])
+
+    def upcoming(self, future: Future) -> Future:
+        return future
 
     def get(self, future: Future) -> Any:
         return future.result()

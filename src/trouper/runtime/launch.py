@@ -22,8 +22,8 @@ def already_on_ray() -> bool:
 
 
 @contextmanager
-def embedded_runtime(workers: int, bytes_in_flight: int) -> Iterator[Runtime]:
-    with embedded_head(workers, bytes_in_flight) as head:
+def embedded_runtime(workers: int, gpus: int, bytes_in_flight: int) -> Iterator[Runtime]:
+    with embedded_head(workers, gpus, bytes_in_flight) as head:
         from trouper.runtime.cluster import connected  # while the head starts
 
         with connected(head.address(), loopback=True, token=head.token) as runtime:

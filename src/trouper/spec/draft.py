@@ -94,31 +94,51 @@ class Draft:
         place = next(self._places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self._places)
         return f"{place}: {message}" if place else message
 
-    def _set(self, key: tuple[str, ...], value: Any, place: str) -> None:
+    def _set(self, key: Key, value: Any, place: str) -> None:
         if not all(key) or len(key) > syntax.MOST_DEPTH:
             raise JobError(f"{place}: write KEY=VALUE, such as algorithm.lr=1e-3")
+        key = _with_index(key)
         self._places = {k: where for k, where in self._places.items() if k[: len(key)] != key} | {key: place}
-        section = self._data
+        section: Any = self._data
         for depth, name in enumerate(key[:-1], 1):
-            inner = section.get(name)
-            if isinstance(inner, str) and key[:depth] in _SHORT_FORMS:
-                inner = {_SHORT_FORMS[key[:depth]]: inner}
-            if isinstance(inner, list | tuple):
-                raise JobError(f"{place}: {dotted(key[:depth])} is a list; set the whole of it")
-            section[name] = inner if isinstance(inner, dict) else {}
+            inner = section.get(name) if isinstance(section, dict) else section[name]
+            if isinstance(inner, str) and (short := _SHORT_FORMS.get(_without_group(key[:depth]))):
+                inner = {short: inner}
+            if not isinstance(inner, list | tuple):
+                section[name] = dict(inner) if isinstance(inner, dict) else {}  # a copy, since it may be an alias
+            elif key[depth] in range(len(inner)) and depth + 1 < len(key):
+                section[name] = list(inner)
+            else:
+                raise JobError(f"{place}: {dotted(key[:depth])} is a list of {len(inner)}; set the whole of it")
             section = section[name]
             self._places.setdefault(key[:depth], place)
         section[key[-1]] = value
+
+
+def _without_group(key: Key) -> Key:
+    return key[3:] if key[:2] == ("rollout", "shards") else key
+
+
+def _with_index(key: Key) -> Key:
+    """`rollout.shards.1.device` is a key of the second group."""
+    if key[:2] == ("rollout", "shards") and len(key) > 3 and re.fullmatch("[0-9]{1,4}", str(key[2])):
+        return (*key[:2], int(key[2]), *key[3:])
+    return key
 
 
 def job_text(job: Job) -> str:
     """The job as a file that reads back as the same job."""
     data = job.model_dump(mode="json", exclude={"env": {"kwargs"}})
     # Arguments stay as they are: the user's code can tell a tuple from a list.
-    data["env"]["kwargs"], data["network"]["encoder_kwargs"] = job.env.kwargs, job.network.encoder_kwargs
+    data["network"]["encoder_kwargs"] = job.network.encoder_kwargs
     data["algorithm"] |= job.algorithm.model_extra or {}
-    for written, wrapper in zip(data["env"]["wrappers"], job.env.wrappers, strict=True):
-        written["kwargs"] = wrapper.kwargs
+    envs = [(data["env"], job.env)]
+    if isinstance(groups := job.rollout.shards, tuple):
+        envs += [(written["env"], g.env) for written, g in zip(data["rollout"]["shards"], groups, strict=True) if g.env]
+    for section, env in envs:
+        section["kwargs"] = env.kwargs
+        for written, wrapper in zip(section["wrappers"], env.wrappers, strict=True):
+            written["kwargs"] = wrapper.kwargs
     return syntax.dump(data)
 
 
@@ -161,7 +181,7 @@ def _plain(value: Any, key: Key) -> Any:
         return items if isinstance(value, list) else tuple(items)
     if value is None or type(value) in (str, int, float, bool):
         return value
-    if callable(value) and _TAKES_CODE.fullmatch(dotted(key)):
+    if callable(value) and _TAKES_CODE.fullmatch(dotted(_without_group(key))):
         try:
             return importable_name(value)
         except ValueError as error:

@@ -49,6 +49,13 @@ _KNOWN_AS = {
     "hidden": ("net_arch", "layers", "units"),
     "envs_per_shard": ("n_envs", "num_envs"),
     "length": ("n_steps", "num_steps", "horizon_length"),
+    "learners": ("multi_gpu", "num_learners"),
+    "precision": ("mixed_precision", "amp"),
+    "graphs": ("cuda_graphs", "cudagraphs"),
+    "bounds_weight": ("bounds_loss_coef",),
+    "reward_scale": ("reward_shaper", "scale_value"),
+    "observation_clip": ("clip_observations", "clip_obs"),
+    "action_clip": ("clip_actions",),
     "actors": ("workers", "num_workers"),
 }
 _VARIANTS = {
@@ -153,8 +160,14 @@ def _child(model: type[BaseModel], name: str | int, algorithm: str) -> type[Base
     if model is Job and name == "algorithm":
         return KINDS[algorithm]
     annotation = field.annotation if (field := model.model_fields.get(str(name))) else None
-    options = (annotation, *typing.get_args(annotation))
-    return next((o for o in options if isinstance(o, type) and issubclass(o, BaseModel)), None)
+    return next(_models_in(annotation), None)
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in typing.get_args(annotation):
+        yield from _models_in(inner)
 
 
 def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
@@ -168,6 +181,6 @@ def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
 def _places(model: type[BaseModel], key: Key, algorithm: str) -> Iterator[Key]:
     """Every key of a job, the shallower after the deeper."""
     for name in model.model_fields:
-        if (child := _child(model, name, algorithm)) and child is not Schedule and name != "wrappers":
+        if (child := _child(model, name, algorithm)) and child is not Schedule and name not in ("wrappers", "shards"):
             yield from _places(child, (*key, name), algorithm)
     yield from ((*key, name) for name in model.model_fields)

@@ -2,13 +2,36 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainSerializer,
+    PlainValidator,
+    SerializationInfo,
+    TypeAdapter,
+    model_validator,
+)
 
 from trouper.algorithms.settings import KINDS, OWN, AlgorithmSettings, kind_of
 from trouper.envs.settings import EnvSettings
+from trouper.machine import usable_cpus
 from trouper.networks.settings import NetworkSettings, NormalizeSettings
 from trouper.replay.settings import ReplaySettings
-from trouper.settings import AnyCase, Count, CountOrAuto, Positive, Real, Section, Switch, Whole, WholeOrAuto
+from trouper.settings import (
+    AnyCase,
+    BoolOrAuto,
+    Count,
+    CountOrAuto,
+    Positive,
+    Real,
+    Section,
+    ShareOrAuto,
+    Switch,
+    Whole,
+    WholeOrAuto,
+    as_list,
+)
 
 ARRIVAL_LAG = 16
 
@@ -21,15 +44,55 @@ def _as_keys(value: Any) -> Any:
     raise ValueError("must be true, false, or a list of keys of the env's info")
 
 
+class ShardGroup(Section):
+    count: Annotated[Count, Field(le=4096)] = 1
+    envs: Annotated[Count, Field(le=2**20)] | None = None  # of each; `envs_per_shard` unless given
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    env: EnvSettings | None = None  # the job's unless given
+
+
+_COUNT: TypeAdapter[Any] = TypeAdapter(CountOrAuto)
+_GROUPS: TypeAdapter[Any] = TypeAdapter(tuple[ShardGroup, ...])
+
+
+def _count_or_groups(value: Any) -> Any:
+    if not isinstance(value, list | tuple | dict):
+        return _COUNT.validate_python(value)
+    groups = _GROUPS.validate_python(as_list(value))
+    if not 1 <= sum(group.count for group in groups) <= 4096:
+        raise ValueError("must hold from 1 to 4096 shards, in groups such as {count: 4, envs: 16}")
+    return groups
+
+
+def _groups_as_data(value: Any, info: SerializationInfo) -> Any:
+    return [group.model_dump(mode=info.mode) for group in value] if isinstance(value, tuple) else value
+
+
 class RolloutSettings(Section):
     """`Job` fills in the sizes and the lag, whose defaults depend on the algorithm."""
 
-    shards: CountOrAuto = 4
+    shards: Annotated[
+        int | Literal["auto"] | tuple[ShardGroup, ...],
+        PlainValidator(_count_or_groups),
+        PlainSerializer(_groups_as_data),
+    ] = 4
     envs_per_shard: Annotated[Count, Field(le=2**20)]
     length: Annotated[Count, Field(le=2**20)]
     lag: Annotated[Whole, Field(le=256)]
     order: Annotated[Literal["fixed", "arrival"], AnyCase] = "fixed"
     timeout_s: Annotated[Positive, Field(le=1e6)] = 300.0
+
+    @property
+    def groups(self) -> tuple[ShardGroup, ...]:
+        """Each with its `envs`."""
+        shards = usable_cpus() if self.shards == "auto" else self.shards
+        groups = shards if isinstance(shards, tuple) else (ShardGroup.model_construct(count=shards),)
+        return tuple(group.model_copy(update={"envs": group.envs or self.envs_per_shard}) for group in groups)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of each shard."""
+        return tuple(group.envs or 0 for group in self.groups for _ in range(group.count))
 
 
 class StopSettings(Section):
@@ -56,8 +119,12 @@ class CheckpointSettings(Section):
 
 class ResourceSettings(Section):
     actors: WholeOrAuto = "auto"
-    learners: Literal[1] = 1
-    device: Annotated[Literal["auto", "cpu"], AnyCase] = "auto"
+    learners: Annotated[Count, Field(le=256)] = 1
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "tf32", "bf16"], AnyCase] = "auto"
+    graphs: BoolOrAuto = "auto"
+    colocate: BoolOrAuto = "auto"
+    gpus_per_actor: ShareOrAuto = "auto"
     threads: CountOrAuto = 1
 
 
@@ -110,8 +177,8 @@ class Job(Section):
 
     @property
     def names_modules(self) -> bool:
-        wrappers = (wrapper.name for wrapper in self.env.wrappers)
-        return bool(self.env.module) or self.has_own_learner_code or any(":" in name for name in wrappers)
+        envs = (self.env, *(group.env for group in self.rollout.groups))
+        return self.has_own_learner_code or any(env.names_modules for env in envs if env)
 
 
 def changed(job: Job, section: str, **keys: Any) -> Job:

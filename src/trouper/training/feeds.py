@@ -3,44 +3,48 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.arrays import State
 from trouper.errors import RunError
-from trouper.experience import ReplayReport, Report
+from trouper.experience import Elsewhere, ReplayReport, Report
 from trouper.replay.messages import Census, Feedback
 from trouper.replay.pace import Pace
 from trouper.runtime.base import Future, Runtime, Worker
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.storage.files import Damaged
 from trouper.storage.segment_writer import SegmentWriter
+from trouper.training.learners import Fragments, Learners
 from trouper.training.plan import Plan
 
 log = logging.getLogger(__name__)
 
-Fragments = Sequence[tuple[int, Future]]  # each with its env shard
-
-
-def _start_learner(target: str, plan: Plan, runtime: Runtime, cpus: float, *more: object) -> Worker:
-    job = plan.job
-    common = (plan.setup, job.algorithm, job.steps, job.resources.threads)
-    return runtime.start("the learner", target, *common, *more, cpus=cpus)
-
 
 class DirectFeed:
-    """The learner learns from each round's own fragments."""
+    """The learners take each round's own fragments. One with a replay on its device stores them there."""
 
-    def __init__(self, plan: Plan, runtime: Runtime, cpus: float) -> None:
-        self.learner = _start_learner("trouper.workers.trajectory_learner:TrajectoryLearner", plan, runtime, cpus)
+    def __init__(self, plan: Plan, runtime: Runtime, learners: Learners) -> None:
+        self._plan, self._runtime, self._learners = plan, runtime, learners
         self.replays: list[Worker] = []
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         """Gives the reasons why the resume is inexact."""
+        if isinstance(algorithm := self._plan.job.algorithm, OffPolicySettings):
+            return [] if checkpoint.state["learner"]["replay"] else [_refilling(algorithm.warmup_steps)]
         return []
 
-    def learn(self, number: int, fragments: Fragments) -> tuple[Future, Future]:
-        """Starts round `number`, and gives its `Report` and `Weights` to come."""
-        return self.learner.call_for_two("learn", *(fragment for _, fragment in fragments))
+    def learn(self, number: int, fragments: Fragments, upcoming: Fragments = ()) -> tuple[list[Future], Future]:
+        """Starts round `number`, and gives each learner's `Report` and the `Weights` to come.
+
+        A GPU uploads the `upcoming` fragments of the next round meanwhile.
+        """
+
+        def coming(rank: int) -> list[Any]:
+            parts = self._learners.parts(upcoming, rank) if self._plan.job.resources.device == "cuda" else ()
+            return [[self._runtime.upcoming(part) for part in parts if not isinstance(part, Elsewhere)]]
+
+        return self._learners.learn(coming, fragments)
 
     def finish(self, report: Report) -> Report:
         return report
@@ -60,14 +64,12 @@ class ReplayFeed:
     """
 
     def __init__(
-        self, plan: Plan, algorithm: OffPolicySettings, runtime: Runtime, cpus: float, checkpoints: Checkpoints
+        self, plan: Plan, algorithm: OffPolicySettings, runtime: Runtime, learners: Learners, checkpoints: Checkpoints
     ) -> None:
         self._plan, self._runtime, self._checkpoints = plan, runtime, checkpoints
         self._shard_plans, self._batch_size = plan.replay_shards, algorithm.batch_size
         self._settings = self._shard_plans[0].settings
-        self.learner = _start_learner(
-            "trouper.workers.replay_learner:ReplayLearner", plan, runtime, cpus, self._settings
-        )
+        self._learners, self._sizes = learners, plan.job.rollout.sizes
         self.replays = [
             runtime.start(
                 f"replay shard {p.index}", "trouper.workers.replay_shard:ReplayShard", p, cpus=0, memory=p.memory
@@ -85,10 +87,7 @@ class ReplayFeed:
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         if checkpoint.segments is None:
-            return [
-                "the checkpoint holds no replay, so it refills, and learning goes on after "
-                f"{self._pace.warmup_steps:,} new steps"
-            ]
+            return [_refilling(self._pace.warmup_steps)]
         state, get = checkpoint.state["replay"], self._runtime.get
         for shard, names, own in zip(self.replays, checkpoint.segments, state["shards"], strict=True):
             for name in names:
@@ -103,22 +102,17 @@ class ReplayFeed:
         self._draw(checkpoint.policy.weights.version, state["drawn"], [shard.call("census") for shard in self.replays])
         return []
 
-    def learn(self, number: int, fragments: Fragments) -> tuple[Future, Future]:
-        rollout = self._plan.job.rollout
+    def learn(self, number: int, fragments: Fragments, upcoming: Fragments = ()) -> tuple[list[Future], Future]:
         self._added = [
-            shard.call_for_two(
-                "add", self._feedback, *(f for i, f in fragments if p.envs_of(i, rollout.envs_per_shard))
-            )
+            shard.call_for_two("add", self._feedback, *(f for i, f in fragments if p.envs_of(i)))
             for shard, p in zip(self.replays, self._shard_plans, strict=True)
         ]
-        censuses, steps = (
-            [census for census, _ in self._added],
-            len(fragments) * rollout.envs_per_shard * rollout.length,
-        )
+        censuses = [census for census, _ in self._added]
+        steps = sum(self._sizes[shard] for shard, _ in fragments) * self._plan.job.rollout.length
         if not self._draws:  # The replay was empty, so nothing could be drawn ahead.
             self._draw(number, self._pace.owed(steps), censuses)
-        results = self.learner.call_for_two("learn", self._pace, *self._draws, *(f for _, f in fragments))
-        self._feedback = self.learner.call("feedback") if self._settings.prioritized else None
+        results = self._learners.learn(lambda rank: (self._pace, *self._draws), fragments)
+        self._feedback = self._learners.first.call("feedback") if self._settings.prioritized else None
         self._draw(number + 1, self._pace.to_prefetch(self._drawn, steps, self._plan.round_steps), censuses)
         return results
 
@@ -173,7 +167,11 @@ class ReplayFeed:
         self._draws = [shard.call("draw", number, minibatches * self._batch_size, *censuses) for shard in self.replays]
 
 
-def start_feed(plan: Plan, runtime: Runtime, cpus: float, checkpoints: Checkpoints) -> DirectFeed | ReplayFeed:
-    if isinstance(algorithm := plan.job.algorithm, OffPolicySettings):
-        return ReplayFeed(plan, algorithm, runtime, cpus, checkpoints)
-    return DirectFeed(plan, runtime, cpus)
+def _refilling(warmup_steps: int) -> str:
+    return f"the checkpoint holds no replay, so it refills, and learning goes on after {warmup_steps:,} new steps"
+
+
+def start_feed(plan: Plan, runtime: Runtime, learners: Learners, checkpoints: Checkpoints) -> DirectFeed | ReplayFeed:
+    if isinstance(algorithm := plan.job.algorithm, OffPolicySettings) and plan.replay_shards:
+        return ReplayFeed(plan, algorithm, runtime, learners, checkpoints)
+    return DirectFeed(plan, runtime, learners)

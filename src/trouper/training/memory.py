@@ -1,14 +1,12 @@
 """Refusing a job that won't fit in memory."""
 
-import logging
 from collections.abc import Sequence
 
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.errors import JobError
 from trouper.machine import usable_memory
+from trouper.replay.layout import Layout
 from trouper.training.plan import Plan
-
-log = logging.getLogger(__name__)
 
 _MEMORY_SHARE = 0.9  # of this machine's, for a replay. The rest is for the processes.
 
@@ -17,6 +15,8 @@ def require_memory(plan: Plan, nodes: Sequence[int] | None = None) -> None:
     """Refuses a replay that won't fit in these nodes' bytes, or else in this machine's, and too large a round."""
     _check_sizes(plan)
     sizes = sorted((shard.memory for shard in plan.replay_shards), reverse=True)
+    if (replay := plan.job.replay) and replay.on_device and plan.job.resources.device == "cpu":
+        sizes = [replay.capacity * Layout(plan.spaces, plan.stacks).device_row_bytes]
     room = list(nodes or [max(0, int(_MEMORY_SHARE * usable_memory()) - plan.bytes_in_flight)])
     free = list(room)
     for size in sizes:
@@ -38,6 +38,7 @@ def _check_sizes(plan: Plan) -> None:
     samples, keys = plan.round_steps, "rollout.envs_per_shard, rollout.length"
     if isinstance(job.algorithm, OffPolicySettings):
         samples, keys = job.algorithm.batch_size, f"{keys}, algorithm.batch_size, algorithm.updates_per_step"
+    samples *= job.resources.device == "cpu"
     needed = (
         plan.bytes_in_flight
         + 5 * plan.weights_bytes

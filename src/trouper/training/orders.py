@@ -21,9 +21,9 @@ class FixedOrder:
             version = max(0, crew.version + len(self._rounds) - self._lag)
             self._rounds.append([crew.collect(shard, version) for shard in range(self._shards)])
         fragments = self._rounds.popleft()
-        report = crew.learn(list(enumerate(fragments)))
+        reports = crew.learn(list(enumerate(fragments)), list(enumerate(self._rounds[0] if self._rounds else ())))
         crew.wait_for_actors(fragments, len(fragments))
-        return crew.finish(report)
+        return crew.finish(reports)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +57,16 @@ class ArrivalOrder:
             self._ask(version)
         size = max(self._shards, sum(map(due, self._arrived)))
         chosen = set(sorted(self._arrived, key=lambda request: not due(request))[:size])
-        report = crew.learn([(r.shard, r.fragment) for r in self._arrived if r in chosen])
+        fragments = [(request.shard, request.fragment) for request in self._arrived if request in chosen]
         self._arrived = [request for request in self._arrived if request not in chosen]
+        # With several learners, which of them will need a fragment is not known yet.
+        later = [*self._arrived, *self._flying.values()] if crew.has_one_learner else []
+        reports = crew.learn(fragments, [(request.shard, request.fragment) for request in later])
         self._ask(version)
-        while report not in (done := crew.runtime.wait([report, *self._flying], 1, None)):
+        while (done := crew.runtime.wait([*reports, *self._flying], 1, None))[0] not in reports:
             self._receive(done)
             self._ask(version)
-        return crew.finish(report)
+        return crew.finish(reports)
 
     def _ask(self, version: int) -> None:
         """Keeps up to two rounds in hand, or as many as `version` is still fresh enough for."""

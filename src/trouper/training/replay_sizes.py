@@ -14,22 +14,33 @@ log = logging.getLogger(__name__)
 _MOST_DEFAULT_BYTES = 4 * 2**30
 
 
-def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout) -> Job:
+def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout, all_on_gpu: bool) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    replay = _fit_storage(job, job.replay or ReplaySettings(), layout)
+    replay = _fit_storage(job, _fit_place(job, job.replay or ReplaySettings(), all_on_gpu), layout)
     replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
     usual = ReplaySettings()
     if not replay.prioritized and (replay.alpha, replay.beta) != (usual.alpha, usual.beta):
         log.warning("replay.alpha and replay.beta have no effect without replay.prioritized: true")
-    if job.rollout.shards == 1 and algorithm.epsilon_power(1, 2) != 1:
+    if len(job.rollout.sizes) == 1 and algorithm.epsilon_power(1, 2) != 1:
         log.warning("algorithm.epsilon_spread has no effect with one env shard; raise rollout.shards")
     return job.model_copy(update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay)})
 
 
+def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySettings:
+    single = job.resources.learners == 1 and replay.shards == 1
+    if replay.on_device == "auto":
+        return replay.model_copy(update={"on_device": single and all_on_gpu and job.resources.device == "cuda"})
+    if replay.on_device and not single:
+        message = "replay.on_device needs replay.shards and resources.learners to be 1; change those, or turn it off"
+        raise JobError(message, ("replay", "on_device"))
+    return replay
+
+
 def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout) -> ReplaySettings:
-    envs = int(job.rollout.shards) * job.rollout.envs_per_shard
+    envs = sum(job.rollout.sizes)
+    row_bytes = layout.device_row_bytes if replay.on_device else layout.row_bytes
     least = envs * (job.rollout.length + 2 * layout.stacks.depth)
-    replay = replay.defaulting(capacity=max(least, min(replay.capacity, _MOST_DEFAULT_BYTES // layout.row_bytes)))
+    replay = replay.defaulting(capacity=max(least, min(replay.capacity, _MOST_DEFAULT_BYTES // row_bytes)))
     if replay.capacity < least:
         raise JobError(
             f"replay.capacity is {replay.capacity:,}, so a round of {envs * job.rollout.length:,} steps would "
@@ -54,6 +65,9 @@ def _fit_pace(job: Job, algorithm: OffPolicySettings, replay: ReplaySettings) ->
                 "lower the first or raise the second",
                 ("algorithm", key),
             )
+    if algorithm.batch_size < job.resources.learners:
+        message = f"algorithm.batch_size must give each of the {job.resources.learners} learners a sample; raise it"
+        raise JobError(message, ("algorithm", "batch_size"))
     if not Pace(algorithm.warmup_steps, algorithm.updates_per_step).owed(job.steps):
         key = "warmup_steps" if algorithm.warmup_steps >= job.steps else "updates_per_step"
         raise JobError(

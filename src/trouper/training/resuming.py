@@ -24,6 +24,7 @@ MAY_CHANGE = (
     "module_paths",
     "rollout.timeout_s",
     "replay.save",
+    "rollout.shards.N.device",
 )
 
 
@@ -37,13 +38,21 @@ def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
 
 def check_changes(before: Job, after: Job) -> None:
     """Refuses a job that differs from the one that was trained, except where that is allowed."""
-    for key, old, new in _differences(before.model_dump(), after.model_dump(), ()):
+    for key, old, new in _differences(_as_data(before), _as_data(after), ()):
         if key[0] not in MAY_CHANGE and dotted(key) not in MAY_CHANGE:
             raise JobError(
                 f"a resume can't change {dotted(key)} (from {old!r:.40} to {new!r:.40}); train a new run for "
                 f"that. It can change: {', '.join(MAY_CHANGE)}",
                 key,
             )
+
+
+def _as_data(job: Job) -> dict[str, Any]:
+    """Without the groups' devices."""
+    data = job.model_dump()
+    if isinstance(groups := data["rollout"]["shards"], list):
+        data["rollout"]["shards"] = {i: {**group, "device": None} for i, group in enumerate(groups)}
+    return data
 
 
 def saved_stacks(checkpoint: Checkpoint | None) -> Stacks | None:
@@ -54,10 +63,17 @@ def saved_stacks(checkpoint: Checkpoint | None) -> Stacks | None:
 def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
     """Checks that the env is still the one that was trained on, and notes what will change the result."""
     plan.require_spaces(checkpoint.policy.spaces)
-    if before.resources.threads != plan.job.resources.threads:
-        reason = f"resources.threads went from {before.resources.threads} to {plan.job.resources.threads}"
+    for key, old, new in _differences(_what_rounds(before), _what_rounds(plan.job), ()):
+        reason = f"{dotted(key)} went from {old} to {new}"
         log.warning(f"this resume is not exact: {reason}")
         checkpoint.state["tally"]["inexact"].append(f"at step {checkpoint.policy.env_steps}: {reason}")
+
+
+def _what_rounds(job: Job) -> dict[str, Any]:
+    """The keys that may change, and yet change how sums are rounded."""
+    resources = job.resources.model_dump(include={"threads", "device", "precision", "graphs", "learners"})
+    groups = {i: {"device": group.device} for i, group in enumerate(job.rollout.groups)}
+    return {"resources": resources, "rollout": {"shards": groups}}
 
 
 def _differences(old: Any, new: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:

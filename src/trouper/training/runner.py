@@ -18,6 +18,7 @@ from trouper.telemetry.display import Progress, Watcher
 from trouper.telemetry.tensorboard import TensorBoardLog
 from trouper.training.crew import Crew
 from trouper.training.orders import ORDERS
+from trouper.training.placement import Placement
 from trouper.training.plan import Plan
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
@@ -41,11 +42,17 @@ class Runner:
     """One attempt at a run, from its start or from a checkpoint."""
 
     def __init__(
-        self, plan: Plan, folder: RunFolder, start: Checkpoint | None, stop: StopRequest, watch: Watcher
+        self,
+        plan: Plan,
+        placement: Placement,
+        folder: RunFolder,
+        start: Checkpoint | None,
+        stop: StopRequest,
+        watch: Watcher,
     ) -> None:
         self._plan, self._job, self._folder, self._stop, self._watch = plan, plan.job, folder, stop, watch
         self._job_text = job_text(plan.job)
-        self._start = start
+        self._placement, self._start = placement, start
         self._tally = Tally(**start.state["tally"]) if start else Tally()
         self._saved = start.policy if start else None
         self._rates: Totals = {}
@@ -75,10 +82,10 @@ class Runner:
             raise failure from error.__cause__
 
     def _assemble(self, runtime: Runtime, exits: ExitStack) -> Crew:
-        self._folder.add_event("started", role="runner", **asdict(Process.current()))
-        crew = exits.enter_context(closing(Crew(self._plan, runtime, self._folder.checkpoints)))
+        self._folder.add_event("started", role="runner", **Process.current().shown)
+        crew = exits.enter_context(closing(Crew(self._plan, self._placement, runtime, self._folder.checkpoints)))
         for role, process in crew.processes(self._stop.raise_if_made):
-            self._folder.add_event("started", role=role, **asdict(process))
+            self._folder.add_event("started", role=role, **process.shown)
         for reason in dict.fromkeys(crew.begin(self._start)):
             log.warning(f"this resume is not exact: {reason}")
             self._folder.add_event("inexact", env_steps=self._tally.env_steps, reason=reason)

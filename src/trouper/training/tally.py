@@ -36,9 +36,9 @@ class Tally:
         self.rounds += 1
         self.env_steps += report.env_steps
         self.updates += report.updates
-        self.episodes += report.episodes
-        self.recent_returns = (self.recent_returns + report.recent_returns)[-RECENT_EPISODES:]
-        self.recent_lengths = (self.recent_lengths + report.recent_lengths)[-RECENT_EPISODES:]
+        self.episodes += report.episodes.count
+        self.recent_returns = (self.recent_returns + report.episodes.returns.tolist())[-RECENT_EPISODES:]
+        self.recent_lengths = (self.recent_lengths + report.episodes.lengths.tolist())[-RECENT_EPISODES:]
         self.seconds += seconds
         self.warm_steps += report.env_steps * warm
         self.warm_seconds += seconds * warm

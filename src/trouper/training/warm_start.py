@@ -6,28 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
 from trouper.networks.settings import InitSettings
 from trouper.spaces import Spaces
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job, changed
 from trouper.storage.run_folder import RunFolder
+from trouper.training.hardware import Capacity
 from trouper.training.plan import Origin, Plan, make_plan
 
 _KEY = ("network", "init_from")
 _SHAPING = ("hidden", "activation", "encoder", "encoder_kwargs", "channels", "memory", "memory_size", "critic_only")
 
 
-def starting_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan:
+def starting_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> Plan:
     """`make_plan` for a run that has no checkpoint yet. The network keys that the job leaves out are the origin's."""
     if not (wanted := job.network.init_from):
-        return make_plan(job, folder, thorough)
+        return make_plan(job, folder, purpose, capacity=capacity)
     path = os.path.expanduser(wanted.run)
     path = os.path.abspath(folder / path if folder and (folder / path).exists() else path)
     try:
         checkpoints = RunFolder.existing(path).checkpoints
         saved = checkpoints.policy(wanted.checkpoint)
-        state = checkpoints.state(saved.env_steps)["learner"]["algorithm"]
+        state = checkpoints.state(saved.env_steps)["learner"]["algorithm"] if job.replay else None
     except (JobError, RunError) as error:
         raise JobError(f"network.init_from: {error}", _KEY) from None
     old = Draft.from_text(saved.job, f"the job of {path}").job()
@@ -40,14 +42,14 @@ def starting_plan(job: Job, folder: Path | None, thorough: bool = False) -> Plan
     job = changed(
         job.model_copy(update=inherited), "network", init_from=InitSettings(run=path, checkpoint=saved.env_steps)
     )
-    plan = make_plan(job, folder, thorough)
+    plan = make_plan(job, folder, purpose, capacity=capacity)
     theirs = _shape(old, saved.spaces)
     for name, own in _shape(plan.job, plan.spaces).items():
         if own != theirs.get(name):
             raise JobError(
                 f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}", _KEY
             )
-    return replace(plan, origin=Origin(saved.weights, _without_optimisers(state) if job.replay else None))
+    return replace(plan, origin=Origin(saved.weights, _without_optimisers(state)))
 
 
 def _shape(job: Job, spaces: Spaces) -> dict[str, Any]:

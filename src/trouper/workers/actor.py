@@ -1,26 +1,37 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
-from trouper.arrays import State
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from trouper.arrays import State, is_tensor, mapped, on_host
+from trouper.devices.settings import DeviceSettings
 from trouper.experience import Fragment
 from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.weights import Weights
-from trouper.workers.evaluation import Score, Trial, evaluate
-from trouper.workers.setup import Setup
-from trouper.workers.shard import Shard, ShardPlan
+from trouper.workers.apart import evaluate_anywhere
+from trouper.workers.evaluation import Score, Trial
+from trouper.workers.setup import Setup, ShardPlan
+from trouper.workers.shard import Shard
+
+if TYPE_CHECKING:
+    from trouper.workers.tensor_shard import TensorShard
 
 
 class Actor:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._shards: dict[int, Shard] = {}
+    def __init__(self, setup: Setup, keep_tensors: bool = False) -> None:
+        """Unless it is to `keep_tensors` on their device, its fragments hold NumPy arrays."""
+        self._setup, self._keep_tensors = setup, keep_tensors
+        self._shards: dict[int, Shard | TensorShard] = {}
+        self._plans: dict[int, ShardPlan] = {}
         self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
-        self._policy: ActingPolicy | None = None
+        self._policies: dict[DeviceSettings | None, ActingPolicy] = {}
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
         """Builds or rebuilds a shard. Gives the reason why a rebuild is inexact, if it is."""
-        shard = self._shards[plan.index] = Shard(self._setup, plan, snapshot)
+        shard = self._shards[plan.index] = _kind(plan)(self._setup, plan, snapshot)
+        self._plans[plan.index] = plan
         self._snapshots[plan.index] = {shard.fragments: shard.snapshot()}
         use_one_thread()  # again, for the libraries that the env has loaded
         return shard.inexact
@@ -30,24 +41,34 @@ class Actor:
 
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
-        if self._policy is None:
-            self._policy = self._setup.blueprint.policy(weights)
+        shard, plan = self._shards[index], self._plans[index]
+        if (policy := self._policies.get(plan.acts_on)) is None:
+            policy = self._policies[plan.acts_on] = self._setup.blueprint.policy(weights, plan.acts_on)
             use_one_thread()
-        elif self._policy.version != weights.version:
-            self._policy.load(weights)
-        shard = self._shards[index]
-        fragment = shard.collect(self._policy)
+        elif policy.version != weights.version:
+            policy.load(weights)
+        fragment = shard.collect(policy)
+        if plan.source.tensors and not self._keep_tensors:
+            fragment = replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
         kept = {count: snapshot for count, snapshot in self._snapshots[index].items() if count >= learned}
         self._snapshots[index] = kept | {shard.fragments: shard.snapshot()}
         return fragment
 
     def snapshot(self, index: int, learned: int) -> State:
         """The shard as it was after `learned` fragments."""
-        return self._snapshots[index][learned]
+        return dict(on_host(self._snapshots[index][learned]))
 
     def evaluate(self, trial: Trial, weights: Weights) -> Score:
-        return evaluate(self._setup, trial, weights)
+        return evaluate_anywhere(self._setup, trial, weights)
 
     def close(self) -> None:
         for shard in self._shards.values():
             shard.close()
+
+
+def _kind(plan: ShardPlan) -> "type[Shard | TensorShard]":
+    if not plan.source.tensors:
+        return Shard
+    from trouper.workers.tensor_shard import TensorShard
+
+    return TensorShard

@@ -47,15 +47,15 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Callable[[Array
     use_one_thread()
     head = policy.head()
     waves = math.ceil(trial.episodes / trial.most_envs)
-    size = math.ceil(trial.episodes / waves)
+    size = trial.most_envs if trial.source.own_process else math.ceil(trial.episodes / waves)  # as the probe's is
     returns, lengths, playing = np.zeros((waves, size)), np.zeros((waves, size)), np.ones((waves, size), bool)
     playing.flat[trial.episodes :] = False
-    counted = playing.copy()
+    counted, seeds = playing.copy(), stream(setup.seed, trial.purpose, "episodes")
     generator, step = stream(setup.seed, trial.purpose, "actions"), 0
     with (
         failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}"),
         GlobalGenerators(setup.seed, trial.purpose).active(),
-        closing(trial.source.open(size, spaces, stream(setup.seed, trial.purpose, "episodes"))) as envs,
+        closing(trial.source.open_for_trial(size, spaces, seeds, setup.seed)) as envs,
     ):
         for wave in range(waves):
             step, memory = 0, policy.blank_memory(size)

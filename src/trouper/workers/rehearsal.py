@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from trouper.algorithms.settings.base import BaseSettings
-from trouper.arrays import Tree
+from trouper.arrays import Tree, on_host
+from trouper.devices.base import Device
+from trouper.devices.team import ALONE
 from trouper.envs.faults import refusing_the_job
 from trouper.errors import JobError
-from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.blueprint import Blueprint
-from trouper.networks.model import ActingModel, Model
+from trouper.networks.model import Model
+from trouper.networks.torch_policy import new_model
 from trouper.randomness import GlobalGenerators
 
 _KEY = ("network", "encoder")
@@ -19,17 +21,16 @@ _KEY = ("network", "encoder")
 
 def rehearse(blueprint: Blueprint, algorithm: BaseSettings) -> int:
     """Gives the size of the weights, in bytes."""
-    build = ActingModel if blueprint.head.from_replay else ActorCritic
     with GlobalGenerators(0, "rehearsal").active():
         with refusing_the_job(blueprint.network.encoder, "build and run", _KEY):
-            model = build(blueprint)
+            model = new_model(blueprint)
             size = sum(array.nbytes for array in _arrays(model).values())
-            if blueprint.network.own_encoder and (fault := _impurity(model, build(blueprint))):
+            if blueprint.network.own_encoder and (fault := _impurity(model, new_model(blueprint))):
                 raise JobError(
                     f"{blueprint.network.encoder} would differ between the learner and actors: {fault}", _KEY
                 )
         with refusing_the_job(algorithm.name, "start", ("algorithm",)):
-            built = pkgutil.resolve_name(algorithm.implementation)(model, algorithm)
+            built = pkgutil.resolve_name(algorithm.implementation)(model, algorithm, Device(), ALONE)
             built.load(built.state())
     return size
 
@@ -58,4 +59,4 @@ def _impurity(model: Model, other: Model) -> str:
 
 
 def _arrays(model: Model) -> Tree:
-    return {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
+    return dict(on_host(model.state_dict()))

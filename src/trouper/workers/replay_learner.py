@@ -1,45 +1,40 @@
-"""The learner of SAC, TD3 and DQN: the one loop over minibatches from the replay."""
+"""The learners of SAC, TD3 and DQN: one loop over minibatches, from replay shards or from a replay of its own."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from trouper.algorithms.base import ReplayAlgorithm, Round, Update, mean_metrics
-from trouper.algorithms.minibatch import minibatches
+from trouper.algorithms.base import Metrics, ReplayAlgorithm, Round, Update, mean_metrics
+from trouper.algorithms.device_replay import DeviceReplay
+from trouper.algorithms.minibatch import Samples, gather, minibatches, windows
 from trouper.algorithms.settings.off_policy import OffPolicySettings
-from trouper.arrays import Array, State
-from trouper.experience import Fragment, Report
+from trouper.arrays import Array, State, on_host
+from trouper.experience import ReplayReport, Report, Upcoming, share_out
 from trouper.networks.model import ActingModel
-from trouper.networks.tensors import concatenate
 from trouper.replay.messages import Draw, Feedback
 from trouper.replay.pace import Pace
-from trouper.replay.settings import ReplaySettings
 from trouper.weights import Weights
+from trouper.workers.intake import Part, Portion
 from trouper.workers.learner import Learner
-from trouper.workers.setup import Setup
+from trouper.workers.setup import LearnerPlan
 
 
-class ReplayLearner(Learner[ActingModel, ReplayAlgorithm]):
-    def __init__(
-        self, setup: Setup, algorithm: OffPolicySettings, total_steps: int, threads: int, replay: ReplaySettings
-    ) -> None:
-        super().__init__(ActingModel, setup, algorithm, total_steps, threads)
-        self._settings, self._replay = algorithm, replay
-        self._updates = 0
-        self._feedback: Feedback | None = None
+class OffPolicyLearner(Learner[ActingModel, ReplayAlgorithm]):
+    """Each of a team takes its own rows of every minibatch."""
 
-    def learn(self, pace: Pace, *parts: Draw | Fragment) -> tuple[Report, Weights]:
-        """Takes each replay shard's draw, and the round's fragments, which are only counted and measured here."""
-        draws = [part for part in parts if isinstance(part, Draw)]
-        fragments = [part for part in parts if isinstance(part, Fragment)]
-        self._feedback = None
-        return self._run_round(fragments, partial(self._update, pace, draws, fragments))
-
-    def feedback(self) -> Feedback | None:
-        """From the last round, if it made an update."""
-        return self._feedback
+    def __init__(self, plan: LearnerPlan, leaves: Collection[str] | None) -> None:
+        assert isinstance(plan.algorithm, OffPolicySettings)
+        assert plan.replay
+        self._settings, self._replay = plan.algorithm, plan.replay
+        rows = share_out(self._settings.batch_size, plan.learners, 1)[plan.rank]
+        super().__init__(ActingModel, plan, len(rows) / self._settings.batch_size, leaves)
+        self._own, self._updates = slice(rows.start, rows.stop), 0
+        self._step = self._device.graphed(self._algorithm.update)
 
     def state(self) -> State:
         return {**super().state(), "updates": self._updates}
@@ -48,34 +43,107 @@ class ReplayLearner(Learner[ActingModel, ReplayAlgorithm]):
         super().load(state, weights)
         self._updates = state["updates"]
 
-    def _update(
-        self, pace: Pace, draws: Sequence[Draw], fragments: Sequence[Fragment], now: Round, new_steps: int
-    ) -> Update:
-        self._fit_normalisers(fragments)
-        size = self._settings.batch_size
-        count = min(pace.owed(new_steps), sum(len(draw.places) for draw in draws) // size)
+    def _fit_normalisers(self, portion: Portion) -> None:
+        """On each step once, as it arrives. The replay holds raw values, so none goes stale."""
+        self._fit_reward_scale(batch := portion.batch())
+        self._fit_observations(batch)
+
+    def _learn_from(self, fetch: Callable[[range], Samples], count: int, now: Round) -> tuple[Update, Tensor]:
+        """Makes `count` updates, and also gives the absolute error of each of their samples."""
+        settings, algorithm, place = self._settings, self._algorithm, self._device.place
+        size, lr, beta = settings.batch_size, now.scalar(settings.lr), now.value(self._replay.beta)
+        errors, steps = list[Tensor](), list[Metrics]()
+        for places in windows(self._model, count, size):
+            shape = (len(places) // size, size, *algorithm.noise_shape)
+            noises = torch.randn(shape, generator=now.generator, device=place)[:, self._own]
+            for batch, noise in zip(
+                minibatches(fetch(places), self._model, size, self._own, beta), noises, strict=True
+            ):
+                self._updates += 1
+                # The least number that the same intervals divide, so that a few graphs serve every update.
+                phase = math.lcm(*(interval for interval in algorithm.intervals if self._updates % interval == 0))
+                own_errors, metrics = self._step(batch, noise, lr, phase)
+                errors.append(own_errors)
+                steps.append(metrics)
+        # Until the first update, epsilon stays at 1: the warm-up's actions are uniformly random.
+        epsilon, deviation = map(now.value, settings.exploration())
+        self._model.epsilon.fill_(epsilon)
+        self._model.action_noise.fill_(deviation)
+        exploration = {"epsilon": epsilon} if self._model.head.kind == "greedy" else {}
+        every = torch.nn.functional.pad(torch.stack(errors), (self._own.start, size - self._own.stop))
+        update = Update(count, {**mean_metrics(steps), **exploration, "lr": now.value(settings.lr)})
+        return update, self.team.sum(every).flatten()
+
+
+class ReplayLearner(OffPolicyLearner):
+    def __init__(self, plan: LearnerPlan) -> None:
+        super().__init__(plan, [leaf.name for leaf in plan.setup.spaces.inputs if leaf.kind == "real"])
+        self._feedback: Feedback | None = None
+
+    def learn(self, pace: Pace, *given: Draw | Part) -> tuple[Report, Weights]:
+        """Takes each replay shard's draw, and the round's fragments, which are only counted and measured here."""
+        draws = [part for part in given if isinstance(part, Draw)]
+        self._errors: Tensor | None = None
+        parts = [part for part in given if not isinstance(part, Draw)]
+        results = self._run_round(parts, (), partial(self._update, pace, draws))
+        wanted = self._replay.prioritized and self._errors is not None
+        self._feedback = _by_shard(draws, on_host(self._errors)) if wanted else None
+        return results
+
+    def feedback(self) -> Feedback | None:
+        """From the last round, if it made an update."""
+        return self._feedback
+
+    def _update(self, pace: Pace, draws: Sequence[Draw], portion: Portion, now: Round, new_steps: int) -> Update:
+        self._fit_normalisers(portion)
+        count = min(pace.owed(new_steps), sum(len(draw.places) for draw in draws) // self._settings.batch_size)
         if not count:
             return Update(0, {})
-        errors, steps = torch.empty(count, size), []
-        for i, batch in enumerate(minibatches(draws, self._model, count, size, now.value(self._replay.beta))):
-            self._updates += 1
-            errors[i], metrics = self._algorithm.update(batch, now, self._updates)
-            steps.append(metrics)
-        if self._replay.prioritized:
-            self._feedback = _by_shard(draws, errors.flatten().numpy())
-        # Until the first update, epsilon stays at 1: the warm-up's actions are uniformly random.
-        epsilon, noise = map(now.value, self._settings.exploration())
-        self._model.epsilon.fill_(epsilon)
-        self._model.action_noise.fill_(noise)
-        exploration = {"epsilon": epsilon} if self._model.head.kind == "greedy" else {}
-        return Update(count, {**mean_metrics(steps), **exploration, "lr": now.value(self._settings.lr)})
+        update, self._errors = self._learn_from(lambda places: gather(draws, places, self._device), count, now)
+        return update
 
-    def _fit_normalisers(self, fragments: Sequence[Fragment]) -> None:
-        """On each step once, as it arrives. The replay holds raw values, so none goes stale."""
-        self._fit_reward_scale(fragments)
-        names = (leaf.name for leaf in self._model.spaces.inputs if leaf.kind == "real")
-        acted_on = {name: concatenate([f.observations[name][:-1] for f in fragments], 1) for name in names}
-        self._model.fit_observations(acted_on, concatenate([f.valid for f in fragments], 1).flatten())
+
+class DeviceReplayLearner(OffPolicyLearner):
+    """It stores each round's steps on its own device, and then samples there."""
+
+    def __init__(self, plan: LearnerPlan) -> None:
+        super().__init__(plan, None)
+        with self._device.computing():  # which explains a lack of memory
+            self._store = DeviceReplay(
+                plan.setup.spaces, self._replay, plan.shard_sizes, self._settings.gamma, self._device
+            )
+        self._pace = Pace(self._settings.warmup_steps, self._settings.updates_per_step)
+
+    def learn(self, upcoming: Sequence[Upcoming], *parts: Part) -> tuple[Report, Weights]:
+        report, weights = self._run_round(parts, upcoming, self._update)
+        samples = report.updates * self._settings.batch_size
+        return replace(report, replay=ReplayReport(self._store.size(), samples, 0.0)), weights
+
+    def state(self) -> State:
+        saved = {"rows": self._store.state(), "pace": asdict(self._pace)} if self._replay.save else None
+        return {**super().state(), "replay": saved}
+
+    def load(self, state: State, weights: Weights) -> None:
+        super().load(state, weights)
+        if saved := state["replay"]:
+            self._store.load(saved["rows"])
+            self._pace = Pace(**saved["pace"])
+
+    def _update(self, portion: Portion, now: Round, new_steps: int) -> Update:
+        self._fit_normalisers(portion)
+        for shard, piece in portion.pieces:
+            self._store.add(shard, piece)
+        count = self._pace.owed(new_steps)
+        self._pace = self._pace.after(new_steps, count)
+        if not count:
+            return Update(0, {})
+        rows = self._store.draw(count * self._settings.batch_size, now.generator)
+        update, errors = self._learn_from(
+            lambda places: self._store.samples(rows[places.start : places.stop]), count, now
+        )
+        if self._replay.prioritized:
+            self._store.prioritise(rows, errors)
+        return update
 
 
 def _by_shard(draws: Sequence[Draw], errors: Array) -> Feedback:

@@ -11,13 +11,12 @@ from trouper.machine import release_freed_memory
 from trouper.randomness import stream
 from trouper.replay.layout import Layout
 from trouper.replay.messages import Census, Draw, Feedback
-from trouper.replay.priorities import BYTES_PER_ROW, Priorities, choose
+from trouper.replay.priorities import BYTES_PER_ROW, LEAST_ERROR, Priorities, choose
 from trouper.replay.ring import Ring
 from trouper.replay.settings import ReplaySettings
 from trouper.replay.visits import Visits
 
 SEGMENT_BYTES = 16 * 2**20
-_LEAST_ERROR = 1e-6  # so that a step with no error can still be sampled
 
 
 @dataclass(frozen=True)
@@ -29,16 +28,17 @@ class ReplayPlan:
     gamma: float
     envs: range  # among all of the job's, counted shard by shard
     slots: int  # for each env
+    first_envs: tuple[int, ...]  # of each env shard, and then the number of all
     segment_bytes: int = SEGMENT_BYTES
 
     @property
     def memory(self) -> int:
         return round(len(self.envs) * self.slots * (self.layout.row_bytes + BYTES_PER_ROW))
 
-    def envs_of(self, shard: int, envs_per_shard: int) -> range:
+    def envs_of(self, shard: int) -> range:
         """Those of an env shard's envs that are stored here, by their index in that shard."""
-        first = shard * envs_per_shard
-        return range(max(self.envs.start - first, 0), min(self.envs.stop - first, envs_per_shard))
+        first, end = self.first_envs[shard : shard + 2]
+        return range(max(self.envs.start, first) - first, min(self.envs.stop, end) - first)
 
 
 class ReplayShard:
@@ -117,7 +117,7 @@ class ReplayShard:
 
     def _apply(self, feedback: Feedback) -> None:
         def priority(errors: Array) -> Array:
-            priorities: Array = (errors.astype(np.float64) + _LEAST_ERROR) ** self._settings.alpha
+            priorities: Array = (errors.astype(np.float64) + LEAST_ERROR) ** self._settings.alpha
             return priorities
 
         rows, held = self._ring.find(feedback.ids[self._plan.index])
@@ -127,10 +127,9 @@ class ReplayShard:
         self._new_priority = float(priority(np.concatenate(feedback.errors).max(keepdims=True))[0])
 
     def _store(self, fragment: Fragment) -> None:
-        envs_per_shard = fragment.valid.shape[1]
-        own = self._plan.envs_of(fragment.shard, envs_per_shard)
+        own = self._plan.envs_of(fragment.shard)
         visits = Visits.of(fragment, own.start, own.stop)
-        change = self._ring.append(visits, visits.envs + fragment.shard * envs_per_shard - self._plan.envs.start)
+        change = self._ring.append(visits, visits.envs + self._plan.first_envs[fragment.shard] - self._plan.envs.start)
         self._priorities.set(change.new, self._new_priority)
         self._priorities.set(change.void, 0.0)
 

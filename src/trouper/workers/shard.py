@@ -2,30 +2,17 @@
 
 import time
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.envs.faults import failing_the_run
 from trouper.envs.info_meter import InfoMeter
-from trouper.envs.source import EnvSource
 from trouper.experience import Fragment
 from trouper.networks.acting import ActingPolicy
 from trouper.randomness import GlobalGenerators, differing, stream
 from trouper.workers.episodes import EpisodeCounter
-from trouper.workers.setup import Setup
-
-
-@dataclass(frozen=True)
-class ShardPlan:
-    index: int
-    source: EnvSource
-    envs: int
-    length: int
-    info_keys: bool | tuple[str, ...] = False
-    epsilon_power: float = 1.0
-    reward_clip: float | None = None
+from trouper.workers.setup import Setup, ShardPlan
 
 
 class Shard:
@@ -36,6 +23,7 @@ class Shard:
         self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
         self._step: int = snapshot["step"] if snapshot else 0
         self._memory: Array | None = None  # replaced, never changed
+        self._running = np.zeros(plan.envs)  # each open episode's discounted return; like the last
         self.inexact = ""  # why a restore may differ from the shard that was saved
         with self._blame(), self._globals.active():
             seeds = stream(setup.seed, "episodes", plan.index)
@@ -78,16 +66,20 @@ class Shard:
                     finals.append(ended)
                 self._record(observations, t + 1)
         actions, self._memory, clip = np.array(chosen), memory, self._plan.reward_clip
+        clipped = (rewards.clip(-clip, clip) if clip else rewards).astype(np.float32)
         return Fragment(
             shard=self._plan.index,
+            number=self.fragments - 1,
             version=policy.version,
             observations=observations,
             actions=actions,
             log_probs=head.log_probs(np.array(scores), actions),
-            rewards=(rewards.clip(-clip, clip) if clip else rewards).astype(np.float32),
+            rewards=clipped,
             terminated=terminated,
             truncated=truncated,
             valid=valid,
+            steps=int(np.count_nonzero(valid)),
+            running_returns=self._running_returns(clipped, terminated | truncated),
             memory=first_memory,
             final_observations={name: np.concatenate([rows[name] for rows in finals]) for name in observations},
             episodes=self._episodes.add(rewards, valid, (terminated | truncated) & ~continues),
@@ -101,11 +93,21 @@ class Shard:
             "envs": self._envs.snapshot(),
             "episodes": self._episodes.state(),
             "memory": self._memory,
+            "running": self._running,
             "globals": self._globals.state(),
         }
 
     def close(self) -> None:
         self._envs.close()
+
+    def _running_returns(self, rewards: Array, ended: Array) -> Array:
+        if (gamma := self._plan.return_gamma) is None:
+            return np.empty((0, self._plan.envs))
+        returns = np.empty(rewards.shape)
+        for t, goes_on in enumerate(~ended):
+            returns[t] = self._running + rewards[t]
+            self._running = gamma * returns[t] * goes_on
+        return returns
 
     def _record(self, observations: Tree, t: int) -> None:
         for name, values in self._envs.observations.items():
@@ -118,6 +120,7 @@ class Shard:
         after = self._globals.state()
         self._globals.load(snapshot["globals"])
         self._episodes.load(snapshot["episodes"], rebuild.restarted)
+        self._running = np.where(rebuild.restarted, 0.0, snapshot["running"])
         if (memory := snapshot.get("memory")) is not None:
             self._memory = np.where(rebuild.restarted[:, None], np.float32(0), memory)
         self.inexact = rebuild.reason

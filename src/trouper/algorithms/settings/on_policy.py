@@ -80,6 +80,7 @@ class PpoSettings(ActorCriticSettings):
     normalize_advantages: bool = True
     target_kl: Positive | None = None
     adaptive_kl: Positive | None = None
+    bounds_weight: NonNegative = 0.0
 
     @model_validator(mode="after")
     def _one_rule_for_the_rate(self) -> Self:

@@ -1,0 +1,96 @@
+"""An NVIDIA GPU. Each process uses the first one that it can see, which on Ray is the one that it was given."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trouper.arrays import ALIGNMENT, Array, mapped
+from trouper.devices.base import Device, F
+from trouper.devices.graphs import Graphed
+from trouper.devices.settings import DeviceSettings, usable_gpus, why_no_gpu
+from trouper.devices.tensors import torch_dtype
+from trouper.errors import RunError
+
+
+class Cuda(Device):
+    place = torch.device("cuda", 0)
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        if not usable_gpus():
+            raise RunError(f"a worker needs CUDA, but on its node {why_no_gpu()}; set resources.device=cpu")
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for equal sums on different streams
+        torch.cuda.init()
+        self._settings = settings
+        self._copies = torch.cuda.Stream()
+        self._buffers = [_Pinned(), _Pinned()]
+
+    def upload(self, nest: Any) -> Any:
+        """In one copy from pinned memory, on a stream of its own, so that it overlaps the work launched before it.
+
+        The host fills one buffer while the other is being read. Nothing is converted, so pixels travel as bytes.
+        """
+        arrays: list[Array] = []
+        mapped(lambda x: arrays.append(x) if isinstance(x, np.ndarray) else None, nest)
+        if not arrays:
+            return nest
+        sizes = [array.size * torch_dtype(array.dtype).itemsize for array in arrays]
+        starts = np.cumsum([0, *(size + -size % ALIGNMENT for size in sizes)]).tolist()
+
+        def views(memory: Tensor) -> Iterator[Tensor]:
+            for array, start, size in zip(arrays, starts, sizes, strict=False):
+                yield memory[start : start + size].view(torch_dtype(array.dtype)).view(array.shape)
+
+        self._buffers.reverse()
+        pinned = self._buffers[0].take(starts[-1])
+        for array, view in zip(arrays, views(pinned), strict=True):
+            view.numpy()[...] = array
+        with torch.cuda.stream(self._copies):
+            uploaded = pinned.to(self.place, non_blocking=True)
+            self._buffers[0].read.record()
+        torch.cuda.current_stream().wait_stream(self._copies)
+        uploaded.record_stream(torch.cuda.current_stream())
+        tensors = views(uploaded)
+        return mapped(lambda x: next(tensors) if isinstance(x, np.ndarray) else x, nest)
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        matmul, cudnn, tf32 = torch.backends.cuda.matmul, torch.backends.cudnn, self._settings.precision != "fp32"
+        before = matmul.allow_tf32
+        matmul.allow_tf32 = tf32
+        try:
+            with cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=tf32):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"{str(error).split('. ')[0]}; lower rollout.envs_per_shard, rollout.length or replay.capacity, or "
+                "raise algorithm.minibatches"
+            ) from None
+        finally:
+            matmul.allow_tf32 = before
+
+    def graphed(self, function: F) -> F:
+        return cast(F, Graphed(function)) if self._settings.graphs else function
+
+    def busy(self) -> bool:
+        return not torch.cuda.current_stream().query()
+
+    def _global_generators(self) -> list[torch.Generator]:
+        return [torch.default_generator, *torch.cuda.default_generators[:1]]
+
+
+class _Pinned:
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8)
+        self.read = torch.cuda.Event()
+
+    def take(self, size: int) -> Tensor:
+        """Waits for its last copy, and for nothing else that the GPU is doing."""
+        self.read.synchronize()
+        if len(self._memory) < size:
+            self._memory = torch.empty(size + size // 8, dtype=torch.uint8).pin_memory()
+        return self._memory[:size]

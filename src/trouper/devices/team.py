@@ -1,0 +1,108 @@
+"""The learners of one job, and the sums that they agree on."""
+
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import reduce
+from typing import Protocol
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trouper.errors import RunError
+
+_PATIENCE = timedelta(days=12)  # beyond any `rollout.timeout_s`: it is the runner that notices a loss
+
+
+class Link(Protocol):
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Of every learner's tensor, with the same bits for each. It may overwrite its argument."""
+
+
+class Team:
+    """Every learner must make the same calls in the same order. A team of one does nothing."""
+
+    link: Link
+
+    def __init__(self, rank: int = 0, size: int = 1, weight: float | None = None) -> None:
+        """`weight` is this learner's part in a `mean`, if the parts aren't equal."""
+        self.rank, self.size, self._weight = rank, size, weight or 1 / size
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor if self.size == 1 else self.link.sum(tensor.clone())
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        return tensor if self.size == 1 else self.link.sum(tensor * self._weight)
+
+
+ALONE = Team()
+
+
+class Distributed:
+    """Learners in processes of their own: NCCL between GPUs, and Gloo for tensors on the host."""
+
+    def __init__(self, rank: int, size: int, address: str) -> None:
+        """`address` is the one that other nodes know this one by. Nothing listens on any other."""
+        self._rank, self._size, self._address = rank, size, address
+        self._listener = socket.create_server((address, 0), family=_family(address)) if rank == 0 else None
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(found.address == address for found in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+    def meeting_place(self) -> tuple[str, int] | None:
+        return (self._address, self._listener.getsockname()[1]) if self._listener else None
+
+    def meet(self, place: tuple[str, int], cuda: bool) -> None:
+        listener = self._listener.detach() if self._listener else None
+        try:
+            store = dist.TCPStore(  # type: ignore[attr-defined]
+                *place, self._size, self._rank == 0, timedelta(minutes=2), master_listen_fd=listener
+            )
+            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+            dist.init_process_group(backend, None, _PATIENCE, self._size, self._rank, store)
+        except RuntimeError as error:
+            raise RunError(
+                f"learner {self._rank} can't join the others at {place[0]}:{place[1]} ({error}); their nodes must "
+                "reach each other on any port"
+            ) from None
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        try:
+            if not tensor.is_cpu:
+                dist.all_reduce(tensor)
+                return tensor
+            parts = [torch.empty_like(tensor) for _ in range(self._size)]
+            dist.all_gather(parts, tensor)
+        except RuntimeError as error:
+            raise RunError(
+                f"learner {self._rank} lost the others: one crashed, was killed, or ran out of memory ({error})"
+            ) from None
+        return _in_order(parts)
+
+
+class Threads:
+    """Learners as threads of one process."""
+
+    def __init__(self, rank: int, table: list[Tensor], barrier: threading.Barrier) -> None:
+        self._rank, self._table, self._barrier = rank, table, barrier
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        self._table[self._rank] = tensor
+        self._barrier.wait()
+        total = _in_order(self._table)
+        self._barrier.wait()
+        return total
+
+
+def _in_order(parts: Sequence[Tensor]) -> Tensor:
+    """By rank, so that threads and processes round alike. Gloo's own sum follows its ring."""
+    return reduce(torch.add, parts)
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -1,0 +1,29 @@
+"""From arrays to tensors on the host."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trouper.arrays import Array
+
+_WIDER = {"uint16": "int32", "uint32": "int64", "uint64": "float64"}  # torch can't index or join these
+
+
+def wide_enough(dtype: np.dtype[np.generic]) -> str:
+    return _WIDER.get(dtype.name, dtype.name)
+
+
+def torch_dtype(dtype: np.dtype[np.generic]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, wide_enough(dtype))
+    return found
+
+
+def borrowed(array: Array) -> Tensor:
+    """A view to copy from. It may be read-only, and how Ray aligned it must not reach the arithmetic."""
+    array = array.astype(wide_enough(array.dtype), copy=False)
+    if not array.flags.writeable:  # torch would warn of it
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)

@@ -1,0 +1,49 @@
+"""A tensor env behind the NumPy interface, for evaluation and for trying a job."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from trouper.arrays import Array, on_host
+from trouper.devices.base import Device
+from trouper.envs.batch import EnvBatch, Outcome
+from trouper.envs.tensor import protocol
+from trouper.envs.tensor.driver import Moment, TensorEnvs
+from trouper.spaces import Spaces
+
+
+class HostBatch(EnvBatch):
+    def __init__(self, env: Any, spaces: Spaces, seeds: np.random.Generator, device: Device) -> None:
+        self._envs, self._device = TensorEnvs(env, spaces, device), device
+        super().__init__(self._envs.size, spaces, seeds, None)
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        with self._device.seeded(seed := self._new_seed()):
+            self._observe(self._envs.reset(seed))
+
+    @torch.no_grad()
+    def step(self, actions: Array) -> Outcome:
+        with self._device.seeded(self._new_seed()):
+            step, now, _ = self._envs.step(self._now, self._device.restore(actions))
+        self._observe(now)
+        rewards, terminated, truncated, finals = on_host(step)
+        ended = terminated | truncated
+        return Outcome(
+            rewards, terminated, truncated, {n: v[ended] for n, v in finals.items()} if ended.any() else None
+        )
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def render(self) -> tuple[Any, dict[str, Any]]:
+        env = self._envs.env
+        frames = on_host((protocol.attribute(env, "render") or tuple)())
+        first = frames[0] if isinstance(frames, list | tuple) and frames else frames
+        return first[0] if np.ndim(first) == 4 else first, dict(protocol.attribute(env, "metadata") or {})
+
+    def _observe(self, now: Moment) -> None:
+        self._now, (observations, self.live) = now, on_host(now)
+        for name, values in observations.items():
+            self.observations[name][...] = values

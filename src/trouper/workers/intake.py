@@ -1,0 +1,63 @@
+"""Bringing a round's fragments to a learner's device, early where it can."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from trouper.algorithms.batch import Batch
+from trouper.devices.base import Device
+from trouper.experience import Elsewhere, Fragment, Kept, Upcoming, share_out
+from trouper.workers.setup import LearnerPlan
+
+Part = Fragment | Kept | Elsewhere
+
+
+@dataclass(frozen=True)
+class Portion:
+    """One learner's part of a round."""
+
+    pieces: list[tuple[int, Batch]]  # of each fragment that has some of its envs, with the shard
+    within: range  # its envs, among those pieces'
+    envs: range  # and among the round's
+    all_envs: int
+    counted: list[Fragment]  # those that begin among its envs, which it reports on
+
+    def batch(self) -> Batch:
+        return Batch.join([piece for _, piece in self.pieces]).envs(self.within.start, self.within.stop)
+
+
+class Intake:
+    def __init__(self, plan: LearnerPlan, device: Device, leaves: Collection[str] | None) -> None:
+        """Only these `leaves` of the observations are uploaded, or else all."""
+        self._plan, self._device, self._leaves = plan, device, leaves
+        self._staged: dict[Kept, tuple[Fragment, Batch]] = {}
+
+    def stage(self, fragment: Fragment) -> Kept:
+        if (name := Kept(fragment.shard, fragment.number)) not in self._staged:
+            self._staged[name] = fragment, Batch.of(fragment, self._device, self._leaves)
+        return name
+
+    def stage_while_busy(self, upcoming: Sequence[Upcoming]) -> None:
+        """Uploads the next round's fragments as they arrive, for as long as the device works on this one."""
+        waiting = list(upcoming)
+        while waiting and self._device.busy():
+            if (arrived := (first := waiting.pop(0)).poll()) is None:
+                waiting.append(first)
+            elif isinstance(arrived, Fragment):
+                self.stage(arrived)
+
+    def take(self, parts: Sequence[Part]) -> Portion:
+        plan = self._plan
+        sizes = [part.envs if isinstance(part, Elsewhere) else plan.shard_sizes[part.shard] for part in parts]
+        envs = share_out(sum(sizes), plan.learners, plan.unit)[plan.rank]
+        pieces, counted, skipped = [], [], 0
+        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
+            if isinstance(part, Elsewhere) or end <= envs.start or end - size >= envs.stop:
+                continue
+            fragment, piece = self._staged.pop(part if isinstance(part, Kept) else self.stage(part))
+            pieces.append((fragment.shard, piece))
+            if end - size in envs:
+                counted.append(fragment)
+            else:
+                skipped = envs.start - (end - size)
+        return Portion(pieces, range(skipped, skipped + len(envs)), envs, sum(sizes), counted)

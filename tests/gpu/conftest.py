@@ -1,0 +1,23 @@
+import os
+
+import pretend_gpu
+import pytest
+import torch
+
+
+@pytest.fixture
+def real_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and `make gpu` to show it to the tests")
+
+
+@pytest.fixture
+def pretended():
+    with pretend_gpu.installed() as state:
+        yield state
+
+
+@pytest.fixture
+def gpu(request):
+    """The real one under `make gpu`, and otherwise a pretend one."""
+    request.getfixturevalue("real_gpu" if os.environ.get("TROUPER_TEST_GPU") else "pretended")

@@ -1,0 +1,205 @@
+"""The CUDA path, on a real GPU or a pretend one."""
+
+import shutil
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from rig import (
+    TENSOR_CARTPOLE,
+    TENSOR_PENDULUM,
+    Rig,
+    command,
+    environment,
+    replay_job,
+    rows,
+    small_job,
+    task,
+    tensor,
+    timeless_rows,
+    toy,
+    train,
+)
+
+import trouper
+from trouper.devices.cuda import Cuda
+from trouper.devices.settings import DeviceSettings
+from trouper.workers import replay_learner, tensor_shard, trajectory_learner
+
+SMALL = {"hidden": [16], "memory_size": 8}
+PPO = {"epochs": 2, "minibatches": 2, "lr": {"start": 1e-2, "end": 0}, "clip": {"start": 0.05, "end": 0.3}}
+STEERED = {"epochs": 3, "minibatches": 2, "lr": 0.01, "adaptive_kl": 0.002, "target_kl": 0.004, "bounds_weight": 0.1}
+OFF = {"updates_per_step": 0.25, "warmup_steps": 16, "lr": {"start": 1e-2, "end": 0}}
+
+
+def on_policy(env, algorithm, network=(), **keys):
+    return small_job(env, 1, 4, 4, steps=80, algorithm=algorithm, network=SMALL | dict(network), **keys)
+
+
+def off_policy(name, env, algorithm=(), **keys):
+    return replay_job(name, env, OFF | dict(algorithm), shards=1, envs=4, length=4, steps=80, network=SMALL, **keys)
+
+
+SHORT_PENDULUM = {**TENSOR_PENDULUM, "kwargs": {"max_episode_steps": 6}}
+JOBS = {
+    "ppo": on_policy(TENSOR_CARTPOLE, PPO),
+    "steered ppo": on_policy(SHORT_PENDULUM, STEERED, {"log_std": -1}, normalize={"rewards": True}),
+    "recurrent ppo": on_policy(tensor("Arcade", nested=True), {**PPO, "epochs": 1}, {"memory": "lstm"}),
+    "impala": on_policy(SHORT_PENDULUM, {"name": "impala", "minibatches": 2}, {"memory": "gru"}),
+    "sac": off_policy("sac", SHORT_PENDULUM, replay={"prioritized": True, "n_step": 2, "capacity": 48}),
+    "td3": off_policy("td3", SHORT_PENDULUM, {"target_interval": 3}),
+    "dqn": off_policy("dqn", tensor("Arcade"), {"distributional": {"atoms": 5}, "target_interval": 5}),
+}
+FROM_THE_HOST = {
+    "ppo": on_policy(toy("Counter", "NEXT_STEP"), {**PPO, "minibatches": 1}, {"memory": "gru"}),
+    "impala": on_policy(toy("Strict", mask="obs", observations="nested"), {"name": "impala", "minibatches": 2}),
+    "dqn": off_policy("dqn", "CartPole-v1", {"distributional": True}, replay={"prioritized": True, "shards": 2}),
+}
+
+
+@contextmanager
+def no_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_sync_and_a_mixture_of_devices_are_noticed(gpu):
+    values = torch.ones(3, device=DeviceSettings("cuda").open().place)
+    for waits in (lambda: values.sum().item(), values.cpu, values.nonzero, lambda: values[values > 0]):
+        with pytest.raises(RuntimeError), no_syncs():
+            waits()
+    with pytest.raises(RuntimeError, match="devices"):
+        values + torch.ones(3)
+
+
+@pytest.mark.parametrize(
+    "job", [*JOBS.values(), *FROM_THE_HOST.values()], ids=[*JOBS, *(f"{n} from the host" for n in FROM_THE_HOST)]
+)
+def test_a_rollout_and_an_update_make_no_host_sync_and_mix_no_devices(gpu, job, monkeypatch):
+    calls = []
+
+    def forbid(owner, name):
+        @wraps(method := getattr(owner, name))
+        def guarded(*args):
+            calls.append(name)
+            with no_syncs():
+                return method(*args)
+
+        monkeypatch.setattr(owner, name, guarded)
+
+    forbid(tensor_shard.TensorShard, "_roll_out")
+    for learner in (
+        trajectory_learner.TrajectoryLearner,
+        replay_learner.ReplayLearner,
+        replay_learner.DeviceReplayLearner,
+    ):
+        forbid(learner, "_update")
+    assert train(job, steps=48, **{"resources.graphs": False}).updates
+    assert calls.count("_update") >= 3
+    assert ("_roll_out" in calls) == (job in JOBS.values())
+    assert "device: cuda" in Path("run/job.yaml").read_text()
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_graphs_equal_eager_and_a_resume_equals_both(gpu, name):
+    eager = train(JOBS[name], "eager", **{"resources.graphs": False})
+    assert train(JOBS[name], "graphs", **{"checkpoint.every_steps": 48}).weights_sha256 == eager.weights_sha256
+    assert timeless_rows("graphs") == timeless_rows("eager")
+    shutil.rmtree(max(Path("graphs/checkpoints").glob("step*")))
+    resumed = trouper.resume("graphs", progress=False)
+    assert (resumed.weights_sha256, resumed.exact, resumed.restarts) == (eager.weights_sha256, True, 1)
+
+
+@pytest.mark.parametrize("name", FROM_THE_HOST)
+def test_an_update_on_the_gpu_is_the_cpus(gpu, name):
+    """These jobs' updates don't depend on the device's random numbers."""
+    rigs = [
+        Rig({**FROM_THE_HOST[name], "resources": {"actors": 0, "device": device, "precision": "fp32"}})
+        for device in ("cpu", "cuda")
+    ]
+    for _ in range(4):
+        fragments = rigs[0].collect()
+        on_cpu, on_gpu = (rig.learn(fragments) for rig in rigs)
+        assert on_gpu == pytest.approx(on_cpu, abs=1e-4, rel=1e-3)
+    torch.testing.assert_close(*(rig.learner.weights().unpack() for rig in rigs), atol=1e-4, rtol=1e-3)
+
+
+def test_a_gpu_checkpoint_opens_and_resumes_on_a_cpu(gpu):
+    train(JOBS["sac"])
+    assert trouper.load_policy("run").act(np.zeros(3)).shape == (1,)
+    for words, status in ((["eval", "run"], 0), (["resume", "run", "steps=96"], 2)):
+        assert (done := command(*words, env=environment(CUDA_VISIBLE_DEVICES=""))).returncode == status, done.stderr
+    assert "set resources.device=cpu" in done.stderr
+    resumed = trouper.resume("run", overrides={"steps": 96, "resources.device": "cpu"}, progress=False)
+    assert resumed.updates == 20
+    assert "resources.device went from cuda to cpu" in resumed.inexact_reasons[0]
+
+
+def test_cpu_and_gpu_shards_of_different_sizes_feed_one_learner(gpu):
+    groups = [
+        {"count": 2, "envs": 3},
+        {"envs": 2, "device": "cuda"},
+        {"envs": 8, "device": "cuda", "env": TENSOR_CARTPOLE},
+    ]
+    job = small_job(
+        "CartPole-v1", groups, length=4, steps=128, algorithm={"name": "impala", "minibatches": 2}, network=SMALL
+    )
+    assert train(job, "kept").weights_sha256 == train(job, **{"resources.colocate": False}).weights_sha256
+    assert rows("run")[0]["env_steps"] == 64
+
+
+def test_an_env_that_cannot_be_captured_runs_between_graphs_of_the_policy(gpu):
+    job = on_policy(tensor("lab"), PPO)
+    assert train(job, "eager", **{"resources.graphs": False}).weights_sha256 == train(job).weights_sha256
+
+
+def test_own_code_runs_on_the_device(gpu):
+    job = on_policy("CartPole-v1", "own_code:Curved")
+    assert train(job, steps=32).updates
+    assert trouper.resume("run", overrides={"steps": 48}, progress=False).exact
+
+
+def test_a_failed_capture_names_the_switch(pretended):
+    with pytest.raises(trouper.RunError, match=r"Peeking, shard 0.*host wait.*resources\.graphs=false"):
+        train(on_policy(tensor("Peeking"), PPO))
+
+
+@pytest.mark.parametrize("name", ["ppo", "sac"])
+def test_no_trajectory_leaves_the_device_and_graphs_do_the_work(pretended, name):
+    job = JOBS[name] | {"rollout": {"shards": 1, "envs_per_shard": 2048, "length": 4}, "steps": 3 * 8192}
+    job |= (
+        {"algorithm": job["algorithm"] | {"updates_per_step": 0.001}, "replay": {"save": False}}
+        if name == "sac"
+        else {}
+    )
+    moved = []
+    for rounds in (3, 4):
+        pretended.downloaded = pretended.replays = 0
+        train(job, str(rounds), steps=rounds * 8192)
+        moved.append((pretended.downloaded, pretended.replays))
+    downloaded, replays = np.diff(moved, axis=0)[0]
+    assert 0 < downloaded < 8192  # the weights, metrics and latest episodes: under a byte a step
+    assert replays >= 2
+
+
+def test_pixels_go_up_as_bytes_and_the_next_round_goes_up_while_the_device_is_busy(pretended, monkeypatch):
+    job = on_policy(task("Console", picture=True), {"name": "impala", "minibatches": 1}, rollout={"lag": 1})
+    expected, order = train(job, "idle").weights_sha256, []
+    update, upload = trajectory_learner.TrajectoryLearner._update, Cuda.upload
+    monkeypatch.setattr(
+        trajectory_learner.TrajectoryLearner, "_update", lambda *a: order.append("update") or update(*a)
+    )
+    monkeypatch.setattr(trajectory_learner.TrajectoryLearner, "_read", lambda *a: order.append("wait") or {})
+    monkeypatch.setattr(Cuda, "upload", lambda *a: order.append("upload") or upload(*a))
+    pretended.busy, pretended.uploaded = 100, []
+    assert train(job).weights_sha256 == expected
+    assert order[:7] == ["upload", *["update", "upload", "wait"] * 2]
+    sizes = [size for _, size, overlapped in pretended.uploaded if overlapped]
+    observations = Rig(job).collect()[0].observations
+    assert max(sizes) < 2 * sum(values.nbytes for values in observations.values())
