@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark gpu
 
 install: .venv/installed
 
@@ -19,6 +19,11 @@ test: install
 	$(BIN)/python -m pytest --numprocesses 2 --ignore tests/system
 	$(BIN)/python -m pytest tests/system
 
+# Both skip where torch sees no GPU.
+gpu: install
+	TROUPER_TEST_GPU=1 $(BIN)/python -m pytest tests/gpu
+	$(BIN)/python benchmarks/gpu.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,3 +40,4 @@ benchmark: install .venv-sb3/installed
 	$(BIN)/python benchmarks/speed.py ppo_cartpole --sb3-python .venv-sb3/bin/python
 	$(BIN)/python benchmarks/speed.py sac_halfcheetah --sb3-python .venv-sb3/bin/python
 	$(BIN)/python benchmarks/replay.py
+	$(BIN)/python benchmarks/collect.py

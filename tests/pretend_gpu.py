@@ -5,6 +5,7 @@ It refuses what CUDA refuses: mixing devices, `.numpy()`, and a host sync during
 freezes every Python number, and replays on the same memory. It has no streams, so it can't show a race.
 """
 
+import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -154,6 +155,7 @@ class Stream:
 def installed():
     cuda = {
         "init": lambda: None,
+        "set_device": lambda place: None,
         "device_count": lambda: 1,
         "synchronize": lambda: sync("synchronize"),
         "set_sync_debug_mode": lambda mode: setattr(state, "forbidden", mode == "error"),
@@ -173,6 +175,8 @@ def installed():
         )
         exits.enter_context(patch.object(settings, "_has_driver", lambda: True))
         exits.enter_context(patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
+        exits.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*to a meta parameter")
         exits.enter_context(Mode())
         yield state
 

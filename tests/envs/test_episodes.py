@@ -71,7 +71,7 @@ def test_four_shards_of_four_envs_are_sixteen_streams(env):
 @pytest.mark.parametrize(("native", "kind"), [(True, CartPoleBatch), (False, SerialBatch)])
 def test_cartpoles_transitions_obey_its_physics_in_either_form(native, kind):
     rig = Rig(small_job({"id": "CartPole-v1", "native": native}, shards=1, envs=3, length=100))
-    assert type(rig.plan.source.open(3, rig.plan.spaces, np.random.default_rng(0))) is kind
+    assert type(rig.plan.sources.own.open(3, rig.plan.spaces, np.random.default_rng(0), None)) is kind
     (fragment,) = rig.collect()
     reference = gym.make("CartPole-v1").unwrapped
     actions, endings = fragment.actions[fragment.valid], fragment.terminated[fragment.valid]

@@ -8,7 +8,7 @@ import torch
 @pytest.fixture
 def real_gpu():
     if not torch.cuda.is_available():
-        pytest.skip("needs a GPU, and `make gpu` to show it to the tests")
+        pytest.skip("needs a GPU, which only `make gpu` lets the tests see")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from trouper.runtime.embedded import embedded_head
 def test_a_job_with_more_actors_than_cpus_runs_on_an_existing_cluster_and_leaves_it_usable():
     job = small_job(toy("Wanderer"), shards=3, algorithm="impala")
     expected = train(job, "inline").weights_sha256
-    with embedded_head(workers=2, bytes_in_flight=0) as head:
+    with embedded_head(workers=2, gpus=0, bytes_in_flight=0) as head:
         words = ["train", write_job(job), "--ray", head.address()]
         refused = command(*words, "resources.actors=1", env=environment(RAY_AUTH_TOKEN="wrong"))
         assert (refused.returncode, "RAY_AUTH_TOKEN" in refused.stderr) == (2, True), refused.stderr

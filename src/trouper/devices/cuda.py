@@ -1,6 +1,5 @@
 """An NVIDIA GPU. Each process uses the first one that it can see, which on Ray is the one that it was given."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -23,8 +22,8 @@ class Cuda(Device):
     def __init__(self, settings: DeviceSettings) -> None:
         if not usable_gpus():
             raise RunError(f"a worker needs CUDA, but on its node {why_no_gpu()}; set resources.device=cpu")
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for equal sums on different streams
         torch.cuda.init()
+        torch.cuda.set_device(self.place)
         self._settings = settings
         self._copies = torch.cuda.Stream()
         self._buffers = [_Pinned(), _Pinned()]
@@ -59,19 +58,25 @@ class Cuda(Device):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        matmul, cudnn, tf32 = torch.backends.cuda.matmul, torch.backends.cudnn, self._settings.precision != "fp32"
-        before = matmul.allow_tf32
-        matmul.allow_tf32 = tf32
+        cudnn: Any = torch.backends.cudnn
+        precision = "ieee" if self._settings.precision == "fp32" else "tf32"
+        wanted: list[tuple[Any, str, Any]] = [
+            (owner, "fp32_precision", precision) for owner in (torch.backends.cuda.matmul, cudnn.conv)
+        ]
+        wanted += [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
+        before = [getattr(owner, name) for owner, name, _ in wanted]
         try:
-            with cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=tf32):
-                yield
+            for setting in wanted:
+                setattr(*setting)
+            yield
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{str(error).split('. ')[0]}; lower rollout.envs_per_shard, rollout.length or replay.capacity, or "
                 "raise algorithm.minibatches"
             ) from None
         finally:
-            matmul.allow_tf32 = before
+            for (owner, name, _), value in zip(wanted, before, strict=True):
+                setattr(owner, name, value)
 
     def graphed(self, function: F) -> F:
         return cast(F, Graphed(function)) if self._settings.graphs else function

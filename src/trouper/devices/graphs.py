@@ -1,5 +1,6 @@
 """Replaying a function as a CUDA graph, which launches all of its kernels at once."""
 
+import gc
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -65,7 +66,8 @@ class Graphed:
         return results
 
     def _capture(self, arguments: tuple[Any, ...]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        graph = torch.cuda.CUDAGraph()
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Freeing an earlier run's graph now would break the capture.
         try:
             # Other threads, such as NCCL's and a simulator's, may go on using CUDA.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -73,3 +75,6 @@ class Graphed:
         except RuntimeError as error:
             cause = error.__context__ or error  # Ending a broken capture raises a second, vaguer error.
             raise RunError(f"capturing a CUDA graph failed ({cause}); set resources.graphs=false") from error
+        finally:
+            if collecting:
+                gc.enable()

@@ -25,7 +25,7 @@ class Process:
 
     @property
     def shown(self) -> dict[str, Any]:
-        return {"pid": self.pid, "node": self.node} | ({"gpus": self.gpus} if self.gpus else {})
+        return {"pid": self.pid, "node": self.node} | ({"gpus": self.gpus} if self.gpus is not None else {})
 
 
 class Worker(Protocol):

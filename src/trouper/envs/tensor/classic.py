@@ -94,10 +94,10 @@ class Pendulum(_Classic):
 
     def _advance(self, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         c, (angle, spin) = self._single, self.state.unbind()
-        torque = actions[:, 0].double().clamp(-c.max_torque, c.max_torque)
+        torque = actions[:, 0].clamp(-c.max_torque, c.max_torque)  # whose terms stay float32, as in Gymnasium
         from_top = (angle + math.pi).remainder_(2 * math.pi).sub_(math.pi)
-        costs = from_top.square_().addcmul_(spin, spin, value=0.1).addcmul_(torque, torque, value=0.001)
-        spin_change = angle.sin().mul_(1.5 * c.g / c.l).add_(torque, alpha=3 / (c.m * c.l**2))
+        costs = from_top.square_().addcmul_(spin, spin, value=0.1).add_(0.001 * torque.square())
+        spin_change = angle.sin().mul_(1.5 * c.g / c.l).add_(3 / (c.m * c.l**2) * torque)
         spin = spin.add(spin_change, alpha=c.dt).clamp_(-c.max_speed, c.max_speed)
         return torch.stack([angle.add(spin, alpha=c.dt), spin]), -costs, torch.zeros_like(spin, dtype=torch.bool)
 

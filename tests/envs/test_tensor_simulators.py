@@ -1,0 +1,71 @@
+"""Brax, MuJoCo Playground and VMAS themselves."""
+
+import numpy as np
+import pytest
+import torch
+from rig import Rig, rows, small_job, tensor, train
+
+import trouper
+from trouper.api.evaluation import evaluate_run
+
+SPREAD = {"source": "vmas", "id": "simple_spread", "kwargs": {"max_steps": 6}}
+
+
+def test_ppo_learns_braxs_inverted_pendulum():
+    pytest.importorskip("brax")
+    env = {"source": "brax", "id": "inverted_pendulum", "kwargs": {"episode_length": 100}}
+    job = small_job(env, 1, 128, 16, steps=120_000, algorithm={"epochs": 4, "lr": 2e-3})
+    train(job, steps=60_000)
+    assert rows("run")[0]["episode_return"] < 20
+    resumed = trouper.resume("run", overrides={"steps": 120_000}, progress=False)
+    assert (resumed.weights_sha256, resumed.exact) == (train(job, "straight").weights_sha256, True)
+    assert evaluate_run("run", ["evaluation.episodes=128"]).mean_return > 90
+
+
+def test_a_playground_env_keeps_its_final_observations_and_starts_each_episode_anew():
+    pytest.importorskip("mujoco_playground")
+    env = {"source": "brax", "id": "CartpoleBalance", "kwargs": {"episode_length": 5}}
+    (fragment,) = Rig(small_job(env, 1, 3, 10)).collect()
+    assert np.argwhere(fragment.truncated)[:, 0].tolist() == [4] * 3 + [9] * 3
+    assert not fragment.terminated.any()
+    seen, finals = fragment.observations["obs"], fragment.final_observations["obs"][:3]
+    assert len(np.unique(seen[::5, :, 0])) == 9
+    # The cart's place, one step of 0.01 s on at its new speed.
+    np.testing.assert_allclose(finals[:, 0], seen[4, :, 0] + 0.01 * finals[:, 3], atol=1e-3)
+
+
+def test_a_brax_env_that_resets_itself_reports_time_outs_and_bootstraps_from_the_last_observation():
+    pytest.importorskip("brax")
+    (fragment,) = Rig(small_job(tensor("brax_as_created"), 1, 2, 10)).collect()
+    assert (fragment.truncated.sum(), fragment.terminated.sum()) == (4, 0)
+    np.testing.assert_array_equal(
+        fragment.final_observations["obs"], fragment.observations["obs"][:-1][fragment.truncated]
+    )
+
+
+def test_vmas_steps_as_it_does_by_itself_and_resets_only_what_has_ended():
+    vmas = pytest.importorskip("vmas")
+    from trouper.envs.tensor.vmas_envs import maker
+
+    ours, theirs = maker("simple_spread")(3, "cpu"), vmas.make_env("simple_spread", 3)
+    actions = torch.rand(3, 3, 2) - 0.5
+    ours.reset(seed=5), theirs.reset(seed=5)
+    observations, rewards, *_ = ours.step({f"agent_{i}": row for i, row in enumerate(actions)})
+    expected, each_reward, *_ = theirs.step(list(actions))
+    torch.testing.assert_close([*observations.values(), rewards], [*expected, sum(each_reward) / 3])
+    after, _ = ours.reset(options={"reset_mask": torch.tensor([False, True, False])})
+    assert (after["agent_0"] == observations["agent_0"]).all(1).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("continuous", [True, False])
+def test_vmas_shards_of_one_process_keep_their_own_generators_and_resume_exactly(continuous):
+    pytest.importorskip("vmas")
+    job = small_job({**SPREAD, "kwargs": {"max_steps": 6, "continuous_actions": continuous}}, steps=96)
+    alone, together = Rig({**job, "rollout": {**job["rollout"], "shards": 1}}), Rig(job)
+    for _ in range(2):
+        (one,), (first, second) = alone.collect(), together.collect()
+        np.testing.assert_array_equal(one.observations["obs.agent_0"], first.observations["obs.agent_0"])
+        assert (first.observations["obs.agent_0"] != second.observations["obs.agent_0"]).any()
+    train(job, steps=64)
+    resumed = trouper.resume("run", overrides={"steps": 96}, progress=False)
+    assert (resumed.weights_sha256, resumed.exact) == (train(job, "straight").weights_sha256, True)
