@@ -12,6 +12,11 @@ def test_a_recipe_solves_its_task(recipe, target):
     assert evaluate_run("run", ["evaluation.episodes=100"]).mean_return >= target
 
 
+def test_a_policy_from_tensor_cartpole_solves_gymnasiums():
+    train("ppo-tensor-cartpole", **{"resources.actors": 0})
+    assert evaluate_run("run", ["env=CartPole-v1", "evaluation.episodes=100"]).mean_return >= 475
+
+
 @pytest.mark.parametrize(
     ("recipe", "steps", "target"),
     [("sac-pendulum", 8000, -250), ("td3-pendulum", 10_000, -250), ("dqn-cartpole", 25_000, 400)],

@@ -78,7 +78,7 @@ def test_a_second_ctrl_c_stops_a_run_whose_env_hangs():
 def test_it_contacts_no_other_address_prints_only_progress_and_writes_nothing_at_home(program, tmp_path):
     (tmp_path / "home").mkdir()
     trace = [program("strace"), "-f", "--seccomp-bpf", "-o", "trace", "-e", "trace=connect,sendto,sendmmsg,bind"]
-    words = ["train", "env=CartPole-v1", "steps=5000", "resources.actors=1", "--out", "run"]
+    words = ["train", "env=CartPole-v1", "steps=5000", "resources.actors=1", "resources.learners=2", "--out", "run"]
     done = subprocess.run(
         [*trace, *TROUPER, *words], env=environment(HOME=str(tmp_path / "home")), capture_output=True, text=True
     )

@@ -1,12 +1,14 @@
 """The learners of one job, and the sums that they agree on."""
 
+import ipaddress
 import os
 import socket
+import tempfile
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import reduce
-from typing import Protocol
+from typing import Any, Protocol
 
 import psutil
 import torch
@@ -16,6 +18,10 @@ from torch import Tensor
 from trouper.errors import RunError
 
 _PATIENCE = timedelta(days=12)  # beyond any `rollout.timeout_s`: it is the runner that notices a loss
+_TIME_TO_MEET = timedelta(minutes=2)
+
+Place = str | tuple[str, int]
+"""Where learners find each other: a file, or an address and a port."""
 
 
 class Link(Protocol):
@@ -45,29 +51,45 @@ ALONE = Team()
 class Distributed:
     """Learners in processes of their own: NCCL between GPUs, and Gloo for tensors on the host."""
 
-    def __init__(self, rank: int, size: int, address: str) -> None:
-        """`address` is the one that other nodes know this one by. Nothing listens on any other."""
-        self._rank, self._size, self._address = rank, size, address
-        self._listener = socket.create_server((address, 0), family=_family(address)) if rank == 0 else None
+    def __init__(self, rank: int, size: int, address: str, folder: str | None) -> None:
+        """`address` is the one that other nodes know this one by. Nothing listens on any other.
+
+        `folder` is one that will be removed with the cluster.
+        """
+        self._rank, self._size, self._address, self._folder = rank, size, address, folder
+        self._listener: int | None = None
         for name, addresses in psutil.net_if_addrs().items():
             if any(found.address == address for found in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
-    def meeting_place(self) -> tuple[str, int] | None:
-        return (self._address, self._listener.getsockname()[1]) if self._listener else None
+    def host_meeting(self) -> Place:
+        """On loopback, in a file: torch's store on TCP would ask a name server who its clients are."""
+        if (address := ipaddress.ip_address(self._address)).is_loopback:
+            descriptor, path = tempfile.mkstemp(dir=self._folder)
+            os.close(descriptor)
+            return path
+        listener = socket.create_server(
+            (self._address, 0), family=socket.AF_INET if address.version == 4 else socket.AF_INET6
+        )
+        port, self._listener = listener.getsockname()[1], listener.detach()
+        return self._address, port
 
-    def meet(self, place: tuple[str, int], cuda: bool) -> None:
-        listener = self._listener.detach() if self._listener else None
+    def meet(self, place: Place, cuda: bool) -> None:
+        stores: Any = dist  # which exports them without types
         try:
-            store = dist.TCPStore(  # type: ignore[attr-defined]
-                *place, self._size, self._rank == 0, timedelta(minutes=2), master_listen_fd=listener
+            if isinstance(place, str):
+                store = stores.FileStore(place, self._size)
+            else:
+                store = stores.TCPStore(
+                    *place, self._size, self._rank == 0, _TIME_TO_MEET, master_listen_fd=self._listener
+                )
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if cuda else "gloo", None, _PATIENCE, self._size, self._rank, store
             )
-            backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-            dist.init_process_group(backend, None, _PATIENCE, self._size, self._rank, store)
         except RuntimeError as error:
             raise RunError(
-                f"learner {self._rank} can't join the others at {place[0]}:{place[1]} ({error}); their nodes must "
+                f"learner {self._rank} can't join the others at {place} ({error}); their nodes must "
                 "reach each other on any port"
             ) from None
 
@@ -102,7 +124,3 @@ class Threads:
 def _in_order(parts: Sequence[Tensor]) -> Tensor:
     """By rank, so that threads and processes round alike. Gloo's own sum follows its ring."""
     return reduce(torch.add, parts)
-
-
-def _family(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET

@@ -18,10 +18,11 @@ class Process:
     node: str
     gpus: str | None  # its CUDA_VISIBLE_DEVICES
     address: str  # by which the cluster knows its node
+    scratch: str | None  # the cluster's own temporary folder there
 
     @staticmethod
-    def current(address: str = "127.0.0.1") -> "Process":
-        return Process(os.getpid(), socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), address)
+    def current(address: str = "127.0.0.1", scratch: str | None = None) -> "Process":
+        return Process(os.getpid(), socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), address, scratch)
 
     @property
     def shown(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Host:
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
             os.chdir(folder)
         self._worker = pkgutil.resolve_name(target)(*args)
-        return Process.current(ray.util.get_node_ip_address())
+        return Process.current(ray.util.get_node_ip_address(), ray.get_runtime_context().get_temp_dir())
 
     def call(self, method: str, *args: Any) -> Any:
         return attrgetter(method)(self._worker)(*args)

@@ -35,7 +35,10 @@ class Learners:
     def connect(self) -> None:
         """Once they are all ready."""
         if len(self.workers) > 1:
-            places = self._get_all([w.call("listen", self._runtime.get(w.ready).address) for w in self.workers])
+            processes = [self._runtime.get(worker.ready) for worker in self.workers]
+            places = self._get_all(
+                [w.call("listen", p.address, p.scratch) for w, p in zip(self.workers, processes, strict=True)]
+            )
             self.tell("meet", places[0])
 
     def tell(self, method: str, *args: Any) -> list[Any]:

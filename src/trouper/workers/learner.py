@@ -14,7 +14,7 @@ from torch import Tensor
 from trouper.algorithms.base import Algorithm, Round, Update
 from trouper.algorithms.batch import Batch
 from trouper.arrays import State, Tree, on_host
-from trouper.devices.team import Distributed, Team
+from trouper.devices.team import Distributed, Place, Team
 from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
 from trouper.experience import Episodes, Kept, Report, Totals, Upcoming, add_totals
@@ -62,12 +62,12 @@ class Learner(Generic[M, A]):
         self._own_code = " with ".join(name for name in names if ":" in name)
         self._version = self._env_steps = 0
 
-    def listen(self, address: str) -> tuple[str, int] | None:
+    def listen(self, address: str, folder: str | None) -> Place | None:
         """The first step of joining learners in other processes. The first learner says where to `meet`."""
-        self._link = self.team.link = Distributed(self.team.rank, self.team.size, address)
-        return self._link.meeting_place()
+        self._link = self.team.link = Distributed(self.team.rank, self.team.size, address, folder)
+        return self._link.host_meeting() if self.team.rank == 0 else None
 
-    def meet(self, place: tuple[str, int]) -> None:
+    def meet(self, place: Place) -> None:
         self._link.meet(place, cuda=self._plan.device.name == "cuda")
 
     def collect(self, index: int, learned: int, weights: Weights) -> Kept:
