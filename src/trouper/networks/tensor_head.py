@@ -24,7 +24,7 @@ class OnPolicyHead:
     def sample(self, scores: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         options, log_std = self._options, self._model.log_std
         if self._kind == "categorical":
-            return distributions.masked(scores + noise, mask).argmax(1)
+            return distributions.masked(scores + noise, mask).max(1).indices  # `argmax` is slower on a CPU
         columns = [] if log_std is None else [scores[:, options:].addcmul(noise[:, options:], log_std.exp())]
         if options:
             logits = distributions.by_choice(scores[:, :options] + noise[:, :options], mask, self._model.table)
@@ -53,7 +53,7 @@ class OffPolicyHead:
         at_random = chances < self._model.epsilon**self._power
         if self._discrete:
             chosen = scores + own if self._kind == "categorical" else scores
-            return distributions.masked(torch.where(at_random, uniforms, chosen), mask).argmax(1)
+            return distributions.masked(torch.where(at_random, uniforms, chosen), mask).max(1).indices
         if self._kind == "squashed":
             means, log_stds = scores.chunk(2, 1)
             chosen = means.addcmul(log_stds.clamp(*LOG_STD_RANGE).exp(), own).tanh()
