@@ -5,7 +5,7 @@ from trouper.networks.mlp import Mlp
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
-@pytest.mark.parametrize(("rows", "sizes"), [(1, (3, 2)), (7, (5, 16, 8, 1)), (600, (4, 256, 256, 3)), (1024, (4, 8, 2))])
+@pytest.mark.parametrize(("rows", "sizes"), [(1, (3, 2)), (7, (5, 16, 8, 1)), (600, (4, 256, 256, 3))])
 @pytest.mark.parametrize("amd", [False, True])
 def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes, amd, monkeypatch):
     monkeypatch.setattr("trouper.networks.mlp._HAS_ONEDNN", amd and torch.backends.mkldnn.is_available())

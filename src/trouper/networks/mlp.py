@@ -18,7 +18,6 @@ _VECTORS = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS == "AVX512" and cpu_is_amd()
 _ONEDNN_FROM = 2**20  # multiplications; below this, its overhead outweighs its quicker kernels
 _ONEDNN_TRANSPOSED_FROM = 2**25  # where an operand must first be copied in transposed order
-_NARROW, _TALL = 4, 1024  # outputs and samples
 _MINUS_ONE = torch.tensor(-1.0)
 
 
@@ -72,8 +71,6 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, onednn_from: 
         return (torch.bmm(weight, x.mT) if bias is None else torch.baddbmm(bias[..., None], weight, x.mT)).mT
     if weight.dim() == 3:
         return torch.bmm(x, weight.mT) if bias is None else torch.baddbmm(bias[:, None], x, weight.mT)
-    if len(weight) <= _NARROW and x.shape[0] >= _TALL and bias is not None and x.is_cpu:  # for the same reason
-        return torch.addmm(bias[:, None], weight, x.T).T
     if onednn:
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return product
