@@ -16,12 +16,21 @@ def test_every_key_is_in_the_reference(algorithm):
     for name, section in Job(env="X", algorithm=algorithm, evaluation={}).model_dump().items():
         prefix = "" if name in ("env", "algorithm") else f"{name}."
         keys += [prefix + key for key in section] if isinstance(section, dict) else [name]
-    reference = "".join((DOCS / page).read_text() for page in ("jobs.md", "replay.md"))
+    reference = "".join((DOCS / page).read_text() for page in ("jobs.md", "replay.md", "gpus.md"))
     assert [key for key in keys if f"`{key}`" not in reference] == []
 
 
-def test_the_guides_own_env_learns():
-    for name, code in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (DOCS / "environments.md").read_text(), re.DOTALL):
+def write_files_of(page):
+    for name, code in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (DOCS / page).read_text(), re.DOTALL):
         Path(name).write_text(code)
+
+
+def test_the_guides_own_tensor_env_learns():
+    write_files_of("tensor-envs.md")
+    assert train("job.yaml", **{"resources.actors": 0}).mean_return > -5  # standing still gives -15
+
+
+def test_the_guides_own_env_learns():
+    write_files_of("environments.md")
     assert train("job.yaml", **{"resources.actors": 0}).mean_return > -8  # walking straight there gives -6
     assert rows("run")[-1]["final_info/arrived"] == 1
