@@ -116,3 +116,37 @@ class Forgetful:
 
     def update(self, rollout):
         pass
+
+
+class Unit(torch.nn.Module):
+    """Its features are NaN for an observation of zeros."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(shapes["obs"]))
+
+    def forward(self, inputs):
+        scaled = inputs["obs"] * self.scale
+        return scaled / scaled.norm(dim=1, keepdim=True)
+
+
+class Plain:
+    """A policy gradient with momentum, whose state is on the model's device."""
+
+    def __init__(self, model):
+        self.parameters = list(model.parameters())
+        self.momenta = [torch.zeros_like(parameter) for parameter in self.parameters]
+
+    def update(self, rollout):
+        found = rollout.evaluate()
+        loss = (found.values - rollout.rewards - found.next_values).square().mean() - found.log_probs.mean()
+        gradients = torch.autograd.grad(loss, self.parameters)
+        self.momenta = [0.9 * momentum + new for momentum, new in zip(self.momenta, gradients, strict=True)]
+        for parameter, momentum in zip(self.parameters, self.momenta, strict=True):
+            parameter.detach().sub_(momentum, alpha=0.01)
+
+    def state_dict(self):
+        return {"momenta": self.momenta}
+
+    def load_state_dict(self, state):
+        self.momenta = state["momenta"]

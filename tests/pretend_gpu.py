@@ -140,6 +140,9 @@ def capturing(graph, pool, stream, capture_error_mode):
 
 
 class Stream:
+    def __init__(self, priority=0):
+        pass
+
     def wait_stream(self, other):
         pass
 
@@ -156,7 +159,10 @@ def installed():
     cuda = {
         "init": lambda: None,
         "set_device": lambda place: None,
+        "is_available": lambda: True,
         "device_count": lambda: 1,
+        "get_device_capability": lambda index: (9, 0),
+        "get_arch_list": lambda: ["sm_75", "sm_90"],
         "synchronize": lambda: sync("synchronize"),
         "set_sync_debug_mode": lambda mode: setattr(state, "forbidden", mode == "error"),
         "Stream": Stream,

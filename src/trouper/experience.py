@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 import numpy as np
@@ -102,6 +102,11 @@ def share_out(envs: int, learners: int, unit: int) -> list[range]:
     """Each learner's envs of a round. They start at multiples of `unit`."""
     edges = [envs // unit * rank // learners * unit for rank in range(learners)]
     return [range(*pair) for pair in pairwise([*edges, envs])]
+
+
+def overlapping(sizes: Sequence[int], envs: range) -> list[bool]:
+    """Which of these fragments, side by side, hold any of these envs."""
+    return [end > envs.start and end - size < envs.stop for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 @dataclass(frozen=True)

@@ -119,6 +119,22 @@ def test_td3():
         ] == expected
 
 
+def test_the_learner_keeps_each_interval():
+    rig = Rig(replay_job("td3", BOX, {"policy_delay": 2, "target_interval": 3, "warmup_steps": 8}))
+    critics, moves = rig.learner._algorithm._critics, []
+    follow = critics.target.follow
+
+    def watched(update):
+        before = critics.target.network.mlp[0].weight.clone()
+        follow(update)
+        moves.append(not torch.equal(before, critics.target.network.mlp[0].weight))
+
+    critics.target.follow = watched
+    rig.learn()
+    assert moves == [False, False, True] * 8
+    assert rig.learner.state()["algorithm"]["optimiser"]["steps"] == 12
+
+
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("duelling", [False, True])
 def test_dqn(double, duelling):

@@ -25,6 +25,7 @@ from rig import (
 )
 
 import trouper
+from trouper.api.training import check
 from trouper.devices.cuda import Cuda
 from trouper.devices.settings import DeviceSettings
 from trouper.workers import replay_learner, tensor_shard, trajectory_learner
@@ -69,6 +70,14 @@ def no_syncs():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.fixture
+def replays(gpu, monkeypatch):
+    """The graphs that have been replayed."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: seen.append(graph) or replay(graph))
+    return seen
+
+
 def test_a_sync_and_a_mixture_of_devices_are_noticed(gpu):
     values = torch.ones(3, device=DeviceSettings("cuda").open().place)
     for waits in (lambda: values.sum().item(), values.cpu, values.nonzero, lambda: values[values > 0]):
@@ -107,9 +116,11 @@ def test_a_rollout_and_an_update_make_no_host_sync_and_mix_no_devices(gpu, job, 
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_graphs_equal_eager_and_a_resume_equals_both(gpu, name):
+def test_graphs_equal_eager_and_a_resume_equals_both(replays, name):
     eager = train(JOBS[name], "eager", **{"resources.graphs": False})
+    assert not replays
     assert train(JOBS[name], "graphs", **{"checkpoint.every_steps": 48}).weights_sha256 == eager.weights_sha256
+    assert len(set(replays)) >= 2  # of the rollout and the update
     assert timeless_rows("graphs") == timeless_rows("eager")
     shutil.rmtree(max(Path("graphs/checkpoints").glob("step*")))
     resumed = trouper.resume("graphs", progress=False)
@@ -154,15 +165,41 @@ def test_cpu_and_gpu_shards_of_different_sizes_feed_one_learner(gpu):
     assert rows("run")[0]["env_steps"] == 64
 
 
-def test_an_env_that_cannot_be_captured_runs_between_graphs_of_the_policy(gpu):
+def test_an_env_that_cannot_be_captured_runs_between_graphs_of_the_policy(replays):
     job = on_policy(tensor("lab"), PPO)
     assert train(job, "eager", **{"resources.graphs": False}).weights_sha256 == train(job).weights_sha256
+    assert len(replays) == 19 + 4  # all but the first of the steps, and of the rounds
 
 
-def test_own_code_runs_on_the_device(gpu):
-    job = on_policy("CartPole-v1", "own_code:Curved")
-    assert train(job, steps=32).updates
-    assert trouper.resume("run", overrides={"steps": 48}, progress=False).exact
+@pytest.mark.parametrize("most", [32, 1])
+def test_each_size_of_padding_gets_a_graph_and_too_many_are_dropped(replays, most, monkeypatch):
+    monkeypatch.setattr("trouper.devices.graphs._MOST_GRAPHS", most)
+    algorithm = {"name": "impala", "minibatches": 1}  # Every third round has 40 cuts, and the others have none.
+    job = small_job(toy("Counter", length=6), 1, 40, 2, steps=720, algorithm=algorithm, network=SMALL)
+    assert train(job, "eager", **{"resources.graphs": False}).weights_sha256 == train(job).weights_sha256
+    assert (len(set(replays)), len(replays)) == ((2, 7) if most > 1 else (3, 3))
+
+
+def test_a_lack_of_memory_names_the_keys_to_lower(gpu):
+    with (
+        pytest.raises(trouper.RunError, match=r"CUDA out of memory; lower rollout\."),
+        DeviceSettings("cuda").open().computing(),
+    ):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+
+def test_a_gpu_that_torch_cannot_use_is_passed_over(pretended, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (6, 1))
+    assert "device: cpu" in check({"env": "CartPole-v1"})
+    with pytest.raises(trouper.JobError, match="too old"):
+        check({"env": "CartPole-v1", "resources": {"device": "cuda"}})
+
+
+def test_own_code_runs_on_the_device_and_resumes_exactly(gpu):
+    job = on_policy("CartPole-v1", "own_code:Plain", {"encoder": "own_code:Unit"}, normalize={"observations": False})
+    first = train(job, steps=32).weights_sha256
+    resumed = trouper.resume("run", overrides={"steps": 80}, progress=False).weights_sha256
+    assert first != resumed == train(job, "straight").weights_sha256
 
 
 def test_a_failed_capture_names_the_switch(pretended):

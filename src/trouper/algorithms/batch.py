@@ -12,7 +12,7 @@ from trouper.devices.base import Device
 from trouper.experience import Fragment
 from trouper.networks.memory import Lockstep, Sequences, Unrolling
 
-_LEAST_CUTS, _CUT_GROWTH = 256, 4
+_LEAST_CUTS, _CUT_GROWTH = 16, 4
 
 
 class Batch(NamedTuple):
@@ -110,7 +110,9 @@ class Batch(NamedTuple):
             size *= _CUT_GROWTH
         more = min(size, self.valid.numel()) - len(self.cut_at)
         padding = nn.functional.pad(self.cut_at.new_full((more, 1), len(self.valid)), (0, 1))
-        blanks = {n: torch.cat([v, v.new_zeros(more, *v.shape[1:])]) for n, v in self.cut_observations.items()}
+        # A real observation: on zeros, a user's encoder may give NaN, which even a gradient of 0 would spread.
+        spare = {name: values[0, :1].expand(more, *values.shape[2:]) for name, values in self.observations.items()}
+        blanks = {name: torch.cat([values, spare[name]]) for name, values in self.cut_observations.items()}
         return self._replace(cut_at=torch.cat([self.cut_at, padding]), cut_observations=blanks)
 
 

@@ -26,7 +26,7 @@ from trouper.training.hardware import Capacity, asks_for_cuda
 from trouper.training.memory import require_memory
 from trouper.training.placement import Placement, place
 from trouper.training.plan import Plan, make_plan
-from trouper.training.resuming import carry_over, check_changes, saved_stacks, starting_point
+from trouper.training.resuming import carry_over, check_changes, refitted, saved_stacks, starting_point
 from trouper.training.runner import Runner, reason_to_end
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
@@ -103,7 +103,7 @@ def resume(
         if start := starting_point(folder, job):
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
         with draft.locating():
-            check_changes(trained, job)
+            check_changes(trained, job := refitted(trained, job))
             if start and (reason := reason_to_end(job, tally := Tally(**start.state["tally"]))):
                 key = reason if reason == "steps" else f"stop.{reason}"
                 if not reason_to_end(trained, tally):

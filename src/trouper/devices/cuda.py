@@ -11,7 +11,7 @@ from torch import Tensor
 from trouper.arrays import ALIGNMENT, Array, mapped
 from trouper.devices.base import Device, F
 from trouper.devices.graphs import Graphed
-from trouper.devices.settings import DeviceSettings, usable_gpus, why_no_gpu
+from trouper.devices.settings import DeviceSettings, why_no_gpu
 from trouper.devices.tensors import torch_dtype
 from trouper.errors import RunError
 
@@ -20,12 +20,12 @@ class Cuda(Device):
     place = torch.device("cuda", 0)
 
     def __init__(self, settings: DeviceSettings) -> None:
-        if not usable_gpus():
-            raise RunError(f"a worker needs CUDA, but on its node {why_no_gpu()}; set resources.device=cpu")
+        if why := why_no_gpu():
+            raise RunError(f"a worker needs CUDA, but on its node {why}; set resources.device=cpu")
         torch.cuda.init()
         torch.cuda.set_device(self.place)
         self._settings = settings
-        self._copies = torch.cuda.Stream()
+        self._copies = torch.cuda.Stream(priority=-1)  # from another pool than the streams that graphs capture
         self._buffers = [_Pinned(), _Pinned()]
 
     def upload(self, nest: Any) -> Any:

@@ -1,7 +1,8 @@
 """Replaying a function as a CUDA graph, which launches all of its kernels at once."""
 
 import gc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -66,15 +67,31 @@ class Graphed:
         return results
 
     def _capture(self, arguments: tuple[Any, ...]) -> tuple[torch.cuda.CUDAGraph, Any]:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        gc.disable()  # Freeing an earlier run's graph now would break the capture.
+        graph = torch.cuda.CUDAGraph()
         try:
             # Other threads, such as NCCL's and a simulator's, may go on using CUDA.
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with _undisturbed(), torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 return graph, self._function(*arguments)
         except RuntimeError as error:
             cause = error.__context__ or error  # Ending a broken capture raises a second, vaguer error.
-            raise RunError(f"capturing a CUDA graph failed ({cause}); set resources.graphs=false") from error
-        finally:
-            if collecting:
-                gc.enable()
+            message = f"capturing a CUDA graph failed ({cause}); set resources.graphs=false, in a new process"
+            raise RunError(message) from error
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Around a capture. Freeing an earlier run's graph would break it, and would free its stream's cuBLAS workspace.
+
+    With the workspaces dropped first, the graph makes its own in its pool, where nothing else frees it.
+    """
+    drop_workspaces = getattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: None)
+    collecting = gc.isenabled()
+    gc.disable()
+    drop_workspaces()
+    try:
+        with torch.cuda.stream(torch.cuda.current_stream()):  # which a failed capture would not go back to
+            yield
+    finally:
+        drop_workspaces()
+        if collecting:
+            gc.enable()

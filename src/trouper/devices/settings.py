@@ -1,6 +1,8 @@
 """Which device a worker computes on, and whether this machine has it."""
 
 import ctypes
+import re
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -25,22 +27,22 @@ class DeviceSettings:
 
 
 def usable_gpus() -> int:
-    """How many GPUs torch can use here. Without NVIDIA's driver, it spares the seconds of importing torch."""
-    if not _has_driver():
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
+    return 0 if why_no_gpu() else int(sys.modules["torch"].cuda.device_count())
 
 
 def why_no_gpu() -> str:
+    """Empty if torch can use one. Without NVIDIA's driver, it spares the seconds of importing torch."""
     if not _has_driver():
         return "this machine has no NVIDIA driver"
     import torch
 
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} was built without CUDA"
-    return "torch sees no GPU here (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    if not torch.cuda.is_available():
+        if torch.version.cuda is None:
+            return f"torch {torch.__version__} was built without CUDA"
+        return f"torch sees no GPU, or the driver is older than CUDA {torch.version.cuda} (see CUDA_VISIBLE_DEVICES)"
+    major, minor = torch.cuda.get_device_capability(0)
+    oldest = min((int(number) for number in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))), default=0)
+    return f"the GPU is too old for torch {torch.__version__}" if 10 * major + minor < oldest else ""
 
 
 def _has_driver() -> bool:

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -106,6 +107,8 @@ class EnvSource:
     def maker(self) -> Maker:
         """The env's registration or factory. The first use imports the user's module."""
         if self._maker is None:
+            if self.batched:  # Or JAX would take three quarters of a GPU that it shares.
+                os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
             with self.code.importing(self.settings.module):
                 self._maker = cloudpickle.loads(self._shipped) if self._shipped else self._find()
         return self._maker

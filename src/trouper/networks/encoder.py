@@ -66,9 +66,11 @@ class _Picture(nn.Module):
 
     def forward(self, inputs: Inputs) -> Tensor:
         pictures = inputs[self._leaf.name]
-        if torch.is_grad_enabled() or torch.compiler.is_exporting() or not pictures.is_cpu:
+        if torch.is_grad_enabled() or torch.compiler.is_exporting():
             return self._features(pictures)
-        return torch.cat([self._features(some) for some in pictures.split(_PICTURES_AT_ONCE)])
+        return torch.cat(
+            [self._features(some) for some in pictures.split(_PICTURES_AT_ONCE * (1 if pictures.is_cpu else 8))]
+        )
 
     def _features(self, pictures: Tensor) -> Tensor:
         leaf = self._leaf

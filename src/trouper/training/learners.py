@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
-from trouper.experience import Elsewhere, Report, share_out
+from trouper.experience import Elsewhere, Report, overlapping, share_out
 from trouper.runtime.base import Future, Runtime
 from trouper.training.plan import Plan
 
@@ -66,10 +65,8 @@ class Learners:
         """A learner is sent only the fragments that hold some of its envs."""
         sizes = [self._plan.shard_sizes[shard] for shard, _ in fragments]
         envs = share_out(sum(sizes), len(self.workers), self._plan.unit)[rank]
-        return [
-            fragment if end > envs.start and end - size < envs.stop else Elsewhere(size)
-            for (_, fragment), size, end in zip(fragments, sizes, accumulate(sizes), strict=True)
-        ]
+        wanted = zip(fragments, sizes, overlapping(sizes, envs), strict=True)
+        return [fragment if needed else Elsewhere(size) for (_, fragment), size, needed in wanted]
 
     def _get_all(self, futures: Sequence[Future]) -> list[Any]:
         """As they come, since the others wait for ever for one that has failed."""

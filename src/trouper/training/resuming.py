@@ -7,7 +7,7 @@ from typing import Any
 from trouper.errors import JobError, Key
 from trouper.spaces import Stacks
 from trouper.spec.explain import dotted
-from trouper.spec.job import Job
+from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.training.plan import Plan
@@ -45,6 +45,16 @@ def check_changes(before: Job, after: Job) -> None:
                 f"that. It can change: {', '.join(MAY_CHANGE)}",
                 key,
             )
+
+
+def refitted(before: Job, after: Job) -> Job:
+    """The graphs that were chosen for one learner are chosen anew for several."""
+    old, new = before.resources, after.resources
+    return (
+        changed(after, "resources", graphs="auto")
+        if old.graphs and new.graphs and old.learners < new.learners
+        else after
+    )
 
 
 def _as_data(job: Job) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from trouper.algorithms.batch import Batch
 from trouper.devices.base import Device
-from trouper.experience import Elsewhere, Fragment, Kept, Upcoming, share_out
+from trouper.experience import Elsewhere, Fragment, Kept, Upcoming, overlapping, share_out
 from trouper.workers.setup import LearnerPlan
 
 Part = Fragment | Kept | Elsewhere
@@ -51,13 +51,13 @@ class Intake:
         sizes = [part.envs if isinstance(part, Elsewhere) else plan.shard_sizes[part.shard] for part in parts]
         envs = share_out(sum(sizes), plan.learners, plan.unit)[plan.rank]
         pieces, counted, skipped = [], [], 0
-        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
-            if isinstance(part, Elsewhere) or end <= envs.start or end - size >= envs.stop:
+        for part, first, needed in zip(parts, accumulate(sizes, initial=0), overlapping(sizes, envs), strict=False):
+            if isinstance(part, Elsewhere) or not needed:
                 continue
             fragment, piece = self._staged.pop(part if isinstance(part, Kept) else self.stage(part))
             pieces.append((fragment.shard, piece))
-            if end - size in envs:
+            if first in envs:
                 counted.append(fragment)
             else:
-                skipped = envs.start - (end - size)
+                skipped = envs.start - first
         return Portion(pieces, range(skipped, skipped + len(envs)), envs, sum(sizes), counted)

@@ -1,6 +1,5 @@
 """Brax's and MuJoCo Playground's envs. Arrays cross between JAX and torch by DLPack, without a copy."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
@@ -20,8 +19,6 @@ from trouper.errors import JobError
 from trouper.extras import import_extra
 from trouper.spaces import Mismatch
 from trouper.user_code import suggest
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes three quarters of a shared GPU
 
 _KEY = ("env", "source")
 _EPISODE_LENGTH = 1000
