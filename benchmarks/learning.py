@@ -20,6 +20,7 @@ TARGETS = {
     "ppo-cartpole": 475,
     "impala-cartpole": 475,
     "ppo-pendulum": -200,
+    "ppo-tensor-cartpole": 475,
     "dqn-cartpole": 475,
     "sac-cartpole": 475,
     "apex-cartpole": 475,

@@ -162,3 +162,23 @@ def brax_as_created(num_envs):
     from brax import envs
 
     return envs.create("fast", episode_length=5, batch_size=num_envs)
+
+
+class Forgetful(Counter):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def undeclared(num_envs):
+    env = vector(num_envs)
+    env.metadata = {}
+    return env
+
+
+def too_large_to_evaluate(num_envs):
+    if num_envs == 1:
+        raise MemoryError("no room for a second simulator")
+    return Counter(num_envs, "cpu")

@@ -146,6 +146,8 @@ class Leaf(Frozen):
 
 def _walk(value: Any, path: Path) -> Any:
     for key in path:
+        if isinstance(key, str) and hasattr(value, "ndim") and not getattr(value.dtype, "names", None):
+            raise TypeError  # torch would first try the key as a list of indices, and warn
         value = value[key]
     return value
 
@@ -214,6 +216,17 @@ class Spaces(Frozen):
     @cached_property
     def _first_options(self) -> Array:
         return np.cumsum((0, *self.action.sizes[:-1]))
+
+
+def random_actions(spaces: Spaces, observations: Tree, generator: np.random.Generator) -> Array:
+    """As a policy gives them: uniform over the legal options, and between -1 and 1."""
+    action = spaces.action
+    draws = generator.uniform(-1, 1, (len(next(iter(observations.values()))), action.size))
+    if MASK in observations:
+        draws[:, : sum(action.sizes)][~observations[MASK]] = -2
+    *choices, dimensions = np.split(draws, np.cumsum(action.sizes, dtype=int), 1)
+    columns = np.column_stack([*(options.argmax(1) for options in choices), dimensions]).astype(np.float32)
+    return columns[:, 0].astype(np.int64) if action.kind == "discrete" else columns
 
 
 class Stacks(Frozen):

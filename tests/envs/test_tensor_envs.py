@@ -156,6 +156,32 @@ def test_an_env_without_a_state_restarts_once_it_has_too_much_to_replay(monkeypa
     assert rows("run")[-1]["episode_length"] == 10
 
 
+def test_a_state_that_leaves_something_out_is_passed_over(caplog):
+    train(job := small_job(tensor("Forgetful", length=5)), steps=32)
+    assert "leaves something out" in caplog.text
+    resumed = trouper.resume("run", overrides={"steps": 256}, progress=False)
+    assert (resumed.weights_sha256, resumed.exact) == (train(job, "straight").weights_sha256, True)
+
+
+def test_a_vector_env_that_does_not_say_how_it_resets_is_warned_of(caplog):
+    check(small_job(tensor("vector")))
+    assert not caplog.records
+    check(small_job(tensor("undeclared")))
+    assert "declare NEXT_STEP" in caplog.text
+
+
+def test_a_failed_evaluation_loses_no_training():
+    with pytest.raises(trouper.RunError, match=r"(?s)no room.*evaluation=false"):
+        train(small_job(tensor("too_large_to_evaluate"), evaluation={"episodes": 1}))
+    resumed = trouper.resume("run", overrides={"evaluation": False}, progress=False)
+    assert (resumed.status, resumed.env_steps, resumed.restarts) == ("succeeded", 256, 0)
+
+
+def test_an_action_clip_carries_over_to_a_groups_env_and_to_one_that_is_evaluated():
+    train(small_job({**TENSOR_PENDULUM, "action_clip": 0.1}, [{}, {"env": "Pendulum-v1"}], steps=32))
+    assert evaluate_run("run", ["env=Pendulum-v1", "evaluation.episodes=1"]).mean_length == 200
+
+
 def test_each_shard_env_and_seed_has_its_own_starts():
     jobs = [small_job(TENSOR_PENDULUM, 3, 4, seed=seed) for seed in (0, 1)]
     assert len({x for job in jobs for f in Rig(job).collect() for x in f.observations["obs"][0, :, 2]}) == 24
@@ -199,6 +225,7 @@ def test_a_nan_names_its_env_and_step(bad, named):
         (tensor("broken", fault="dtype"), "declares uint8"),
         (tensor("broken", fault="space"), "has no single_action_space"),
         ({"factory": "tensor_envs:Lab", "kwargs": {"num_envs": 2}}, "env.batched: true"),
+        ({"factory": "tensor_envs:Lab"}, "takes num_envs; set env.batched: true"),
         ({"source": "tensor", "id": "Cartpole"}, "did you mean CartPole-v1"),
         ({**TENSOR_CARTPOLE, "wrappers": "ClipReward"}, "can't wrap a tensor env"),
     ],

@@ -34,6 +34,7 @@ def evaluate_run(
     draft = Draft.from_text(saved.job, f"the job of {run}")
     trained = draft.job()
     job = draft.override(overrides).job()
+    job = job.model_copy(update={"env": job.env.acting_as(trained.env)})
     with draft.locating():
         for section in ("network", "algorithm", "normalize"):
             if getattr(job, section) != getattr(trained, section):

@@ -70,7 +70,7 @@ def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
         details = {"kind": "category", "sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
     else:
         raise Mismatch(
-            f"its observation space holds {space!r:.80}; use Box, Discrete, MultiDiscrete or MultiBinary, "
+            f"its observation space holds {space!r:.80}; use gymnasium.spaces' Box, Discrete, MultiDiscrete or MultiBinary, "
             "or a Dict or Tuple of those"
         )
     dtype = "float64" if space.dtype == np.longdouble else str(space.dtype)

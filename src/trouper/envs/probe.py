@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Literal
 from zlib import crc32
 
-import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from trouper.arrays import is_tensor, mapped
@@ -23,7 +22,7 @@ from trouper.envs.source import EnvSource
 from trouper.envs.stacks import Step, find_stacks
 from trouper.envs.tensor import protocol
 from trouper.randomness import stream
-from trouper.spaces import MASK, Mismatch, Spaces, Stacks
+from trouper.spaces import Mismatch, Spaces, Stacks, random_actions
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +48,11 @@ def probe(source: EnvSource, size: int, seed: int, shard: int, purpose: Purpose,
         env = source.make(size)
         exits.callback(protocol.close, env)
         spaces, stacks = limited(_describe(source, env), source.settings), Stacks()
+        if source.tensors and isinstance(env, VectorEnv) and protocol.reset_mode(env) is None:
+            log.warning(
+                f"{name} declares no metadata['autoreset_mode'], and is taken to reset in the step that ends an "
+                "episode. If it resets in the next, as Gymnasium's own do, declare NEXT_STEP."
+            )
         if purpose == "here" and source.own_process:
             source.keep(env, size, seed, shard)
             exits.pop_all()
@@ -65,6 +69,9 @@ def probe(source: EnvSource, size: int, seed: int, shard: int, purpose: Purpose,
                         f"{name} gave different results for the same seeds and actions, so a run may not repeat "
                         f"and can't be resumed exactly. {advice}, and keep no state between episodes."
                     )
+                if source.tensors and _forgets_state(start()):
+                    source.has_whole_state = False
+                    log.warning(f"the state_dict of {name} leaves something out, so a resume will replay its actions")
                 if with_stacks and not source.own_process:
                     stacks = find_stacks(spaces.inputs, _steps(start()))
             except (Exception, SystemExit) as error:
@@ -122,15 +129,15 @@ def _start(source: EnvSource, env: Any, spaces: Spaces) -> EnvBatch:
     return envs
 
 
+def _forgets_state(envs: Any) -> bool:
+    return bool(envs.forgets_state(random_actions(envs.spaces, envs.observations, stream(0, "probe", "actions"))))
+
+
 def _random_steps(envs: EnvBatch, steps: int) -> Iterator[Outcome]:
-    action, generator = envs.spaces.action, stream(0, "probe", "actions")
+    generator = stream(0, "probe", "actions")
     envs.check()
     for _ in range(steps):
-        draws = generator.uniform(-1, 1, (envs.size, action.size))
-        *choices, dimensions = np.split(draws, np.cumsum(action.sizes, dtype=int), 1)
-        if MASK in envs.observations:
-            draws[:, : sum(action.sizes)][~envs.observations[MASK]] = -2
-        envs.check(outcome := envs.step(np.column_stack([*(options.argmax(1) for options in choices), dimensions])))
+        envs.check(outcome := envs.step(random_actions(envs.spaces, envs.observations, generator)))
         yield outcome
 
 

@@ -76,6 +76,10 @@ class EnvSettings(Section):
             raise ValueError("batched applies to a factory; an id's vector form is found by itself")
         return self
 
+    def acting_as(self, other: "EnvSettings") -> Self:
+        """With the limits on actions of another env that the same policy plays, unless it has its own."""
+        return self.defaulting(action_bounds=other.action_bounds, action_clip=other.action_clip)
+
     @property
     def name(self) -> str:
         return self.id or self.factory or ""

@@ -39,7 +39,8 @@ class EnvSource:
 
     def __init__(self, settings: EnvSettings, code: UserCode, device: DeviceSettings | None = None) -> None:
         self.settings, self.code, self.device = settings, code, device or DeviceSettings()
-        self.tensors = self.own_process = False  # which `probe` finds out
+        self.tensors = self.own_process = False  # which `probe` finds out, like the next
+        self.has_whole_state = True
         self._kept: tuple[tuple[int, int, int], Any] | None = None
         self._maker: Maker | None = None
         self._shipped: bytes | None = None
@@ -178,6 +179,9 @@ class EnvSource:
     def _make_single(self) -> gymnasium.Env[Any, Any]:
         if isinstance(self.maker, EnvSpec):
             return self._wrapped(gymnasium.make(self.maker, **{"disable_env_checker": True, **self._kwargs()}))
+        wanted = inspect.signature(self.maker).parameters.get("num_envs")
+        if wanted and wanted.default is wanted.empty and "num_envs" not in self.settings.kwargs:
+            raise Mismatch("its factory takes num_envs; set env.batched: true")
         env = self.maker(**self._kwargs())
         if isinstance(env, VectorEnv) or protocol.attribute(env, "single_action_space") is not None:
             raise Mismatch("its factory returned a vector env; set env.batched: true, and take num_envs")

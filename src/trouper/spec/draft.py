@@ -104,6 +104,8 @@ class Draft:
             inner = section.get(name) if isinstance(section, dict) else section[name]
             if isinstance(inner, str) and (short := _SHORT_FORMS.get(_without_group(key[:depth]))):
                 inner = {short: inner}
+            if isinstance(key[depth], int) and not isinstance(inner, list | tuple):
+                raise JobError(f"{place}: this job's rollout.shards is not a list of groups; set the whole of it")
             if not isinstance(inner, list | tuple):
                 section[name] = dict(inner) if isinstance(inner, dict) else {}  # a copy, since it may be an alias
             elif key[depth] in range(len(inner)) and depth + 1 < len(key):

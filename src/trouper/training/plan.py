@@ -179,6 +179,8 @@ def _resolve(job: Job, sources: Sources, layout: Layout) -> Job:
         job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
     algorithm = job.algorithm.fitted(layout.spaces.action)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
+    if getattr(algorithm, "bounds_weight", 0) and sum(layout.spaces.action.sizes) == layout.spaces.action.size:
+        log.warning("algorithm.bounds_weight has no effect without Box actions")
     _require_envs_for_each_learner(job)
     if isinstance(algorithm, ActorCriticSettings):
         job = _fit_minibatches(job, algorithm)

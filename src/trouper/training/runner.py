@@ -122,7 +122,14 @@ class Runner:
                 self._stop.raise_if_made()
 
     def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
-        score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
+        try:
+            score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
+        except RunError as error:
+            with suppress(RunError):  # The training so far is sound, if its workers still are.
+                self._log(self._tally.take_row())
+                self._save(crew)
+                error.args = (f"{error}\nThe run was saved first; `trouper resume` with evaluation=false goes on",)
+            raise
         if tally.best_return is None or score.mean_return >= tally.best_return:
             tally.best_return, tally.best_step = score.mean_return, tally.env_steps
         self._folder.add_event("evaluated", env_steps=tally.env_steps, **asdict(score))

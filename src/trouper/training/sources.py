@@ -37,6 +37,9 @@ def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Source
     if job.env.source in TENSOR_SOURCES and "shards" not in job.rollout.model_fields_set:
         envs = job.rollout.sizes  # A tensor env steps many as quickly as few, so they make one shard.
         job = job.model_copy(update={"rollout": job.rollout.defaulting(shards=1, envs_per_shard=sum(envs))})
+    if isinstance(shards := job.rollout.shards, tuple):
+        shards = tuple(group.model_copy(update={"env": group.env and group.env.acting_as(job.env)}) for group in shards)
+        job = changed(job, "rollout", shards=shards)
     code, groups = UserCode(job.module_paths), job.rollout.groups
     if all(group.env not in (None, job.env) for group in groups):
         groups += (ShardGroup(envs=job.rollout.envs_per_shard, device="cpu"),)  # only to be evaluated

@@ -61,6 +61,7 @@ class TensorShard:
             self._envs = TensorEnvs(
                 plan.source.tensor_env(plan.envs, setup.seed, plan.index), setup.spaces, self._device
             )
+            self._envs.has_state &= plan.source.has_whole_state
             if snapshot is None:
                 self._begin(0)
             else:

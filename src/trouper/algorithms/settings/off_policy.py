@@ -177,7 +177,9 @@ class DqnSettings(OffPolicySettings):
         super().defaults_for(network, pictures)
         if network.critic_only:
             raise JobError(
-                "dqn acts by its own values, so it has no separate critic; use sac or ppo", ("network", "critic_only")
+                f"dqn acts by its own values, so it has no separate critic to see {network.critic_only[0]!r}; use sac "
+                "or ppo, or show it to the policy with network.critic_only=[]",
+                ("network", "critic_only"),
             )
         return {"batch_size": 32} if pictures else {}
 

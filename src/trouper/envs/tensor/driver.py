@@ -13,7 +13,6 @@ from trouper.devices.base import Device
 from trouper.devices.tensors import torch_dtype
 from trouper.envs.batch import unpack_reset, unpack_step
 from trouper.envs.tensor import protocol
-from trouper.envs.vector import autoreset_mode
 from trouper.networks.env_actions import EnvActions
 from trouper.spaces import Leaf, Mismatch, Spaces
 
@@ -39,13 +38,14 @@ class TensorEnvs:
 
     def __init__(self, env: Any, spaces: Spaces, device: Device) -> None:
         self.env, self.size, self._spaces, self._device = env, int(protocol.attribute(env, "num_envs")), spaces, device
-        self._mode = autoreset_mode(protocol.declared(env, "autoreset_mode")) or AutoresetMode.SAME_STEP
+        self._mode = protocol.reset_mode(env) or AutoresetMode.SAME_STEP
         self._has_finals: bool | None = protocol.declared(env, "final_obs")
         self._to_env = EnvActions(spaces.action).to(device.place)
         self._home = torch.device(str(protocol.attribute(env, "device") or device.place))
         # Not from inside a wrapper, which may have state of its own.
         self.capturable = bool(getattr(env, "capturable", False)) and self._home.type == device.place.type
         self.has_state = getattr(type(env), "state_dict", nn.Module.state_dict) is not nn.Module.state_dict
+        self.has_state &= hasattr(env, "load_state_dict")
 
     def reset(self, seed: int) -> Moment:
         observations = self._read(*protocol.reset(self.env, seed))
@@ -92,7 +92,10 @@ class TensorEnvs:
         if given is None or self._has_finals is False:
             return before
         leaves = self._spaces.leaves
-        return {leaf.name: before[leaf.name] if leaf.in_info else self._leaf(leaf, given, {}) for leaf in leaves}
+        try:
+            return {leaf.name: before[leaf.name] if leaf.in_info else self._leaf(leaf, given, {}) for leaf in leaves}
+        except Mismatch as error:
+            raise Mismatch(f"info['final_obs'] needs a row for every env: its {error}") from None
 
     def _reset_some(self, ended: Tensor, observations: Tensors) -> Tensors:
         if not (self.capturable or ended.any()):

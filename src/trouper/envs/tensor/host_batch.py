@@ -34,6 +34,21 @@ class HostBatch(EnvBatch):
             rewards, terminated, truncated, {n: v[ended] for n, v in finals.items()} if ended.any() else None
         )
 
+    @torch.no_grad()
+    def forgets_state(self, actions: Array) -> bool:
+        """Whether it has a `state_dict` that fails to undo a few steps."""
+        if not self._envs.has_state:
+            return False
+        state, courses = on_host(self._envs.state()), list[list[Array]]()
+        for _ in range(2):
+            now = self._now
+            with self._device.seeded(0):
+                for _ in range(3):
+                    step, now, _ = self._envs.step(now, self._device.restore(actions))
+            courses.append(on_host([*now.observations.values(), *step[:3]]))
+            self._envs.env.load_state_dict(self._device.restore(state))
+        return not all(np.array_equal(*pair, equal_nan=True) for pair in zip(*courses, strict=True))
+
     def close(self) -> None:
         self._envs.close()
 

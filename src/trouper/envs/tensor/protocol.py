@@ -3,9 +3,10 @@
 import inspect
 from typing import Any
 
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trouper.envs.batch import unpack_reset
+from trouper.envs.vector import autoreset_mode
 from trouper.spaces import Mismatch
 
 _NEEDED = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
@@ -39,6 +40,10 @@ def attribute(env: Any, name: str) -> Any:
 
 def declared(env: Any, key: str, default: Any = None) -> Any:
     return (attribute(env, "metadata") or {}).get(key, default)
+
+
+def reset_mode(env: Any) -> AutoresetMode | None:
+    return autoreset_mode(attribute(env, "autoreset_mode") or declared(env, "autoreset_mode"))
 
 
 def needs_own_process(env: Any) -> bool:
