@@ -70,8 +70,8 @@ def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
         details = {"kind": "category", "sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
     else:
         raise Mismatch(
-            f"its observation space holds {space!r:.80}; use gymnasium.spaces' Box, Discrete, MultiDiscrete or MultiBinary, "
-            "or a Dict or Tuple of those"
+            f"its observation space holds {space!r:.80}; use gymnasium.spaces' Box, Discrete, MultiDiscrete or "
+            "MultiBinary, or a Dict or Tuple of those"
         )
     dtype = "float64" if space.dtype == np.longdouble else str(space.dtype)
     name = ".".join(map(str, ("obs", *path)))

@@ -47,7 +47,7 @@ class HostBatch(EnvBatch):
                     step, now, _ = self._envs.step(now, self._device.restore(actions))
             courses.append(on_host([*now.observations.values(), *step[:3]]))
             self._envs.env.load_state_dict(self._device.restore(state))
-        return not all(np.array_equal(*pair, equal_nan=True) for pair in zip(*courses, strict=True))
+        return not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(*courses, strict=True))
 
     def close(self) -> None:
         self._envs.close()
