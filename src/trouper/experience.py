@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -71,6 +71,28 @@ class Fragment:
     running_returns: Array  # [T, B], discounted since each episode began; [0, B] without `normalize.rewards`
     memory: Array  # [B, width]: the policy's, before the first step
     final_observations: Tree  # [N, ...], one for each ending, in the order of `np.nonzero`
+    episodes: Episodes
+    info: Totals
+    seconds: float
+
+
+class Results(NamedTuple):
+    """Of a league's games between two players, in order."""
+
+    home: str
+    away: str
+    margins: Array  # the home side's mean return, minus the other's
+
+
+@dataclass(frozen=True)
+class Play:
+    """T steps of one shard's envs, where they have several agents."""
+
+    shard: int
+    version: int
+    steps: int  # of the envs, however many agents acted
+    fragments: dict[tuple[str, str], Fragment]  # by player and policy, for those that have moves to learn from
+    results: list[Results]
     episodes: Episodes
     info: Totals
     seconds: float

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from trouper.actions import Action, Frozen, Path, parts
+from trouper.actions import Action, Choices, Frozen, Path, Ranges, parts
 from trouper.arrays import Array, Tree
 
 MASK = "mask"
@@ -208,6 +208,46 @@ class Spaces(Frozen):
             if leaf.name in observations and (fault := leaf.find_fault(observations[leaf.name])):
                 return fault
         return None
+
+    def can_act_in(self, other: "Spaces") -> bool:
+        """Whether a policy with these spaces can play an agent that has the other's."""
+
+        def needs(spaces: Spaces, leaves: tuple[Leaf, ...]) -> list[Any]:
+            return [
+                spaces.action.model_dump(),
+                *(leaf.model_dump(exclude={"channels", "critic_only"}) for leaf in leaves),
+            ]
+
+        names = {leaf.name for leaf in self.visible}
+        return needs(self, self.visible) == needs(other, tuple(leaf for leaf in other.inputs if leaf.name in names))
+
+    def nested(self, observations: Tree, row: int) -> Any:
+        """One observation, as its env gave it. A Tuple comes back as a dict by position, and a mask flat."""
+        root: dict[str | int, Any] = {}
+        for leaf in (leaf for leaf in self.leaves if not leaf.in_info):
+            place, (*keys, last) = root, ("", *leaf.path)
+            for key in keys:
+                place = place.setdefault(key, {})
+            value = observations[leaf.name][row]
+            place[last] = value.astype(np.int8) if leaf.kind == "mask" else value
+        return root[""]
+
+    def action_from_env(self, action: Any) -> Array:
+        """Undoes `to_env` for one action, as a row of columns. Raises `ValueError` for a choice that isn't there."""
+        found = parts(self.action)
+        columns = np.empty(max(part.columns.stop for part in found), np.float32)
+        for part in found:
+            values = np.asarray(_walk(action, part.path), float).reshape(part.columns.stop - part.columns.start)
+            if isinstance(own := part.action, Ranges):
+                values = (values - own.mapping[0]) / np.where(own.mapping[1], own.mapping[1], 1)
+            else:
+                values = values - (own.start if isinstance(own, Choices) else own.starts)
+            if not np.isfinite(values).all() or (
+                own.sizes and ((values < 0) | (values >= own.sizes) | (values % 1 != 0)).any()
+            ):
+                raise ValueError
+            columns[part.columns] = values
+        return columns
 
     def stuck(self, masks: Array) -> Array:
         """Which of these masks leave some choice without an option."""

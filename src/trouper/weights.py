@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,20 @@ class Weights:
         """Private copies, each aligned however this object was received."""
         data = aligned_copy(self.data)
         return {name: np.ndarray(shape, dtype, data, offset) for name, dtype, shape, offset in self.layout}
+
+    def part(self, prefix: str) -> "Weights":
+        """A copy of the arrays whose names start so, under the rest of their names. They lie side by side."""
+        chosen = [entry for entry in self.layout if entry[0].startswith(prefix)]
+        if not chosen:
+            return Weights(self.version, (), self.data[:0].copy())
+        start, (_, dtype, shape, last) = chosen[0][3], chosen[-1]
+        layout = tuple((name.removeprefix(prefix), kind, sizes, offset - start) for name, kind, sizes, offset in chosen)
+        return Weights(
+            self.version, layout, self.data[start : last + math.prod(shape) * np.dtype(dtype).itemsize].copy()
+        )
+
+    def array(self, name: str) -> Array:
+        return self.part(name).unpack()[""]
 
     def sha256(self) -> str:
         digest = hashlib.sha256()

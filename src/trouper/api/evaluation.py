@@ -15,7 +15,8 @@ from trouper.spec.job import EvaluationSettings
 from trouper.storage.run_folder import RunFolder
 from trouper.training.hardware import for_scoring
 from trouper.training.plan import make_plan
-from trouper.workers.evaluation import Score, evaluate
+from trouper.workers.apart import evaluate_anywhere
+from trouper.workers.evaluation import Score
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +37,18 @@ def evaluate_run(
     job = draft.override(overrides).job()
     job = job.model_copy(update={"env": job.env.acting_as(trained.env)})
     with draft.locating():
-        for section in ("network", "algorithm", "normalize"):
+        for section in ("network", "algorithm", "normalize", "league"):
             if getattr(job, section) != getattr(trained, section):
                 raise JobError(f"the {section} of a trained policy can't be changed", (section,))
-        plan = make_plan(for_scoring(job), None, stacks=Stacks())
-        plan.require_spaces(saved.spaces)
+        plan = make_plan(for_scoring(job), None, stacks=Stacks(), trained=saved)
+        plan.require_spaces(saved)
     settings = job.evaluation or EvaluationSettings()
     if video:
         trial = replace(plan.trial(settings, "video"), source=plan.sources.own.filmed(), episodes=1)
         with one_thread(), filming(video) as film:
-            evaluate(plan.setup, trial, saved.weights, film)
+            evaluate_anywhere(plan.setup, trial, saved.weights, film)
     with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.
-        score = evaluate(plan.setup, plan.trial(settings, "held-out evaluation"), saved.weights)
+        score = evaluate_anywhere(plan.setup, plan.trial(settings, "held-out evaluation"), saved.weights)
     if score.unfinished:
         log.warning(
             f"{score.unfinished} episodes were still going after {settings.max_length:,} steps, and were "

@@ -28,9 +28,11 @@ _CHECKED_BATCHES = (1, 200)
 _MOST_TIES = 1  # Two options can be within rounding of each other.
 
 
-def export_onnx(run: str | os.PathLike[str], file: Path, checkpoint: str | None = None) -> list[str]:
+def export_onnx(
+    run: str | os.PathLike[str], file: Path, checkpoint: str | None = None, name: str | None = None
+) -> list[str]:
     """Writes `file` only once onnxruntime agrees with the policy. Gives a line for each input and output."""
-    saved = RunFolder.existing(run).checkpoints.policy(checkpoint)
+    saved = RunFolder.existing(run).checkpoints.policy(checkpoint).named(name)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
     blueprint = blueprint_of(saved)

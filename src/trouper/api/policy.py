@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from trouper.agents import STATE
 from trouper.arrays import Array, Tree
-from trouper.errors import JobError
 from trouper.networks.blueprint import Blueprint
 from trouper.spaces import MASK, MASK_KEY, Leaf, mask_leaf
 from trouper.spec.draft import Draft
@@ -59,6 +59,8 @@ class Policy:
 
     def value(self, obs: Any) -> float:
         """The expected discounted return, in the env's own reward units. Only PPO and IMPALA have one."""
+        if any(leaf.name.startswith(STATE) for leaf in self._spaces.privileged):
+            raise ValueError("this policy's critic is central, so one agent's observation has no value")
         return float(self._policy.values(self._read(obs, self._spaces.inputs), self._memory)[0])
 
     def _step(self, obs: Any, mask: Any) -> tuple[Array, Array]:
@@ -98,10 +100,8 @@ def load_policy(
 
     Args:
         run: The run folder.
-        name: Picks one of several policies. A single-agent run has one, which has no name.
+        name: Picks one of several policies, by its own name or an agent's. A league gives its main player's.
         checkpoint: "best" or a step, in place of the final weights.
         seed: Seeds the actions that are sampled with `deterministic=False`.
     """
-    if name is not None:
-        raise JobError(f"{run} has one policy, not one named {name!r}; leave out the name")
-    return Policy(RunFolder.existing(run).checkpoints.policy(checkpoint), seed)
+    return Policy(RunFolder.existing(run).checkpoints.policy(checkpoint).named(name), seed)

@@ -114,7 +114,9 @@ def resume(
             def planned(purpose: Purpose, capacity: Capacity) -> Plan:
                 if not start:
                     return starting_plan(job, None, purpose, capacity)
-                carry_over(start, trained, plan := make_plan(job, None, purpose, saved_stacks(start), capacity))
+                carry_over(
+                    start, trained, plan := make_plan(job, None, purpose, saved_stacks(start), capacity, start.policy)
+                )
                 return plan
 
             plan, placement, runtime = _prepare(exits, job, planned, ray)

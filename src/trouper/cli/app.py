@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -126,12 +125,14 @@ def evaluate(
         flags += ["evaluation.deterministic=false"] * stochastic
         score = evaluate_run(run, [*(overrides or ()), *flags], checkpoint, video)
     if as_json:
-        print(json.dumps(asdict(score)))
+        print(json.dumps(score.as_dict()))
     else:
         print(
             f"mean return {format_return(score.mean_return)} (deviation {format_return(score.std_return)}), "
             f"mean length {score.mean_length:,.1f}, over {score.episodes} episodes"
         )
+        for name, value in score.details.items():
+            print(f"{name} {value:.4g}")
 
 
 @app.command()
@@ -139,13 +140,37 @@ def export(
     run: Run,
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.", show_default=False)],
     checkpoint: Which = "final",
+    policy: Annotated[str | None, typer.Option(metavar="NAME", help="One of several policies, or an agent.")] = None,
 ) -> None:
     """Export a run's policy, from raw observations to the env's actions."""
     with _working():
         from trouper.api.export import export_onnx
 
-        ends = export_onnx(run, onnx, checkpoint)
+        ends = export_onnx(run, onnx, checkpoint, policy)
     print(f"wrote {onnx}", *ends, sep="\n")
+
+
+@app.command()
+def league(
+    run: Run,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DIR|SCRIPT", help="Play a tournament with another run or a script. Give it once for each."
+        ),
+    ] = None,
+    games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair of a tournament.")] = 200,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Take the most likely actions in a tournament.")] = False,
+    checkpoint: Which = "final",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Show a league's players, ratings and payoff matrix, or play a tournament between runs."""
+    with _working():
+        from trouper.api.league import standings, tournament
+        from trouper.cli.standings import as_text
+
+        table = tournament(run, against, games, greedy, checkpoint) if against else standings(run, checkpoint)
+    print(json.dumps(table) if as_json else as_text(table))
 
 
 class _Warnings(logging.Handler):

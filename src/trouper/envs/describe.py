@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces as gym
 
 from trouper.actions import Action, Choices, Group, MultiChoices, Path, Ranges, describe_kind
+from trouper.agents import STATE
 from trouper.envs.settings import EnvSettings
 from trouper.errors import JobError
 from trouper.spaces import MASK_KEY, Leaf, Mismatch, Spaces, mask_leaf
@@ -25,6 +26,11 @@ def describe(observation_space: Any, action_space: Any, first_info: Mapping[str,
         leaves = [leaf for leaf in leaves if leaf.path[:1] != (MASK_KEY,) and leaf.size] or leaves
         leaves.append(mask_leaf(action, (MASK_KEY,), in_info=not in_observation))
     return Spaces(leaves=tuple(leaf for leaf in leaves if leaf.size), action=action)
+
+
+def describe_state(space: Any) -> tuple[Leaf, ...]:
+    named = (leaf.model_dump() | {"name": STATE + leaf.name.removeprefix("obs")} for leaf in _leaves(space, ()))
+    return tuple(Leaf(**fields) for fields in named)
 
 
 def limited(spaces: Spaces, settings: EnvSettings) -> Spaces:

@@ -2,20 +2,24 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from functools import partial
-from typing import Any, Literal
+from functools import partial, reduce
+from typing import Any, Literal, cast
 from zlib import crc32
 
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
+from trouper.agents import Agents
 from trouper.arrays import is_tensor, mapped
 from trouper.envs.adapters import adapt
 from trouper.envs.atari import Games, is_atari
 from trouper.envs.batch import EnvBatch, Outcome, unpack_reset
 from trouper.envs.describe import describe, limited
 from trouper.envs.faults import refusing_the_job
+from trouper.envs.games import zoo
+from trouper.envs.games.base import Hall
 from trouper.envs.pools import Pool
 from trouper.envs.serial import SerialBatch
 from trouper.envs.source import EnvSource
@@ -47,6 +51,10 @@ def probe(source: EnvSource, size: int, seed: int, shard: int, purpose: Purpose,
     with source.building(seed, shard), refusing_the_job(name, "start"), ExitStack() as exits:
         env = source.make(size)
         exits.callback(protocol.close, env)
+        if agents := _find_agents(source, env):
+            each = tuple(limited(own, source.settings) for own in agents.spaces)
+            source.agents = Agents(names=agents.names, spaces=each, state=agents.state)
+            return _try_games(source, env, size if source.tensors else 1, purpose)
         spaces, stacks = limited(_describe(source, env), source.settings), Stacks()
         if source.tensors and isinstance(env, VectorEnv) and protocol.reset_mode(env) is None:
             log.warning(
@@ -61,23 +69,71 @@ def probe(source: EnvSource, size: int, seed: int, shard: int, purpose: Purpose,
             _warn_of_pitfalls(name, env)
         start, steps = partial(_start, source, env, spaces), _CHECKED_STEPS if purpose == "check" else 1
         envs = start()
-        with refusing_the_job(name, "step"):
-            try:
-                if _trace(envs, steps) != _trace(start(), steps):
-                    advice = "Draw only from torch's global generator" if source.tensors else _HOW_TO_SEED
-                    log.warning(
-                        f"{name} gave different results for the same seeds and actions, so a run may not repeat "
-                        f"and can't be resumed exactly. {advice}, and keep no state between episodes."
-                    )
-                if source.tensors and _forgets_state(start()):
-                    source.has_whole_state = False
-                    log.warning(f"the state_dict of {name} leaves something out, so a resume will replay its actions")
-                if with_stacks and not source.own_process:
-                    stacks = find_stacks(spaces.inputs, _steps(start()))
-            except (Exception, SystemExit) as error:
-                if purpose == "check" or isinstance(error, Mismatch):
-                    raise
+        with refusing_the_job(name, "step"), _forgiving(purpose):
+            if _trace(envs, steps) != _trace(start(), steps):
+                advice = "Draw only from torch's global generator" if source.tensors else _HOW_TO_SEED
+                log.warning(
+                    f"{name} gave different results for the same seeds and actions, so a run may not repeat "
+                    f"and can't be resumed exactly. {advice}, and keep no state between episodes."
+                )
+            if source.tensors and _forgets_state(start()):
+                source.has_whole_state = False
+                log.warning(f"the state_dict of {name} leaves something out, so a resume will replay its actions")
+            if with_stacks and not source.own_process:
+                stacks = find_stacks(spaces.inputs, _steps(start()))
     return spaces, stacks
+
+
+def _find_agents(source: EnvSource, env: Any) -> Agents | None:
+    if zoo.is_zoo_env(env):
+        return zoo.describe_agents(env)
+    if source.settings.source == "openspiel":
+        return cast(Agents, env.describe_agents())
+    if not source.batched or protocol.attribute(env, "possible_agents") is None:
+        return None
+    from trouper.envs.games.tensors import describe_agents
+
+    source.tensors = True
+    return describe_agents(env)
+
+
+def _try_games(source: EnvSource, env: Any, size: int, purpose: Purpose) -> Findings:
+    agents = source.agents
+    assert agents
+
+    def trace() -> int:
+        games = source.as_games(env, Hall(size, agents, True, stream(0, "probe", "episodes")))
+        generator, checksum, kinds = stream(0, "probe", "actions"), 0, np.tile(agents.kinds, size)
+        games.start(np.arange(size))
+        for _ in range(_CHECKED_STEPS if purpose == "check" else 2):
+            actions = games.blank_actions()
+            for kind in actions:
+                if len(lanes := np.flatnonzero(games.acting.ravel() & (kinds == kind))):
+                    actions[kind][lanes] = random_actions(
+                        agents.spaces[kind], seen := games.view(lanes, False), generator
+                    )
+                    checksum = reduce(lambda total, values: crc32(values.data, total), seen.values(), checksum)
+            games.check(turn := games.step(actions))
+            if turn.over.any():
+                games.start(np.flatnonzero(turn.over))
+        return checksum
+
+    with refusing_the_job(name := source.settings.name, "step"), _forgiving(purpose):
+        if trace() != trace():
+            log.warning(
+                f"{name} gave different results for the same seeds and actions, so a run may not repeat and can't be "
+                "resumed exactly. Draw only from a generator that reset(seed=) seeds."
+            )
+    return agents.spaces[0], Stacks()
+
+
+@contextmanager
+def _forgiving(purpose: Purpose) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if purpose == "check" or isinstance(error, Mismatch):
+            raise
 
 
 def _describe(source: EnvSource, env: Any) -> Spaces:

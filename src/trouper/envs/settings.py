@@ -9,7 +9,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from trouper.actions import UNBOUNDED
 from trouper.settings import AnyCase, Importable, Kwargs, Positive, Section, as_list
 
-TENSOR_SOURCES = {"tensor": "classic", "brax": "jax_envs", "vmas": "vmas_envs"}  # with their modules in envs/tensor
+# Each with the module of `trouper.envs` that has its `maker`.
+TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
+SOURCES = {**TENSOR_SOURCES, "pettingzoo": "games.zoo", "openspiel": "games.spiel"}
 
 
 def _low_and_high(given: Any) -> Any:
@@ -52,7 +54,9 @@ class WrapperSettings(Section):
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     factory: Annotated[str | None, Importable] = None
-    source: Annotated[Literal["gymnasium", "envpool", "tensor", "brax", "vmas"], AnyCase] = "gymnasium"
+    source: Annotated[Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas"], AnyCase] = (
+        "gymnasium"
+    )
     kwargs: Kwargs = Field({})
     wrappers: Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
     batched: bool = False

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 import gymnasium
@@ -15,15 +15,19 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
+from trouper.agents import Agents
 from trouper.devices.settings import DeviceSettings
 from trouper.envs.adapters import adapt
-from trouper.envs.atari import Games, is_atari
+from trouper.envs.atari import Games as AtariGames
+from trouper.envs.atari import is_atari
 from trouper.envs.batch import EnvBatch, ShardBatch
+from trouper.envs.games.base import Games, Hall
+from trouper.envs.games.zoo import ZooGames, is_zoo_env
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.pools import Pool, pool_options
 from trouper.envs.registry import find_registration
 from trouper.envs.serial import SerialBatch
-from trouper.envs.settings import TENSOR_SOURCES, EnvSettings
+from trouper.envs.settings import SOURCES, TENSOR_SOURCES, EnvSettings
 from trouper.envs.tensor import protocol
 from trouper.errors import JobError
 from trouper.randomness import GlobalGenerators, derive_seed
@@ -41,6 +45,7 @@ class EnvSource:
         self.settings, self.code, self.device = settings, code, device or DeviceSettings()
         self.tensors = self.own_process = False  # which `probe` finds out, like the next
         self.has_whole_state = True
+        self.agents: Agents | None = None  # if it has several
         self._kept: tuple[tuple[int, int, int], Any] | None = None
         self._maker: Maker | None = None
         self._shipped: bytes | None = None
@@ -48,7 +53,7 @@ class EnvSource:
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker can't find by name what the user's own script defined or registered.
-        by_value = self.settings.module in ("", "__main__") and self.settings.source not in TENSOR_SOURCES
+        by_value = self.settings.module in ("", "__main__") and self.settings.source not in SOURCES
         shipped = cloudpickle.dumps(self.maker) if by_value else None
         return {**vars(self), "_maker": None, "_kept": None, "_shipped": shipped}
 
@@ -66,7 +71,7 @@ class EnvSource:
         if self.own_process:
             raise JobError(f"{self.settings.name} needs a process to itself, so it can't be filmed as it is scored")
         source = EnvSource(self.settings, self.code, self.device)
-        source._filmed, source.tensors = True, self.tensors
+        source._filmed, source.tensors, source.agents = True, self.tensors, self.agents
         return source
 
     def keep(self, env: Any, size: int, seed: int, shard: int) -> None:
@@ -123,7 +128,7 @@ class EnvSource:
 
     @property
     def batched(self) -> bool:
-        return self.settings.batched or self.settings.source != "gymnasium"
+        return self.settings.batched or self.settings.source in ("envpool", *TENSOR_SOURCES)
 
     @property
     def clips_rewards(self) -> bool:
@@ -146,10 +151,31 @@ class EnvSource:
         first = self.make(size)
         if isinstance(first, VectorEnv):
             return adapt(first, spaces, seeds, meter)
+        return SerialBatch(self._several(first, size), spaces, seeds, meter)
+
+    def open_games(self, hall: Hall, seed: int, shard: int) -> Games:
+        if self.tensors:
+            return self.as_games(self.tensor_env(hall.size, seed, shard), hall)
+        return self.as_games(self.make(hall.size), hall)
+
+    def as_games(self, env: Any, hall: Hall) -> Games:
+        """Takes what `make` gave."""
+        if self.tensors:
+            from trouper.envs.games.tensors import TensorGames
+
+            return TensorGames(env, hall, self.device.open())
+        return ZooGames(self._several(env, hall.size), hall) if is_zoo_env(env) else cast(Games, env.games(hall))
+
+    def solver(self) -> Callable[[Any], float | None] | None:
+        """What works out a policy's exploitability, for a game that is small enough."""
+        game = self.make(1) if self.settings.source == "openspiel" else None
+        return game.exploitability if game and game.solvable else None
+
+    def _several(self, first: Any, size: int) -> list[Any]:
         envs = [first, *(self._make_single() for _ in range(size - 1))]
         if len({id(env.unwrapped) for env in envs}) < size:
             raise Mismatch("its factory returned the same env twice; it must build a new one on each call")
-        return SerialBatch(envs, spaces, seeds, meter)
+        return envs
 
     def make(self, size: int) -> Any:
         """A vector env or a tensor env of this size where there is one, and otherwise a single env."""
@@ -161,7 +187,7 @@ class EnvSource:
         if not settings.native or settings.wrappers or maker.additional_wrappers:
             return self._make_single()
         if is_atari(maker):
-            return Games.of(maker, copy.deepcopy(settings.kwargs), size, self._filmed) or self._make_single()
+            return AtariGames.of(maker, copy.deepcopy(settings.kwargs), size, self._filmed) or self._make_single()
         try:
             if maker.vector_entry_point:
                 return gymnasium.make_vec(maker, size, "vector_entry_point", **self._kwargs())
@@ -176,18 +202,20 @@ class EnvSource:
             kwargs["render_mode"] = "rgb_array"
         return kwargs
 
-    def _make_single(self) -> gymnasium.Env[Any, Any]:
+    def _make_single(self) -> Any:
         if isinstance(self.maker, EnvSpec):
             return self._wrapped(gymnasium.make(self.maker, **{"disable_env_checker": True, **self._kwargs()}))
         wanted = inspect.signature(self.maker).parameters.get("num_envs")
         if wanted and wanted.default is wanted.empty and "num_envs" not in self.settings.kwargs:
             raise Mismatch("its factory takes num_envs; set env.batched: true")
         env = self.maker(**self._kwargs())
+        if is_zoo_env(env) or self.settings.source == "openspiel":
+            return self._wrapped(env)
         if isinstance(env, VectorEnv) or protocol.attribute(env, "single_action_space") is not None:
             raise Mismatch("its factory returned a vector env; set env.batched: true, and take num_envs")
         if not isinstance(env, gymnasium.Env):
             raise Mismatch(
-                f"its factory must return a gymnasium.Env, not {type(env).__name__}; "
+                f"its factory must return a gymnasium.Env or a PettingZoo env, not {type(env).__name__}; "
                 "a tensor env needs env.batched: true"
             )
         if self._filmed:
@@ -208,12 +236,12 @@ class EnvSource:
     def _wrapped(self, env: E) -> E:
         """The first of the job's wrappers is the innermost."""
         kind, home = (VectorEnv, ".vector") if isinstance(env, VectorEnv) else (gymnasium.Env, "")
-        of_tensors = self.batched and not isinstance(env, VectorEnv)
+        foreign = not isinstance(env, VectorEnv) and (self.batched or not isinstance(env, gymnasium.Env))
         for index, wrapper in enumerate(self.settings.wrappers):
             key = ("env", "wrappers", index)
-            if of_tensors and ":" not in wrapper.name:
+            if foreign and ":" not in wrapper.name:
                 raise JobError(
-                    f"Gymnasium's {wrapper.name} can't wrap a tensor env; give your own, as module:name", key
+                    f"Gymnasium's {wrapper.name} can't wrap a tensor env or a game; give your own, as module:name", key
                 )
             name = wrapper.name if ":" in wrapper.name else f"gymnasium.wrappers{home}:{wrapper.name}"
             wrap = self.code.find(name, key)
@@ -223,7 +251,7 @@ class EnvSource:
                 takes = ", ".join(list(inspect.signature(wrap).parameters)[1:]) or "nothing"
                 raise JobError(f"{wrapper.name}: {error}. Its kwargs may hold: {takes}", key) from None
             env = wrap(env, **copy.deepcopy(wrapper.kwargs))
-            if not (hasattr(env, "step") if of_tensors else isinstance(env, kind)):
+            if not (hasattr(env, "step") if foreign else isinstance(env, kind)):
                 raise JobError(f"{wrapper.name} must give an env, not {type(env).__name__}", key)
         return env
 
@@ -232,12 +260,10 @@ class EnvSource:
         if settings.source == "envpool":
             pool_options(settings.name)
             return partial(Pool, settings.name)
-        if module := TENSOR_SOURCES.get(settings.source):
+        if module := SOURCES.get(settings.source):
             if settings.module:  # which may register it with its simulator
                 self.code.module(settings.module, ("env", "id"))
-            found: Maker = importlib.import_module(f"trouper.envs.tensor.{module}").maker(
-                settings.name.rpartition(":")[2]
-            )
+            found: Maker = importlib.import_module(f"trouper.envs.{module}").maker(settings.name.rpartition(":")[2])
             return found
         if settings.factory:
             return self.code.find(settings.factory, ("env", "factory"))

@@ -16,9 +16,9 @@ _LEAST_SIDE = 5  # Anything narrower is flattened.
 def route(spaces: Spaces, network: NetworkSettings) -> Spaces:
     """Marks the pictures, and what only the critic sees."""
     hidden = {leaf.name for key in network.critic_only for leaf in _under(key, spaces)}
-    if len(hidden) == len(spaces.inputs):
+    if len(hidden) == len(spaces.visible):
         raise JobError("network.critic_only leaves the policy nothing to see", ("network", "critic_only"))
-    leaves = []
+    leaves, hidden = [], hidden | {leaf.name for leaf in spaces.privileged}
     for leaf in spaces.leaves:
         convolved = network.encoder != "flat" and (leaf.name in hidden or not network.own_encoder)
         channels = _channels(leaf, network) if convolved else None

@@ -43,6 +43,7 @@ class NetworkSettings(Section):
     memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(lambda given: given or "none")] = "none"
     memory_size: Annotated[Count, Field(le=8192)] = 64
     critic_only: Names = ()
+    central_critic: bool = False
     log_std: Annotated[Real, Field(ge=-20, le=5)] = 0.0
     init_from: InitSettings | None = None
 

@@ -22,8 +22,16 @@ from trouper.spec.job import Job
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 
 _MOST_ERRORS = 10
-_SHORT_FORMS: dict[Key, str] = {("env",): "id", ("algorithm",): "name", ("network", "init_from"): "run"}
-_TAKES_CODE = re.compile(r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|network\.encoder|algorithm(\.name)?")
+_SHORT_FORMS: dict[Key, str] = {
+    ("env",): "id",
+    ("algorithm",): "name",
+    ("network", "init_from"): "run",
+    ("league",): "scheme",
+}
+_TAKES_CODE = re.compile(
+    r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|network\.encoder|algorithm(\.name)?"
+    r"|policies\..*\.scripted|evaluation\.opponent"
+)
 
 
 class Draft:
@@ -34,6 +42,8 @@ class Draft:
             found = "is empty" if data is None else f"holds {data!r:.60}"
             raise JobError(f"{origin}: {found}, but a job is keys and values, such as `env: CartPole-v1`")
         self._data = data
+        if "league" in data and data["league"] is None:  # A heading with nothing under it means the defaults.
+            data["league"] = {}
         self._places: dict[Key, str] = {(): origin}
         self.folder = folder  # of the job's file
 
@@ -133,7 +143,10 @@ def job_text(job: Job) -> str:
     data = job.model_dump(mode="json", exclude={"env": {"kwargs"}})
     # Arguments stay as they are: the user's code can tell a tuple from a list.
     data["network"]["encoder_kwargs"] = job.network.encoder_kwargs
+    data["league"] = data["league"] or False
     data["algorithm"] |= job.algorithm.model_extra or {}
+    for name, policy in job.policies.items() if isinstance(job.policies, dict) else ():
+        data["policies"][name]["kwargs"] = policy.kwargs
     envs = [(data["env"], job.env)]
     if isinstance(groups := job.rollout.shards, tuple):
         envs += [(written["env"], g.env) for written, g in zip(data["rollout"]["shards"], groups, strict=True) if g.env]

@@ -172,8 +172,9 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
     model: type[BaseModel] | None = Job
-    for part in key:
-        if model and isinstance(part, str):  # An index leads into a list of such sections.
+    for depth, part in enumerate(key):
+        # An index leads into a list of such sections, and so does a policy's name.
+        if model and isinstance(part, str) and key[:depth] != ("policies",):
             model = _child(model, part, algorithm)
     return model
 
@@ -181,6 +182,10 @@ def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
 def _places(model: type[BaseModel], key: Key, algorithm: str) -> Iterator[Key]:
     """Every key of a job, the shallower after the deeper."""
     for name in model.model_fields:
-        if (child := _child(model, name, algorithm)) and child is not Schedule and name not in ("wrappers", "shards"):
+        if (
+            (child := _child(model, name, algorithm))
+            and child is not Schedule
+            and name not in ("wrappers", "shards", "policies")
+        ):
             yield from _places(child, (*key, name), algorithm)
     yield from ((*key, name) for name in model.model_fields)

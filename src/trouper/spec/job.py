@@ -14,7 +14,9 @@ from pydantic import (
 )
 
 from trouper.algorithms.settings import KINDS, OWN, AlgorithmSettings, kind_of
+from trouper.arrays import mapped
 from trouper.envs.settings import EnvSettings
+from trouper.league.settings import LeagueSettings, PolicySettings, Script
 from trouper.machine import usable_cpus
 from trouper.networks.settings import NetworkSettings, NormalizeSettings
 from trouper.replay.settings import ReplaySettings
@@ -52,6 +54,7 @@ class ShardGroup(Section):
 
 
 _COUNT: TypeAdapter[Any] = TypeAdapter(CountOrAuto)
+_POLICIES: TypeAdapter[Any] = TypeAdapter(dict[str, PolicySettings])
 _GROUPS: TypeAdapter[Any] = TypeAdapter(tuple[ShardGroup, ...])
 
 
@@ -64,8 +67,17 @@ def _count_or_groups(value: Any) -> Any:
     return groups
 
 
-def _groups_as_data(value: Any, info: SerializationInfo) -> Any:
-    return [group.model_dump(mode=info.mode) for group in value] if isinstance(value, tuple) else value
+def _mapping_or_rule(value: Any) -> Any:
+    if isinstance(value, str) and (rule := value.strip().lower()) in ("shared", "separate"):
+        return rule
+    if not isinstance(value, dict | None) or any(not str(name) or "/" in str(name) for name in value or ()):
+        raise ValueError("must be shared, separate, or a section for each policy, under a name without a slash")
+    return _POLICIES.validate_python({str(name): policy for name, policy in (value or {}).items()})
+
+
+def _sections_as_data(value: Any, info: SerializationInfo) -> Any:
+    data = mapped(lambda part: part.model_dump(mode=info.mode) if isinstance(part, Section) else part, value)
+    return list(data) if isinstance(data, tuple) else data
 
 
 class RolloutSettings(Section):
@@ -74,7 +86,7 @@ class RolloutSettings(Section):
     shards: Annotated[
         int | Literal["auto"] | tuple[ShardGroup, ...],
         PlainValidator(_count_or_groups),
-        PlainSerializer(_groups_as_data),
+        PlainSerializer(_sections_as_data),
     ] = 4
     envs_per_shard: Annotated[Count, Field(le=2**20)]
     length: Annotated[Count, Field(le=2**20)]
@@ -105,6 +117,7 @@ class EvaluationSettings(Section):
     episodes: Annotated[Count, Field(le=10**6)] = 20
     deterministic: bool = True
     max_length: Count = 30_000
+    opponent: Script = "random"
 
 
 class TrackingSettings(Section):
@@ -150,6 +163,12 @@ class Job(Section):
     normalize: NormalizeSettings = NormalizeSettings()
     rollout: RolloutSettings
     replay: ReplaySettings | None = None
+    policies: Annotated[
+        dict[str, PolicySettings] | Literal["shared", "separate"],
+        PlainValidator(_mapping_or_rule),
+        PlainSerializer(_sections_as_data),
+    ] = Field({})
+    league: Annotated[LeagueSettings | None, Switch] = None
     evaluation: Annotated[EvaluationSettings | None, Switch] = None
     tracking: TrackingSettings = TrackingSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -162,6 +181,10 @@ class Job(Section):
         if not isinstance(value, dict):
             return validate(value)
         data = {**value, "algorithm": (algorithm := algorithm_long_form(value.get("algorithm")))}
+        if isinstance(algorithm, dict) and algorithm["name"] == "mappo":  # which is PPO with a central critic
+            algorithm["name"] = "ppo"
+            if isinstance(network := data.get("network") or {}, dict):
+                data["network"] = {"central_critic": True, **network}
         if isinstance(rollout := data.get("rollout"), dict) and str(rollout.get("order")).strip().lower() == "arrival":
             data["rollout"] = {"lag": ARRIVAL_LAG, **rollout}
         sections = KINDS.get(kind_of(algorithm) or "", KINDS["ppo"]).section_defaults
@@ -178,7 +201,9 @@ class Job(Section):
     @property
     def names_modules(self) -> bool:
         envs = (self.env, *(group.env for group in self.rollout.groups))
-        return self.has_own_learner_code or any(env.names_modules for env in envs if env)
+        scripts = [policy.scripted for policy in self.policies.values()] if isinstance(self.policies, dict) else []
+        scripted = any(":" in name for name in (*scripts, self.evaluation and self.evaluation.opponent) if name)
+        return self.has_own_learner_code or scripted or any(env.names_modules for env in envs if env)
 
 
 def changed(job: Job, section: str, **keys: Any) -> Job:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from safetensors import numpy as safetensors
 
+from trouper.actions import Frozen
+from trouper.agents import MAIN, prefix
 from trouper.arrays import State, Tree
 from trouper.errors import JobError, RunError
 from trouper.spaces import Spaces
@@ -31,6 +33,14 @@ _MANIFEST, _WEIGHTS, _STATE = "manifest.json", "weights.safetensors", "state.saf
 _NAME = re.compile(r"step-(\d{12,})")
 
 
+class SavedRole(Frozen):
+    """One network of a run with several agents."""
+
+    agents: tuple[str, ...]
+    spaces: Spaces
+    frozen_job: str | None  # the job that trained it, if this one didn't
+
+
 @dataclass(frozen=True)
 class SavedPolicy:
     """The part of a checkpoint that acting needs."""
@@ -40,6 +50,30 @@ class SavedPolicy:
     spaces: Spaces
     weights: Weights
     best_step: int | None  # of the checkpoint with the best evaluation up to this one
+    roles: dict[str, SavedRole] | None = None  # by policy, where there are several agents
+
+    def playing(self, agent: str) -> "SavedPolicy":
+        """The policy that played an agent of this name, or else the only one that learned."""
+        found = (name for name, role in (self.roles or {}).items() if agent in role.agents)
+        return self.named(next(found, None))
+
+    def named(self, name: str | None) -> "SavedPolicy":
+        """One policy, by its own name or an agent's. None is the only one that learned."""
+        if self.roles is None:
+            if name is not None:
+                raise JobError(f"this run has one policy, not one named {name!r}; leave out the name")
+            return self
+        if name is None:
+            found = [own for own, role in self.roles.items() if not role.frozen_job]
+        else:
+            found = [name] if name in self.roles else [own for own, role in self.roles.items() if name in role.agents]
+        if name == MAIN and not found:
+            return self.named(None)
+        if len(found) != 1:
+            problem = "several policies" if name is None else f"no network named {name!r}"
+            raise JobError(f"this run has {problem}; name one of {', '.join(self.roles)}, or an agent that it plays")
+        role, weights = self.roles[found[0]], self.weights.part(prefix(MAIN, found[0]))
+        return SavedPolicy(self.env_steps, role.frozen_job or self.job, role.spaces, weights, self.best_step)
 
 
 @dataclass(frozen=True)
@@ -71,6 +105,7 @@ class Checkpoints:
             "best_step": policy.best_step,
             "job": policy.job,
             "spaces": policy.spaces.model_dump(mode="json"),
+            "roles": {name: role.model_dump(mode="json") for name, role in (policy.roles or {}).items()},
             "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
             "segments": checkpoint.segments,
             "state": outline,
@@ -156,7 +191,10 @@ class Checkpoints:
         manifest = self._read_manifest(step)
         weights = Weights.pack(manifest["weights_version"], self._read_arrays(step, _WEIGHTS, manifest))
         spaces = Spaces.model_validate(manifest["spaces"])
-        return SavedPolicy(manifest["env_steps"], manifest["job"], spaces, weights, manifest["best_step"])
+        roles = {name: SavedRole.model_validate(role) for name, role in (manifest.get("roles") or {}).items()}
+        return SavedPolicy(
+            manifest["env_steps"], manifest["job"], spaces, weights, manifest["best_step"], roles or None
+        )
 
     def _read_all(self, step: int) -> Checkpoint:
         manifest = self._read_manifest(step)

@@ -34,7 +34,11 @@ class Crew:
         self._feed = start_feed(plan, runtime, self._learners, checkpoints)
         self._actors: list[Worker] = []
         self._server = runtime.start(
-            "the parameter server", "trouper.workers.parameter_server:ParameterServer", job.rollout.lag, cpus=0
+            "the parameter server",
+            "trouper.workers.parameter_server:ParameterServer",
+            job.rollout.lag,
+            bool(job.league),
+            cpus=0,
         )
         self._most_shards = max(Counter(placement.hosts).values())  # on one host
         self._published: dict[int, Future] = {}
@@ -86,6 +90,7 @@ class Crew:
             for older in state["older_weights"]:
                 self._publish(older["version"], Weights.pack(older["version"], older["arrays"]))
             self._publish(newest.version, newest)
+            self.runtime.get(self._server.call("load_pool", state["pool"]))
             self._learned = list(state["learned"])
             reasons = self._feed.restore(checkpoint)
         # A rebuild replays whole episodes, so it can't be held to the time of a fragment.
@@ -138,6 +143,7 @@ class Crew:
             "learner": self.runtime.get(learner),
             "older_weights": [{"version": weights.version, "arrays": weights.unpack()} for weights in older],
             "shards": [self.runtime.get(shard) for shard in shards],
+            "pool": self.runtime.get(self._server.call("pool")),
             "learned": list(self._learned),
         }
         return newest, state | of_feed, segments

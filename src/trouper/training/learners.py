@@ -63,6 +63,8 @@ class Learners:
 
     def parts(self, fragments: Fragments, rank: int) -> list[Future | Elsewhere]:
         """A learner is sent only the fragments that hold some of its envs."""
+        if self._plan.setup.company:  # How many moves each holds is not known here.
+            return [fragment for _, fragment in fragments]
         sizes = [self._plan.shard_sizes[shard] for shard, _ in fragments]
         envs = share_out(sum(sizes), len(self.workers), self._plan.unit)[rank]
         wanted = zip(fragments, sizes, overlapping(sizes, envs), strict=True)
@@ -78,6 +80,8 @@ class Learners:
 
 
 def _kind(plan: Plan) -> str:
+    if plan.casting:
+        return "company_learner:CompanyLearner"
     if not plan.job.replay:
         return "trajectory_learner:TrajectoryLearner"
     return "replay_learner:ReplayLearner" if plan.replay_shards else "replay_learner:DeviceReplayLearner"

@@ -83,7 +83,9 @@ def _residents(plan: Plan, spare_gpu: bool) -> dict[int, int]:
         return {}
     residents: dict[int, int] = {}
     # The envs of a shard must all be one learner's, in every round, and no replay shard may need them.
-    if not plan.replay_shards and (resources.learners == 1 or (job.rollout.order == "fixed" and not inline)):
+    if not (plan.replay_shards or plan.casting) and (
+        resources.learners == 1 or (job.rollout.order == "fixed" and not inline)
+    ):
         portions = share_out(sum(sizes), resources.learners, plan.learner.unit)
         for shard, (source, end) in enumerate(zip(plan.sources.by_shard, accumulate(sizes), strict=True)):
             rank = next(rank for rank, envs in enumerate(portions) if end - 1 in envs)

@@ -13,13 +13,16 @@ from trouper.algorithms.settings.on_policy import ActorCriticSettings
 from trouper.arrays import State
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError
+from trouper.league.league import learning_players
 from trouper.machine import one_thread, usable_cpus
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.inputs import route
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces, Stacks
 from trouper.spec.job import EvaluationSettings, Job, changed
+from trouper.storage.checkpoints import SavedPolicy, SavedRole
 from trouper.storage.segment_writer import MOST_WAITING
+from trouper.training.casting import Casting, cast, refuse_without_agents
 from trouper.training.hardware import Capacity, device_settings, with_devices
 from trouper.training.replay_sizes import fit_replay
 from trouper.training.sources import Sources, try_envs, with_versions
@@ -49,9 +52,13 @@ class Plan:
     stacks: Stacks
     measured_bytes: int = 0  # of the weights, if they have been built
     origin: Origin | None = None
+    casting: Casting | None = None  # where the env has several agents
 
     @property
     def setup(self) -> Setup:
+        if self.casting:
+            company = self.casting.company
+            return Setup(self.job.seed, next(r.blueprint for r in company.roles if r.learns and r.blueprint), company)
         job, head = self.job, self.job.algorithm.head(self.spaces.action)
         code, bf16 = self.sources.own.code, job.resources.precision == "bf16"
         return Setup(job.seed, Blueprint(self.spaces, job.network, job.normalize, head, code, bf16))
@@ -74,7 +81,13 @@ class Plan:
 
     @property
     def weights_bytes(self) -> int:
-        return self.measured_bytes or self.setup.blueprint.rough_bytes
+        one, league = self.measured_bytes or self.setup.blueprint.rough_bytes, self.job.league
+        players = len(learning_players(league)) * (1 + league.opponents) if league else 1
+        return one * players * len(self.saved_roles or [one])
+
+    @property
+    def saved_roles(self) -> dict[str, SavedRole] | None:
+        return self.casting.saved if self.casting else None
 
     @property
     def shards(self) -> int:
@@ -103,6 +116,7 @@ class Plan:
         rollout, spaces, algorithm = self.job.rollout, self.spaces, self.job.algorithm
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
         fragments = self.round_steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
+        fragments *= len(self.casting.company.sides) if self.casting else 1
         total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
         if isinstance(algorithm, OffPolicySettings) and self.replay_shards:
             samples = math.ceil(self.round_steps * algorithm.updates_per_step) * algorithm.batch_size
@@ -112,6 +126,7 @@ class Plan:
 
     def shard(self, index: int) -> ShardPlan:
         job, algorithm, source = self.job, self.job.algorithm, self.sources.by_shard[index]
+        minibatches = getattr(algorithm, "minibatches", 1)
         return ShardPlan(
             index=index,
             source=source,
@@ -123,16 +138,28 @@ class Plan:
             else 1.0,
             reward_clip=job.normalize.reward_clip,
             return_gamma=algorithm.gamma if job.normalize.rewards else None,
+            least_columns=job.resources.learners * max(self.learner.unit, math.ceil(minibatches / job.rollout.length)),
         )
 
-    def require_spaces(self, trained_on: Spaces) -> None:
-        if self.spaces.model_dump() != trained_on.model_dump():
+    def require_spaces(self, trained: SavedPolicy) -> None:
+        """A policy that was trained may be played beside others than it was."""
+        now, then = (
+            {name: role.spaces for name, role in (roles or {}).items()} for roles in (self.saved_roles, trained.roles)
+        )
+        pairs = (
+            [(spaces, then.get(name)) for name, spaces in now.items()]
+            if now or then
+            else [(self.spaces, trained.spaces)]
+        )
+        if not pairs or any(not old or new.model_dump() != old.model_dump() for new, old in pairs):
             name = self.job.env.name
             raise JobError(f"the spaces of {name} are not those that this run trained on", ("env",))
 
     def trial(self, settings: EvaluationSettings, purpose: str = "evaluation") -> Trial:
         source, envs = self.sources.own, self.sources.own_size
-        return Trial(source, settings.episodes, envs, settings.max_length, settings.deterministic, purpose)
+        return Trial(
+            source, settings.episodes, envs, settings.max_length, settings.deterministic, purpose, settings.opponent
+        )
 
 
 def make_plan(
@@ -141,10 +168,12 @@ def make_plan(
     purpose: Purpose = "here",
     stacks: Stacks | None = None,
     capacity: Capacity | None = None,
+    trained: SavedPolicy | None = None,
 ) -> Plan:
     """`folder` holds the job's file. The `capacity` is this machine's unless given.
 
-    A job with a replay has its env searched for `stacks`, unless they are given.
+    A job with a replay has its env searched for `stacks`, unless they are given. A run that has been `trained`
+    holds its own frozen policies.
     """
     if job.replay and not isinstance(job.algorithm, OffPolicySettings):
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
@@ -157,14 +186,24 @@ def make_plan(
             f"{job.algorithm.name} takes its own gradient steps, which learners can't share; set resources.learners=1"
         )
         raise JobError(message, ("resources", "learners"))
-    job = with_devices(job, capacity or Capacity.here(job))
+    graphs, job = job.resources.graphs, with_devices(job, capacity or Capacity.here(job))
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
     with one_thread():
         with_stacks = bool(job.replay and job.replay.share_frames and stacks is None)
         job, sources, spaces, found = try_envs(job, purpose, with_stacks)
-    spaces, stacks = route(spaces, job.network), stacks or found
-    plan = Plan(_resolve(job, sources, Layout(spaces, stacks)), sources, spaces, stacks)
+    casting, origin, stacks = None, None, stacks or found
+    if sources.own.agents:
+        # The number of a policy's moves varies from round to round, and each would need a graph.
+        job, casting = cast(
+            changed(job, "resources", graphs=False) if graphs == "auto" else job, sources.own, folder, trained
+        )
+        spaces = next(role.spaces for role in casting.saved.values() if not role.frozen_job)
+        origin = Origin(Weights.pack(0, casting.frozen), None) if casting.frozen else None
+    else:
+        refuse_without_agents(job)
+        spaces = route(spaces, job.network)
+    plan = Plan(_resolve(job, sources, Layout(spaces, stacks)), sources, spaces, stacks, origin=origin, casting=casting)
     if not job.has_own_learner_code:
         return plan
     from trouper.workers.rehearsal import rehearse

@@ -72,7 +72,7 @@ def saved_stacks(checkpoint: Checkpoint | None) -> Stacks | None:
 
 def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
     """Checks that the env is still the one that was trained on, and notes what will change the result."""
-    plan.require_spaces(checkpoint.policy.spaces)
+    plan.require_spaces(checkpoint.policy)
     for key, old, new in _differences(_what_rounds(before), _what_rounds(plan.job), ()):
         reason = f"{dotted(key)} went from {old} to {new}"
         log.warning(f"this resume is not exact: {reason}")

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
 from typing import Any
 
 from trouper.errors import RunError
@@ -130,10 +129,12 @@ class Runner:
                 self._save(crew)
                 error.args = (f"{error}\nThe run was saved first; `trouper resume` with evaluation=false goes on",)
             raise
-        if tally.best_return is None or score.mean_return >= tally.best_return:
-            tally.best_return, tally.best_step = score.mean_return, tally.env_steps
-        self._folder.add_event("evaluated", env_steps=tally.env_steps, **asdict(score))
-        return {"eval_return": score.mean_return, "eval_length": score.mean_length}
+        merit = -score.details["exploitability"] if "exploitability" in score.details else score.mean_return
+        if tally.best_return is None or merit >= tally.best_return:
+            tally.best_return, tally.best_step = merit, tally.env_steps
+        self._folder.add_event("evaluated", env_steps=tally.env_steps, **score.as_dict())
+        details = {name if name == "exploitability" else f"eval_{name}": value for name, value in score.details.items()}
+        return {"eval_return": score.mean_return, "eval_length": score.mean_length, **details}
 
     def _log(self, row: dict[str, Any]) -> None:
         self._silent_info_keys = {key for key in self._silent_info_keys if f"info/{key}" not in row}
@@ -144,7 +145,9 @@ class Runner:
     def _save(self, crew: Crew) -> None:
         tally = self._tally
         weights, state, segments = crew.state()
-        policy = SavedPolicy(tally.env_steps, self._job_text, self._plan.spaces, weights, tally.best_step)
+        policy = SavedPolicy(
+            tally.env_steps, self._job_text, self._plan.spaces, weights, tally.best_step, self._plan.saved_roles
+        )
         self._folder.sync_metrics()
         checkpoint = Checkpoint(policy, {**state, "tally": vars(tally)}, segments)
         self._folder.checkpoints.save(checkpoint, self._job.checkpoint.keep)

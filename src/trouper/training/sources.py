@@ -55,7 +55,8 @@ def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Source
     own, own_size = next((s, g.envs or 1) for s, g in zip(sources, groups, strict=True) if s.settings == job.env)
     spaces, stacks = next(found[2:] for found in findings if found[0] is own)
     for source, key, other, _ in findings:
-        if difference := _difference(other, spaces):
+        agents = [each.agents and each.agents.model_dump() for each in (source, own)]
+        if difference := _difference(other, spaces) or "their agents differ" * (agents[0] != agents[1]):
             raise JobError(f"one policy can't serve both {source.settings.name} and {job.env.name}: {difference}", key)
     if own.tensors:
         job = job.model_copy(update={"rollout": job.rollout.defaulting(shards=1)})

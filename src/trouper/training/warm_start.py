@@ -1,10 +1,12 @@
 """`network.init_from`: starting from an earlier run's weights."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trouper.agents import MAIN, prefix
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
@@ -12,12 +14,24 @@ from trouper.networks.settings import InitSettings
 from trouper.spaces import Spaces
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job, changed
+from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.run_folder import RunFolder
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Origin, Plan, make_plan
+from trouper.weights import Weights
 
 _KEY = ("network", "init_from")
-_SHAPING = ("hidden", "activation", "encoder", "encoder_kwargs", "channels", "memory", "memory_size", "critic_only")
+_SHAPING = (
+    "hidden",
+    "activation",
+    "encoder",
+    "encoder_kwargs",
+    "channels",
+    "memory",
+    "memory_size",
+    "central_critic",
+    "critic_only",
+)
 
 
 def starting_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> Plan:
@@ -43,13 +57,27 @@ def starting_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Cap
         job.model_copy(update=inherited), "network", init_from=InitSettings(run=path, checkpoint=saved.env_steps)
     )
     plan = make_plan(job, folder, purpose, capacity=capacity)
-    theirs = _shape(old, saved.spaces)
-    for name, own in _shape(plan.job, plan.spaces).items():
-        if own != theirs.get(name):
-            raise JobError(
-                f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}", _KEY
-            )
-    return replace(plan, origin=Origin(saved.weights, _without_optimisers(state)))
+    arrays = {} if plan.origin is None else plan.origin.weights.unpack()
+    for start, spaces, source in _takers(plan, saved):
+        theirs = _shape(old, source.spaces)
+        for name, own in _shape(plan.job, spaces).items():
+            if own != theirs.get(name):
+                message = f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}"
+                raise JobError(message, _KEY)
+        arrays |= {start + name: array for name, array in source.weights.unpack().items()}
+    return replace(plan, origin=Origin(Weights.pack(0, arrays), _without_optimisers(state)))
+
+
+def _takers(plan: Plan, saved: SavedPolicy) -> Iterator[tuple[str, Spaces, SavedPolicy]]:
+    """Each policy that learns: the start of its arrays' names, its spaces, and what played its agent before."""
+    try:
+        if plan.saved_roles is None:
+            yield "", plan.spaces, saved.named(None)
+        for name, role in (plan.saved_roles or {}).items():
+            if not role.frozen_job:
+                yield prefix(MAIN, name), role.spaces, saved.playing(role.agents[0])
+    except JobError as error:
+        raise JobError(f"network.init_from: {error}", _KEY) from None
 
 
 def _shape(job: Job, spaces: Spaces) -> dict[str, Any]:

@@ -1,16 +1,18 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from trouper.arrays import State, is_tensor, mapped, on_host
 from trouper.devices.settings import DeviceSettings
-from trouper.experience import Fragment
+from trouper.experience import Fragment, Play
 from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.weights import Weights
 from trouper.workers.apart import evaluate_anywhere
+from trouper.workers.company import Stable
 from trouper.workers.evaluation import Score, Trial
+from trouper.workers.game_shard import GameShard
 from trouper.workers.setup import Setup, ShardPlan
 from trouper.workers.shard import Shard
 
@@ -22,10 +24,10 @@ class Actor:
     def __init__(self, setup: Setup, keep_tensors: bool = False) -> None:
         """Unless it is to `keep_tensors` on their device, its fragments hold NumPy arrays."""
         self._setup, self._keep_tensors = setup, keep_tensors
-        self._shards: dict[int, Shard | TensorShard] = {}
+        self._shards: dict[int, Shard | TensorShard | GameShard] = {}
         self._plans: dict[int, ShardPlan] = {}
         self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
-        self._policies: dict[DeviceSettings | None, ActingPolicy] = {}
+        self._policies: dict[DeviceSettings | None, ActingPolicy | Stable] = {}
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
@@ -36,19 +38,26 @@ class Actor:
         use_one_thread()  # again, for the libraries that the env has loaded
         return shard.inexact
 
-    def collect(self, index: int, learned: int, weights: Weights) -> Fragment:
+    def collect(self, index: int, learned: int, weights: Weights) -> Fragment | Play:
         """The shard's next fragment. The learner has had `learned` of those before it.
 
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
-        shard, plan = self._shards[index], self._plans[index]
+        shard, plan, company, blueprint = (
+            self._shards[index],
+            self._plans[index],
+            self._setup.company,
+            self._setup.blueprint,
+        )
         if (policy := self._policies.get(plan.acts_on)) is None:
-            policy = self._policies[plan.acts_on] = self._setup.blueprint.policy(weights, plan.acts_on)
+            policy = self._policies[plan.acts_on] = (
+                Stable(company, blueprint.code, weights) if company else blueprint.policy(weights, plan.acts_on)
+            )
             use_one_thread()
         elif policy.version != weights.version:
             policy.load(weights)
-        fragment = shard.collect(policy)
-        if plan.source.tensors and not self._keep_tensors:
+        fragment = shard.collect(cast(Any, policy))  # Each kind of shard has its kind of policy.
+        if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
             fragment = replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
         kept = {count: snapshot for count, snapshot in self._snapshots[index].items() if count >= learned}
         self._snapshots[index] = kept | {shard.fragments: shard.snapshot()}
@@ -66,9 +75,9 @@ class Actor:
             shard.close()
 
 
-def _kind(plan: ShardPlan) -> "type[Shard | TensorShard]":
-    if not plan.source.tensors:
-        return Shard
+def _kind(plan: ShardPlan) -> "type[Shard | TensorShard | GameShard]":
+    if plan.source.agents or not plan.source.tensors:
+        return GameShard if plan.source.agents else Shard
     from trouper.workers.tensor_shard import TensorShard
 
     return TensorShard

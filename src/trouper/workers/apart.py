@@ -14,14 +14,17 @@ from pathlib import Path
 
 from trouper.errors import RunError
 from trouper.weights import Weights
-from trouper.workers.evaluation import Score, Trial, evaluate
+from trouper.workers.evaluation import Film, Score, Trial, evaluate
+from trouper.workers.matches import evaluate_company
 from trouper.workers.setup import Setup
 
 
-def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights) -> Score:
+def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
     """In this process, if it can hold the env."""
+    if setup.company:
+        return evaluate_company(setup, trial, weights, film)
     if trial.source.fits_here:
-        return evaluate(setup, trial, weights)
+        return evaluate(setup, trial, weights, film)
     with tempfile.TemporaryDirectory(prefix="trouper-") as folder:
         (file := Path(folder, "evaluation")).write_bytes(pickle.dumps((setup, trial, weights)))
         # In a session of its own, where a terminal's Ctrl-C doesn't reach it.

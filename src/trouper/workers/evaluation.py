@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import numpy as np
 
 from trouper.arrays import Array
 from trouper.envs.batch import EnvBatch
 from trouper.envs.faults import failing_the_run
+from trouper.envs.games.base import Games
 from trouper.envs.source import EnvSource
 from trouper.machine import use_one_thread
 from trouper.randomness import GlobalGenerators, stream
@@ -26,6 +28,7 @@ class Trial:
     max_length: int
     deterministic: bool
     purpose: str  # keys its streams
+    opponent: str = "random"  # of a league's main player
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,16 @@ class Score:
     std_return: float
     mean_length: float
     unfinished: int  # episodes that were ended at `max_length`
+    details: dict[str, float] = field(default_factory=dict)  # where there are several agents
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "details"} | self.details
 
 
-def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Callable[[Array, float], None] | None = None) -> Score:
+Film = Callable[[Array, float], None]
+
+
+def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
     """Plays one episode in each of a batch of envs, and again until there are enough.
 
     Taking whichever episodes end first would favour short ones. The same seed gives the same starts.
@@ -63,7 +73,7 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Callable[[Array
             envs.check()
             while playing[wave].any() and step < trial.max_length:
                 if film:
-                    film(*_frame(envs))
+                    film(*frame_of(envs))
                 scores, memory = policy.step(envs.observations, memory)
                 actions = head.best(scores) if trial.deterministic else head.sample(scores, head.noise(generator, size))
                 step += 1
@@ -83,7 +93,7 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Callable[[Array
     )
 
 
-def _frame(envs: EnvBatch) -> tuple[Array, float]:
+def frame_of(envs: EnvBatch | Games) -> tuple[Array, float]:
     try:
         frame, metadata = envs.render()
     except NotImplementedError:

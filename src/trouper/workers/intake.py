@@ -46,9 +46,12 @@ class Intake:
             elif isinstance(arrived, Fragment):
                 self.stage(arrived)
 
+    def _fragment(self, part: Fragment | Kept) -> Fragment:
+        return self._staged[part][0] if isinstance(part, Kept) else part
+
     def take(self, parts: Sequence[Part]) -> Portion:
         plan = self._plan
-        sizes = [part.envs if isinstance(part, Elsewhere) else plan.shard_sizes[part.shard] for part in parts]
+        sizes = [part.envs if isinstance(part, Elsewhere) else len(self._fragment(part).memory) for part in parts]
         envs = share_out(sum(sizes), plan.learners, plan.unit)[plan.rank]
         pieces, counted, skipped = [], [], 0
         for part, first, needed in zip(parts, accumulate(sizes, initial=0), overlapping(sizes, envs), strict=False):

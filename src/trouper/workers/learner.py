@@ -3,6 +3,7 @@
 import math
 import pkgutil
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Generic, TypeVar
@@ -14,10 +15,10 @@ from torch import Tensor
 from trouper.algorithms.base import Algorithm, Round, Update
 from trouper.algorithms.batch import Batch
 from trouper.arrays import State, Tree, on_host
-from trouper.devices.team import Distributed, Place, Team
+from trouper.devices.team import Distributed, Link, Place, Team
 from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
-from trouper.experience import Episodes, Kept, Report, Totals, Upcoming, add_totals
+from trouper.experience import Episodes, Fragment, Kept, Report, Totals, Upcoming, add_totals
 from trouper.machine import keep_freed_memory, use_one_thread
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.model import Model
@@ -31,7 +32,32 @@ M = TypeVar("M", bound=Model)
 A = TypeVar("A", bound=Algorithm)
 
 
-class Learner(Generic[M, A]):
+class Member(ABC):
+    """One of a job's learners, as the runner joins it to the others."""
+
+    def __init__(self, plan: LearnerPlan) -> None:
+        self._plan = plan
+
+    @abstractmethod
+    def use(self, link: Link) -> None: ...
+
+    @abstractmethod
+    def weights(self) -> Weights: ...
+
+    def listen(self, address: str, folder: str | None) -> Place | None:
+        """The first step of joining learners in other processes. The first learner says where to `meet`."""
+        self._link = Distributed(self._plan.rank, self._plan.learners, address, folder)
+        self.use(self._link)
+        return self._link.host_meeting() if self._plan.rank == 0 else None
+
+    def meet(self, place: Place) -> None:
+        self._link.meet(place, cuda=self._plan.device.name == "cuda")
+
+    def digest(self) -> str:
+        return self.weights().sha256()
+
+
+class Learner(Member, Generic[M, A]):
     """One of a team, whose members all hold the same model. It is made on the CPU, so every device starts alike."""
 
     def __init__(
@@ -44,7 +70,8 @@ class Learner(Generic[M, A]):
         """`weight` is as in `Team`, and `leaves` as in `Intake`."""
         keep_freed_memory()
         use_one_thread()
-        self._plan, self._device, setup = plan, plan.device.open(), plan.setup
+        super().__init__(plan)
+        self._device, setup = plan.device.open(), plan.setup
         self.team = Team(plan.rank, plan.learners, weight)
         self.residents = Actor(setup, keep_tensors=True)  # the shards that live in this process
         self._intake = Intake(plan, self._device, leaves)
@@ -62,23 +89,21 @@ class Learner(Generic[M, A]):
         self._own_code = " with ".join(name for name in names if ":" in name)
         self._version = self._env_steps = 0
 
-    def listen(self, address: str, folder: str | None) -> Place | None:
-        """The first step of joining learners in other processes. The first learner says where to `meet`."""
-        self._link = self.team.link = Distributed(self.team.rank, self.team.size, address, folder)
-        return self._link.host_meeting() if self.team.rank == 0 else None
+    def use(self, link: Link) -> None:
+        self.team.link = link
 
-    def meet(self, place: Place) -> None:
-        self._link.meet(place, cuda=self._plan.device.name == "cuda")
+    def seek(self, version: int, env_steps: int) -> None:
+        """For a policy among several, whose schedules follow the whole run."""
+        self._version, self._env_steps = version, env_steps
 
     def collect(self, index: int, learned: int, weights: Weights) -> Kept:
         """`Actor.collect` for a resident shard, whose fragment stays here."""
-        return self._intake.stage(self.residents.collect(index, learned, weights))
+        fragment = self.residents.collect(index, learned, weights)
+        assert isinstance(fragment, Fragment)
+        return self._intake.stage(fragment)
 
     def weights(self) -> Weights:
         return Weights.pack(self._version, self._arrays())
-
-    def digest(self) -> str:
-        return self.weights().sha256()
 
     def state(self) -> State:
         """Everything but the weights."""

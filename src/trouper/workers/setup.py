@@ -8,12 +8,14 @@ from trouper.envs.source import EnvSource
 from trouper.networks.blueprint import Blueprint
 from trouper.replay.settings import ReplaySettings
 from trouper.spaces import Spaces
+from trouper.workers.company import Company
 
 
 @dataclass(frozen=True)
 class Setup:
     seed: int
-    blueprint: Blueprint
+    blueprint: Blueprint  # with several agents, of the first policy that learns
+    company: Company | None = None
 
     @property
     def spaces(self) -> Spaces:
@@ -30,6 +32,7 @@ class ShardPlan:
     epsilon_power: float
     reward_clip: float | None
     return_gamma: float | None  # if the learner needs running returns
+    least_columns: int = 1  # of a policy's fragment, where there are several agents
 
     @property
     def acts_on(self) -> DeviceSettings | None:

@@ -22,7 +22,7 @@ class Troupe:
         self.members = [pkgutil.resolve_name(target)(replace(plan, rank=rank)) for rank in range(plan.learners)]
         self._barrier, table = threading.Barrier(plan.learners), [torch.empty(0)] * plan.learners
         for rank, member in enumerate(self.members):
-            member.team.link = Threads(rank, table, self._barrier)
+            member.use(Threads(rank, table, self._barrier))
         self._threads = ThreadPoolExecutor(plan.learners)
 
     def __getattr__(self, name: str) -> Any:

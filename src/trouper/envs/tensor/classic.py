@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from trouper.arrays import on_host
+from trouper.envs.tensor.pong import Pong
 from trouper.errors import JobError
 from trouper.user_code import suggest
 
@@ -106,7 +107,7 @@ class Pendulum(_Classic):
 
 
 def maker(name: str) -> Callable[..., Any]:
-    known: dict[str, Callable[..., Any]] = {CartPole.id: CartPole, Pendulum.id: Pendulum}
+    known: dict[str, Callable[..., Any]] = {CartPole.id: CartPole, Pendulum.id: Pendulum, "Pong-v0": Pong}
     if name not in known:
         hint = suggest(name, known) or "."
         raise JobError(f"no tensor env is built in as {name!r}{hint} There are: {', '.join(known)}", ("env", "id"))

@@ -1,4 +1,4 @@
-"""VMAS scenarios, with all agents as one team: one policy sees and acts for them, and earns their mean reward."""
+"""VMAS scenarios, as tensor envs with several agents."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -37,6 +37,7 @@ def _on_the_global_generators() -> Iterator[None]:
 class Vmas:
     def __init__(self, env: Any) -> None:
         self._env, self.num_envs, self.device = env, env.num_envs, env.device
+        self.possible_agents = [agent.name for agent in env.agents]
         env.dict_spaces = env.terminated_truncated = True
         self.metadata = {"autoreset_mode": AutoresetMode.DISABLED, "final_obs": True, "own_process": False}
         self.single_observation_space = _space(env.get_observation_space(self.reset(seed=0)[0]))
@@ -50,10 +51,9 @@ class Vmas:
                 self._env.reset_at(index, return_observations=False)
             return self._env.get_from_scenario(True, False, False, False)[0], {}
 
-    def step(self, actions: dict[str, Tensor]) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
+    def step(self, actions: dict[str, Tensor]) -> Any:
         with _on_the_global_generators():
-            observations, rewards, terminated, truncated, infos = self._env.step(actions)
-        return observations, torch.stack(list(rewards.values())).mean(0), terminated, truncated, infos
+            return self._env.step(actions)
 
     def render(self) -> Any:
         return self._env.render(mode="rgb_array")

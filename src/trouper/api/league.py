@@ -1,0 +1,94 @@
+"""A league's standings, and tournaments between runs and scripts."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from trouper.api.policy import blueprint_of
+from trouper.errors import JobError
+from trouper.league.lineup import is_snapshot
+from trouper.league.payoff import bradley_terry
+from trouper.league.settings import SCRIPTS
+from trouper.machine import one_thread
+from trouper.spaces import Stacks
+from trouper.spec.draft import Draft
+from trouper.spec.job import EvaluationSettings
+from trouper.storage.run_folder import RunFolder
+from trouper.training.hardware import for_scoring
+from trouper.training.plan import make_plan
+from trouper.user_code import UserCode
+from trouper.workers.company import Company, Scripted, Team
+from trouper.workers.matches import play
+
+Standings = dict[str, Any]
+"""`players`, each with its `name`, `kind`, `rating`, `rating_error` and `games`, and `payoff`, their win rates."""
+
+
+def standings(run: str | os.PathLike[str], checkpoint: str | None = None) -> Standings:
+    checkpoints = RunFolder.existing(run).checkpoints
+    saved = checkpoints.policy(checkpoint)
+    if not (league := checkpoints.state(saved.env_steps)["learner"].get("league")):
+        raise JobError(f"{run} was not trained with a `league` section, so it has no players")
+    names, table = league["payoff"]["names"], league["standings"]
+    kinds = ["snapshot" if is_snapshot(name) else name.rstrip("-0123456789") for name in names]
+    games = [league["totals"].get(name, 0) for name in names]
+    return {"env_steps": saved.env_steps} | _table(
+        names, kinds, games, table["win_rates"], table["ratings"], table["errors"]
+    )
+
+
+def tournament(
+    run: str | os.PathLike[str], others: Sequence[str], games: int, deterministic: bool, checkpoint: str | None = None
+) -> Standings:
+    """Every pair plays `games` of the first run's env, over both sides. The `others` are run folders or scripts."""
+    saved = RunFolder.existing(run).checkpoints.policy(checkpoint)
+    job = Draft.from_text(saved.job, f"the job of {run}").job()
+    if not job.league:
+        raise JobError(f"{run} was not trained with a `league` section, so its env has no sides; name such a run first")
+    plan = make_plan(for_scoring(job), None, stacks=Stacks(), trained=saved)
+    assert plan.casting
+    # A role for each agent, since each entrant may share its policies in its own way.
+    base = plan.casting.company
+    company = replace(
+        base, roles=tuple(replace(base.roles[base.role_of(a)], agents=(a,)) for a in range(len(base.sides)))
+    )
+    names, code = [os.fspath(run), *others], UserCode([*job.module_paths, os.getcwd()])
+    teams = [_entrant(name, company, code, checkpoint if i == 0 else None) for i, name in enumerate(names)]
+    trial = plan.trial(EvaluationSettings(episodes=games, deterministic=deterministic), "tournament")
+    rates, returns = np.full((len(names),) * 2, 0.5), np.zeros((len(names),) * 2)
+    with one_thread():
+        for i, j in combinations(range(len(names)), 2):
+            played = play(company, job.seed, trial, [teams[i], teams[j]])
+            rates[i, j] = (np.sign(played.margins) + 1).mean() / 2
+            rates[j, i] = 1 - rates[i, j]
+            returns[i, j], returns[j, i] = (
+                played.mean_returns(own).mean() for own in (played.at_home, ~played.at_home)
+            )
+    kinds = ["script" if isinstance(team[0], Scripted) else "run" for team in teams]
+    ratings = bradley_terry(rates, games * (1 - np.eye(len(names))))
+    return _table(names, kinds, [games * len(others)] * len(names), rates, *ratings) | {"returns": returns.tolist()}
+
+
+def _entrant(name: str, company: Company, code: UserCode, checkpoint: str | None) -> Team:
+    agents = company.agents
+    if not os.path.isdir(name) and (name in SCRIPTS or ":" in name):
+        return dict.fromkeys(range(len(agents.names)), Scripted(name, {}, code))
+    saved, team = RunFolder.existing(name).checkpoints.policy(checkpoint), Team()
+    for index, (agent, spaces) in enumerate(zip(agents.names, agents.spaces, strict=True)):
+        own = saved.playing(agent)
+        if not own.spaces.can_act_in(spaces):
+            raise JobError(f"{name} was trained on other spaces than {agent} has")
+        team[index] = blueprint_of(own).policy(own.weights)
+    return team
+
+
+def _table(
+    names: Sequence[str], kinds: Sequence[str], games: Sequence[int], rates: Any, ratings: Any, errors: Any
+) -> Standings:
+    columns = zip(names, kinds, ratings.tolist(), errors.tolist(), games, strict=True)
+    keys = ("name", "kind", "rating", "rating_error", "games")
+    return {"players": [dict(zip(keys, row, strict=True)) for row in columns], "payoff": rates.tolist()}

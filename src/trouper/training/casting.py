@@ -1,0 +1,193 @@
+"""Resolving the job's `policies` and `league` against its env's agents."""
+
+import os
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from trouper.agents import MAIN, Agents, prefix
+from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.arrays import Tree
+from trouper.envs.source import EnvSource
+from trouper.errors import JobError, Key, RunError
+from trouper.league.settings import FrozenSettings, PolicySettings
+from trouper.networks.blueprint import Blueprint
+from trouper.networks.inputs import route
+from trouper.spaces import Spaces
+from trouper.spec.draft import Draft
+from trouper.spec.job import EvaluationSettings, Job, changed
+from trouper.storage.checkpoints import SavedPolicy, SavedRole
+from trouper.storage.run_folder import RunFolder
+from trouper.user_code import UserCode, suggest
+from trouper.workers.company import Company, Role, Scripted
+
+
+@dataclass(frozen=True)
+class Casting:
+    company: Company
+    saved: dict[str, SavedRole]  # what a checkpoint says of each network
+    frozen: Tree  # under their names in a version of the weights
+
+
+def refuse_without_agents(job: Job) -> None:
+    for key, given in (
+        (("policies",), job.policies),
+        (("league",), job.league),
+        (("network", "central_critic"), job.network.central_critic),
+    ):
+        if given:
+            raise JobError(
+                f"{'.'.join(key)} is for an env with several agents, and {job.env.name} has one; remove it", key
+            )
+
+
+def cast(job: Job, source: EnvSource, folder: Path | None, trained: SavedPolicy | None) -> tuple[Job, Casting]:
+    """A run that has been `trained` holds its own frozen policies, and needs no earlier run."""
+    agents = source.agents
+    assert agents
+    if isinstance(job.algorithm, OffPolicySettings):
+        raise JobError(
+            f"{job.env.name} has several agents, which {job.algorithm.name} can't train; use ppo, mappo or impala",
+            ("algorithm",),
+        )
+    if job.env.source == "openspiel":  # Its tensors are mostly zeros and ones.
+        job = job.model_copy(update={"normalize": job.normalize.defaulting(observations=False)})
+    if "evaluation" not in job.model_fields_set and source.solver():
+        job = job.model_copy(update={"evaluation": EvaluationSettings(deterministic=False)})
+    policies, roles, saved, frozen = _complete(job, agents), [], {}, Tree()
+    for name, policy in policies.items():
+        members, blueprint, text = tuple(map(agents.names.index, policy.agents)), None, None
+        if policy.scripted:
+            Scripted(policy.scripted, policy.kwargs, source.code)
+        elif policy.frozen:
+            settings, origin = _origin(name, policy, folder, trained)
+            policies[name], text = policy.model_copy(update={"frozen": settings}), origin.job
+            blueprint = _frozen_blueprint(name, origin, agents.spaces[members[0]], source.code)
+            frozen |= {prefix(MAIN, name) + key: array for key, array in origin.weights.unpack().items()}
+        else:
+            spaces = agents.with_central_critic(members[0]) if job.network.central_critic else agents.spaces[members[0]]
+            head, bf16 = job.algorithm.head(spaces.action), job.resources.precision == "bf16"
+            blueprint = Blueprint(route(spaces, job.network), job.network, job.normalize, head, source.code, bf16)
+        roles.append(Role(name, members, blueprint, policy.learns, policy.scripted or "", policy.kwargs))
+        if blueprint:
+            saved[name] = SavedRole(agents=policy.agents, spaces=blueprint.spaces, frozen_job=text)
+    job, sides = job.model_copy(update={"policies": policies}), (0,) * len(agents.names)
+    if job.league:
+        job, sides = _with_sides(job, agents)
+    return job, Casting(Company(agents, tuple(roles), job.network.central_critic, job.league, sides), saved, frozen)
+
+
+def _complete(job: Job, agents: Agents) -> dict[str, PolicySettings]:
+    """Every agent under one policy, by its own name."""
+    if isinstance(given := job.policies, str):
+        given = (
+            {name: PolicySettings() for name in agents.names}
+            if given == "separate"
+            else {_shared_name(agents.names): PolicySettings(agents=agents.names)}
+        )
+    policies, owners = {}, dict[str, str]()
+    for name, policy in given.items():
+        key = ("policies", name)
+        members = _matching(policy.agents or (name,), agents, key)
+        if clash := next((agent for agent in members if agent in owners), None):
+            raise JobError(
+                f"{clash} is under both policies.{owners[clash]} and policies.{name}; leave it out of one", key
+            )
+        kinds = {agents.kinds[agents.names.index(agent)]: agent for agent in members}
+        if len(kinds) > 1 and not policy.scripted:
+            first, second, *_ = kinds.values()
+            raise JobError(
+                f"{first} and {second} have different spaces, so they can't share a policy; give each its own", key
+            )
+        policies[name], owners = policy.model_copy(update={"agents": members}), owners | dict.fromkeys(members, name)
+    for kind in dict.fromkeys(agents.kinds):
+        if members := tuple(
+            n for n, own in zip(agents.names, agents.kinds, strict=True) if own == kind and n not in owners
+        ):
+            names = (_shared_name(members), members[0]) if len(members) > 1 else members
+            if (
+                free := next((n for n in names if n not in policies and (n in members or n not in agents.names)), None)
+            ) is None:
+                raise JobError(
+                    f"policies.{members[0]} has the name of an agent that it doesn't play; rename it",
+                    ("policies", members[0]),
+                )
+            policies[free] = PolicySettings(agents=members)
+    if not any(policy.learns for policy in policies.values()):
+        raise JobError("every policy is frozen or scripted, so nothing would learn", ("policies",))
+    return policies
+
+
+def _shared_name(members: tuple[str, ...]) -> str:
+    stems = {_stem(name) for name in members}
+    return stems.pop() or "shared" if len(stems) == 1 else "shared"
+
+
+def _stem(agent: str) -> str:
+    return re.sub(r"[-_ ]?\d+$", "", agent)
+
+
+def _matching(patterns: tuple[str, ...], agents: Agents, key: Key) -> tuple[str, ...]:
+    found = set[str]()
+    for pattern in patterns:
+        if not (
+            matches := {pattern} & set(agents.names) or {name for name in agents.names if fnmatchcase(name, pattern)}
+        ):
+            hint = suggest(pattern, agents.names) or "."
+            raise JobError(f"no agent is named {pattern!r}{hint} The env's are: {', '.join(agents.names[:20])}", key)
+        found |= matches
+    return tuple(name for name in agents.names if name in found)
+
+
+def _origin(
+    name: str, policy: PolicySettings, folder: Path | None, trained: SavedPolicy | None
+) -> tuple[FrozenSettings, SavedPolicy]:
+    wanted = policy.frozen
+    assert wanted
+    before = Draft.from_text(trained.job, "the checkpoint's job").job().policies if trained else {}
+    if trained and isinstance(before, dict) and name in before and before[name].frozen == wanted:
+        return wanted, trained.named(name)
+    path = os.path.expanduser(wanted.run)
+    path = os.path.abspath(folder / path if folder and (folder / path).exists() else path)
+    try:
+        saved = RunFolder.existing(path).checkpoints.policy(wanted.checkpoint)
+        chosen = saved.named(wanted.policy) if wanted.policy else saved.playing(policy.agents[0])
+    except (JobError, RunError) as error:
+        raise JobError(f"policies.{name}.frozen: {error}", ("policies", name, "frozen")) from None
+    return wanted.model_copy(update={"run": path, "checkpoint": saved.env_steps}), chosen
+
+
+def _frozen_blueprint(name: str, origin: SavedPolicy, spaces: Spaces, code: UserCode) -> Blueprint:
+    if not origin.spaces.can_act_in(spaces):
+        raise JobError(
+            f"policies.{name} was trained on other spaces than its agents have", ("policies", name, "frozen")
+        )
+    old = Draft.from_text(origin.job, f"the job of policies.{name}").job()
+    code = UserCode(old.module_paths) if old.network.own_encoder else code
+    return Blueprint(origin.spaces, old.network, old.normalize, old.algorithm.head(spaces.action), code)
+
+
+def _with_sides(job: Job, agents: Agents) -> tuple[Job, tuple[int, ...]]:
+    assert job.league
+    assert isinstance(job.policies, dict)
+    if fixed := next((name for name, policy in job.policies.items() if not policy.learns), None):
+        raise JobError(
+            f"in a league every policy learns; to be scored against {fixed}, use `trouper league --against`",
+            ("policies", fixed),
+        )
+    names, key = agents.names, ("league", "sides")
+    if job.league.sides:
+        sides = [_matching(side, agents, key) for side in job.league.sides]
+    elif len(names) == 2:
+        sides = [(name,) for name in names]
+    else:
+        sides = [tuple(name for name in names if _stem(name) == stem) for stem in dict.fromkeys(map(_stem, names))]
+    if len(sides) != 2 or sorted(sides[0] + sides[1]) != sorted(names) or not all(sides):
+        raise JobError(
+            "a league needs two sides that hold each agent once; set league.sides to two lists of: "
+            + ", ".join(names[:20]),
+            key,
+        )
+    job = changed(job.model_copy(update={"league": job.league.fitted()}), "league", sides=tuple(sides))
+    return job, tuple(int(name in sides[1]) for name in names)

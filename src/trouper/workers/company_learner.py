@@ -1,0 +1,134 @@
+"""The learner of a job with several agents: a `TrajectoryLearner` for each policy, and any league."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trouper.agents import MAIN, prefix
+from trouper.arrays import State, Tree
+from trouper.devices.team import Link
+from trouper.experience import Episodes, Play, Report, Totals, Upcoming, add_totals
+from trouper.league.league import Changes, League, learning_players
+from trouper.randomness import derive_seed
+from trouper.weights import Weights
+from trouper.workers.learner import Member
+from trouper.workers.setup import LearnerPlan, Setup
+from trouper.workers.trajectory_learner import TrajectoryLearner
+
+
+class CompanyLearner(Member):
+    """Every learner of a team is given all of a round, and takes its part of each policy's."""
+
+    def __init__(self, plan: LearnerPlan) -> None:
+        super().__init__(plan)
+        company = plan.setup.company
+        assert company
+        self._learners = {
+            (player, role.name): TrajectoryLearner(
+                replace(plan, setup=Setup(derive_seed(plan.setup.seed, player, role.name), role.blueprint))
+            )
+            for player in learning_players(company.league)
+            for role in company.roles
+            if role.learns and role.blueprint
+        }
+        self._first = {key: (own.state(), own.weights()) for key, own in self._learners.items() if key[0] != MAIN}
+        self._latest = {key: own.weights().unpack() for key, own in self._learners.items()}
+        self._league = League(company.league, plan.setup.seed, sum(plan.shard_sizes)) if company.league else None
+        self._frozen: Tree = {}
+        self._snapshots: Tree = {}  # that the parameter server hasn't had yet
+        self._version = self._env_steps = 0
+        self._begin_league()
+
+    def use(self, link: Link) -> None:
+        for learner in self._learners.values():
+            learner.use(link)
+
+    def learn(self, upcoming: Sequence[Upcoming], *plays: Play) -> tuple[Report, Weights]:
+        started, updates, totals = time.perf_counter(), 0, Totals()
+        for key, learner in self._learners.items():
+            if fragments := [play.fragments[key] for play in plays if key in play.fragments]:
+                learner.seek(self._version, self._env_steps)
+                report, weights = learner.learn((), *fragments)
+                self._latest[key], updates = weights.unpack(), updates + report.updates
+                totals |= {
+                    self._label(*key) + name: total for name, total in report.totals.items() if name != "policy_lag"
+                }
+        lags, env_steps = [self._version - play.version for play in plays], sum(play.steps for play in plays)
+        self._version, self._env_steps = self._version + 1, self._env_steps + env_steps
+        if self._league:
+            self._apply(self._league.advance([each for play in plays for each in play.results], self._env_steps))
+            totals |= {name: [float(value), 1] for name, value in self._league.metrics().items()}
+        totals["policy_lag"] = [sum(lags), len(lags)]
+        counted = plays if self._plan.rank == 0 else ()
+        for play in counted:
+            add_totals(totals, play.info)
+        return Report(
+            env_steps=env_steps,
+            updates=updates,
+            episodes=Episodes.latest([play.episodes for play in counted]),
+            totals=totals if counted else {},
+            most_lag=max(lags),
+            collect_seconds=[(play.shard, play.seconds) for play in counted],
+            learn_seconds=time.perf_counter() - started,
+        ), self.weights()
+
+    def weights(self) -> Weights:
+        arrays = {prefix(*key) + name: array for key, own in self._latest.items() for name, array in own.items()}
+        lineup = self._league.lineup.as_arrays() if self._league else {}
+        return Weights.pack(self._version, arrays | self._frozen | self._snapshots | lineup)
+
+    def state(self) -> State:
+        return {
+            "env_steps": self._env_steps,
+            "policies": {prefix(*key): learner.state() for key, learner in self._learners.items()},
+            "league": self._league and self._league.state(),
+        }
+
+    def load(self, state: State, weights: Weights) -> None:
+        for key, learner in self._learners.items():
+            learner.load(state["policies"][prefix(*key)], weights.part(prefix(*key)))
+            self._latest[key] = learner.weights().unpack()
+        self._take_frozen(weights)
+        self._version, self._env_steps, self._snapshots = weights.version, state["env_steps"], {}
+        if self._league:
+            self._league.load(state["league"])
+
+    def warm_start(self, weights: Weights, algorithm: State | None) -> None:
+        """Takes the frozen policies, and any that learn from an earlier run's. Exploiters start from those too."""
+        for key, learner in self._learners.items():
+            if (given := weights.part(prefix(MAIN, key[1]))).layout:
+                learner.warm_start(given, None)
+                self._latest[key] = learner.weights().unpack()
+                if key in self._first:
+                    self._first[key] = learner.state(), learner.weights()
+        self._take_frozen(weights)
+        self._apply(Changes({name.partition("/")[0]: MAIN for name in self._snapshots}, []))
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+    def _begin_league(self) -> None:
+        if self._league:
+            self._apply(self._league.advance([], 0))
+
+    def _apply(self, changes: Changes) -> None:
+        self._snapshots = {
+            prefix(snapshot, role) + name: array
+            for snapshot, taken_from in changes.snapshots.items()
+            for (player, role), own in self._latest.items()
+            for name, array in (own.items() if player == taken_from else ())
+        }
+        for key, learner in self._learners.items():
+            if key[0] in changes.resets:
+                learner.load(*self._first[key])
+                self._latest[key] = learner.weights().unpack()
+
+    def _take_frozen(self, weights: Weights) -> None:
+        assert self._plan.setup.company
+        starts = tuple(prefix(MAIN, role.name) for role in self._plan.setup.company.roles if not role.learns)
+        self._frozen = {name: array for name, array in weights.unpack().items() if name.startswith(starts)}
+
+    def _label(self, player: str, role: str) -> str:
+        """A metric's name says only what is needed to tell whose it is."""
+        several = sum(own == player for own, _ in self._learners) > 1
+        return f"{player}/" * (player != MAIN) + f"{role}/" * several

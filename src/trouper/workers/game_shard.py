@@ -1,0 +1,191 @@
+"""A shard of envs with several agents. It gives a fragment for each policy that learns."""
+
+import time
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from trouper.arrays import Array, State
+from trouper.envs.faults import failing_the_run
+from trouper.envs.games.base import Hall, Turn
+from trouper.envs.info_meter import InfoMeter
+from trouper.experience import Episodes, Fragment, Play, Results, Totals, add_totals
+from trouper.league.league import learning_players
+from trouper.league.lineup import is_snapshot
+from trouper.randomness import GlobalGenerators, differing, stream
+from trouper.weights import Weights
+from trouper.workers.company import Stable, Team
+from trouper.workers.ledger import Ledger, Shape
+from trouper.workers.setup import Setup, ShardPlan
+from trouper.workers.table import Table
+
+
+class GameShard:
+    """In a league, a game's players are drawn as it starts. The home player learns, and changes sides each game."""
+
+    def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
+        assert setup.company
+        self._seed, self._company, self._plan = setup.seed, (company := setup.company), plan
+        self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
+        self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
+        self._step: int = snapshot["step"] if snapshot else 0
+        self._names = learning_players(company.league)  # of the table's players; any snapshots in play come after
+        self._held: dict[str, Weights] = {}  # those snapshots, which the pool may have dropped by now
+        self._home_sides = np.arange(plan.envs) % 2 if company.league else np.zeros(plan.envs, np.int64)
+        shape = Shape(plan.length, plan.least_columns, plan.return_gamma)
+        self._ledgers = {
+            (player, index): Ledger(plan.envs * len(company.agents.names), shape)
+            for player in range(len(self._names))
+            for index, role in enumerate(company.roles)
+            if role.learns
+        }
+        self.inexact = ""
+        with self._blame(), self._globals.active():
+            hall = Hall(
+                plan.envs, company.agents, company.central, stream(setup.seed, "episodes", plan.index), self._meter
+            )
+            self._table = Table(plan.source.open_games(hall, setup.seed, plan.index), company)
+            if snapshot is None:
+                self._table.start(np.arange(plan.envs))
+        self._learns = np.array([company.roles[role].learns for role in self._table.roles[: len(company.sides)]])
+        if snapshot is not None:
+            self._restore(snapshot)
+
+    @property
+    def fragments(self) -> int:
+        return self._step // self._plan.length
+
+    def collect(self, stable: Stable) -> Play:
+        started, table, number = time.perf_counter(), self._table, self.fragments
+        generator, clip = stream(self._seed, "actions", self._plan.index, number), self._plan.reward_clip
+        self._episodes, self._results, self._totals = list[Episodes](), list[tuple[Array, Array, Array]](), Totals()
+        with self._blame(), self._globals.active():
+            self._stable, self._teams = stable, [self._team(stable, name) for name in self._names]
+            if not self._step:
+                self._seat(np.arange(self._plan.envs), generator)
+            for t in range(self._plan.length):
+                self._step += 1
+                moves, turn = table.play(self._teams, generator)
+                for move in moves:
+                    self._ledgers[move.player, move.role].add(move)
+                rewards = (turn.rewards.clip(-clip, clip) if clip else turn.rewards).ravel()
+                ended = turn.terminated | turn.truncated | turn.over[:, None]
+                for ledger in self._ledgers.values():
+                    ledger.pay(rewards)
+                    self._close(ledger, ended, turn)
+                if len(over := np.flatnonzero(turn.over)):
+                    self._count(over, t)
+                    self._seat(over, generator)
+                    table.start(over)
+            for ledger in self._ledgers.values():
+                self._close(ledger, table.games.acting, None)
+        results = self._take_results()
+        self._release_snapshots()
+        episodes, fragments = Episodes.latest(self._episodes), {}
+        for (player, role), ledger in self._ledgers.items():
+            if arrays := ledger.take():
+                empty = Episodes.latest([])
+                fragment = Fragment(
+                    self._plan.index, number, stable.version, episodes=empty, info={}, seconds=0, **arrays
+                )
+                fragments[self._names[player], self._company.roles[role].name] = fragment
+        add_totals(self._totals, self._meter.take() if self._meter else {})
+        steps, seconds = self._plan.length * self._plan.envs, time.perf_counter() - started
+        return Play(self._plan.index, stable.version, steps, fragments, results, episodes, self._totals, seconds)
+
+    def snapshot(self) -> State:
+        return {
+            "step": self._step,
+            "games": self._table.games.snapshot(),
+            "table": self._table.state(),
+            "ledgers": [ledger.state() for ledger in self._ledgers.values()],
+            "names": list(self._names),
+            "held": {name: {"layout": weights.layout, "data": weights.data} for name, weights in self._held.items()},
+            "home_sides": self._home_sides.copy(),
+            "globals": self._globals.state(),
+        }
+
+    def close(self) -> None:
+        self._table.games.close()
+
+    def _close(self, ledger: Ledger, flags: Array, turn: Turn | None) -> None:
+        """Shows their outcomes to these agents' open moves. An agent left over at its game's end is terminated."""
+        if len(lanes := np.flatnonzero(flags.ravel() & ledger.waiting)):
+            outcomes = self._table.games.view(lanes, for_critic=True, final=True)
+            if turn is None:
+                ledger.close(lanes, outcomes, False, False)
+            else:
+                truncated = turn.truncated.take(lanes)
+                ledger.close(lanes, outcomes, turn.terminated.take(lanes) | ~truncated, truncated)
+
+    def _seat(self, envs: Array, generator: np.random.Generator) -> None:
+        table, lineup = self._table, self._stable.lineup
+        if lineup is None:
+            table.learning[envs] = self._learns
+            return
+        homes, aways, chances = zip(*lineup.matches, strict=True)
+        drawn = np.searchsorted(totals := np.cumsum(chances), generator.random(len(envs)) * totals[-1], side="right")
+        home, away = (np.array([self._admit(name) for name in names])[drawn, None] for names in (homes, aways))
+        self._home_sides[envs] ^= 1
+        at_home = table.sides == self._home_sides[envs, None]
+        table.players[envs], table.learning[envs] = np.where(at_home, home, away), at_home | (home == away)
+
+    def _admit(self, name: str) -> int:
+        if name not in self._names:
+            self._names.append(name)
+            self._held[name] = self._stable.weights_of(name)
+            self._teams.append(self._team(self._stable, name))
+        return self._names.index(name)
+
+    def _team(self, stable: Stable, name: str) -> Team:
+        return stable.snapshot(name, self._held[name]) if is_snapshot(name) else stable.live(name)
+
+    def _release_snapshots(self) -> None:
+        playing = set(np.unique(self._table.players).tolist())
+        kept = [index for index, name in enumerate(self._names) if index in playing or not is_snapshot(name)]
+        self._table.players = np.searchsorted(kept, self._table.players)
+        self._names = [self._names[index] for index in kept]
+        self._held = {name: weights for name, weights in self._held.items() if name in self._names}
+
+    def _count(self, envs: Array, t: int) -> None:
+        """An episode's return is the learning agents' mean. In a league, only the main player's games count."""
+        table, returns = self._table, self._table.returns[envs]
+        at_home = table.sides == self._home_sides[envs, None]
+        home, away = (table.players[envs, side.argmax(1)] for side in (at_home, ~at_home))
+        counted = (at_home & self._learns)[home == 0]
+        means = (returns[home == 0] * counted).sum(1) / counted.sum(1)
+        self._episodes.append(Episodes(np.full(len(means), t), means, table.lengths[envs][home == 0]))
+        if self._company.league:
+            self._results.append((home, away, table.margins(envs) * (1 - 2 * self._home_sides[envs])))
+        elif len(self._company.roles) > 1:
+            by_role = {f"{role.name}/return": returns[:, role.agents].mean(1).sum() for role in self._company.roles}
+            add_totals(self._totals, {name: [float(total), len(envs)] for name, total in by_role.items()})
+
+    def _take_results(self) -> list[Results]:
+        if not self._results:
+            return []
+        homes, aways, margins = map(np.concatenate, zip(*self._results, strict=True))
+        pairs = np.unique(keys := homes * len(self._names) + aways).tolist()
+        names = self._names
+        return [Results(names[pair // len(names)], names[pair % len(names)], margins[keys == pair]) for pair in pairs]
+
+    def _restore(self, snapshot: State) -> None:
+        before = self._globals.state()
+        with self._blame(), self._globals.active():
+            rebuild = self._table.games.restore(snapshot["games"])
+        after = self._globals.state()
+        self._globals.load(snapshot["globals"])
+        self._table.load(snapshot["table"])
+        self._table.clear(np.flatnonzero(rebuild.restarted))
+        for ledger, state in zip(self._ledgers.values(), snapshot["ledgers"], strict=True):
+            ledger.load(state)
+            ledger.drop(rebuild.restarted.repeat(self._table.games.count))
+        self._names, self._home_sides = list(snapshot["names"]), np.array(snapshot["home_sides"])
+        self._held = {name: Weights(0, saved["layout"], saved["data"]) for name, saved in snapshot["held"].items()}
+        self.inexact = rebuild.reason
+        drawn = differing(before, after) & differing(after, snapshot["globals"])
+        if drawn and not self._plan.source.tensors:
+            self.inexact = f"the env draws from {min(drawn)}'s global generator rather than its own"
+
+    def _blame(self) -> AbstractContextManager[None]:
+        return failing_the_run(self._plan.source.settings.name, lambda: f"shard {self._plan.index}, step {self._step}")

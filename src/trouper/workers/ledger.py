@@ -1,0 +1,158 @@
+"""One learning policy's moves in one shard, gathered into the same fragments as a single agent's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trouper.arrays import Array, State, Tree
+from trouper.workers.table import Move
+
+_ACTION, _LOG_PROB, _MEMORY, _LANE = "action", "log_prob", "memory", "lane"  # No leaf has these names.
+
+
+@dataclass(frozen=True)
+class Shape:
+    length: int
+    least_columns: int  # so that every learner has some of every minibatch
+    return_gamma: float | None
+
+
+class Ledger:
+    """A move stays open, gathering rewards, until its agent sees the outcome: at its next turn, or at its end.
+
+    One that is still open when a fragment ends goes into the next.
+    """
+
+    _count: int
+    _next: Array  # for each move: a later one; or from -2 down, one of the outcomes; or -1 while it is open
+
+    def __init__(self, lanes: int, shape: Shape) -> None:
+        self._shape, self._running = shape, np.zeros(lanes)
+        self._open = np.full(lanes, -1)  # each lane's move
+        self._begin({}, np.zeros(0))
+
+    @property
+    def waiting(self) -> Array:
+        """For each lane, whether it has an open move."""
+        return self._open >= 0
+
+    def add(self, move: Move) -> None:
+        ids, before = self._count + np.arange(len(move.lanes)), self._open[move.lanes]
+        self._next[before[before >= 0]] = ids[before >= 0]
+        self._open[move.lanes], self._count = ids, self._count + len(ids)
+        self._moves.append(
+            move.observations
+            | {_ACTION: move.actions, _LOG_PROB: move.log_probs, _MEMORY: move.memory, _LANE: move.lanes}
+        )
+
+    def pay(self, rewards: Array) -> None:
+        """Takes one for each lane."""
+        lanes = np.flatnonzero((rewards != 0) & self.waiting)
+        self._rewards[self._open[lanes]] += rewards[lanes]
+
+    def close(self, lanes: Array, outcomes: Tree, terminated: Array | bool, truncated: Array | bool) -> None:
+        """With neither flag, the agent goes on in the next fragment."""
+        ids = self._open[lanes]
+        self._next[ids] = -2 - self._outcome_count - np.arange(len(ids))
+        self._terminated[ids], self._truncated[ids], self._open[lanes] = terminated, truncated, -1
+        self._outcomes.append(outcomes)
+        self._outcome_count += len(ids)
+
+    def take(self) -> dict[str, Any] | None:
+        """The closed moves, as the arrays of a `Fragment`. None if there are none.
+
+        Each lane's moves follow one another down the columns, so no row is spent on waiting for a turn. Where a move's
+        outcome is not the row below, it is marked as truncated, and bootstraps from that outcome.
+        """
+        if not self._count:
+            return None
+        moves = {name: np.concatenate([part[name] for part in self._moves]) for name in self._moves[0]}
+        following, rewards = self._next[: self._count], self._rewards[: self._count]
+        closed, still_open = np.flatnonzero(following != -1), np.flatnonzero(following == -1)
+        arrays = self._lay_out(moves, closed[np.argsort(moves[_LANE][closed], kind="stable")]) if len(closed) else None
+        self._begin({name: values[still_open] for name, values in moves.items()}, rewards[still_open])
+        return arrays
+
+    def drop(self, lanes: Array) -> None:
+        """Between fragments: forgets the open moves of lanes, given as flags, whose episodes are lost."""
+        if self._count:
+            kept = ~lanes[self._moves[0][_LANE]]
+            self._begin(
+                {name: values[kept] for name, values in self._moves[0].items()}, self._rewards[: self._count][kept]
+            )
+        self._running = np.where(lanes, 0, self._running)
+
+    def state(self) -> State:
+        """Between fragments."""
+        moves = self._moves[0] if self._count else {}
+        return {"moves": moves, "rewards": self._rewards[: self._count].copy(), "running": self._running}
+
+    def load(self, state: State) -> None:
+        self._begin(state["moves"], state["rewards"])
+        self._running = state["running"]
+
+    def _begin(self, moves: Tree, rewards: Array) -> None:
+        room = len(self._open) * (self._shape.length + 1)
+        self._moves, self._count = [moves] if len(rewards) else [], len(rewards)
+        self._outcomes, self._outcome_count = list[Tree](), 0
+        self._next = np.full(room, -1)
+        self._rewards, (self._terminated, self._truncated) = np.zeros(room), np.zeros((2, room), bool)
+        self._rewards[: len(rewards)], self._open[:] = rewards, -1
+        if len(rewards):
+            self._open[moves[_LANE]] = np.arange(len(rewards))
+
+    def _lay_out(self, moves: Tree, order: Array) -> dict[str, Any]:
+        length, lanes = self._shape.length, moves[_LANE][order]
+        firsts = np.flatnonzero(opens := np.diff(lanes, prepend=-1) != 0)
+        ranks = np.arange(len(order)) - firsts[opens.cumsum() - 1]  # in its lane
+        # A memory is known only at the top of a column, so then each lane has a column to itself.
+        columns, rows = (
+            (opens.cumsum() - 1, ranks) if moves[_MEMORY].shape[1] else np.divmod(np.arange(len(order)), length)
+        )
+        width = max(int(columns[-1]) + 1, self._shape.least_columns)
+        following = np.where(self._next[order] >= 0, self._next[order], self._count - 2 - self._next[order])
+
+        def grid(values: Array, filler: Any = 0, more: int = 0) -> Array:
+            laid = np.full((length + more, width, *values.shape[1:]), filler, values.dtype)
+            laid[rows, columns] = values
+            return laid
+
+        shown = grid(order, order[0], more=1)  # Filler repeats a real move, so that it is finite and legal.
+        at_the_foot = rows == length - 1
+        shown[length, columns[at_the_foot]] = following[at_the_foot]
+        terminated, truncated = self._terminated[order], self._truncated[order]
+        broken = ~terminated & (shown[rows + 1, columns] != following)
+        laid_terminated, laid_truncated = grid(terminated), grid(truncated | broken)
+        finals = grid(following)[laid_terminated | laid_truncated]
+        names = moves.keys() - {_ACTION, _LOG_PROB, _MEMORY, _LANE}
+        seen = {
+            name: np.concatenate([moves[name], *(part[name] for part in self._outcomes)])
+            for name in moves
+            if name in names
+        }
+        rewards = self._rewards[order].astype(np.float32)
+        running = self._running_returns(lanes, ranks, rewards, terminated | truncated)
+        return {
+            "observations": {name: values[shown] for name, values in seen.items()},
+            "actions": moves[_ACTION][shown[:-1]],
+            "log_probs": moves[_LOG_PROB][shown[:-1]],
+            "rewards": grid(rewards),
+            "terminated": laid_terminated,
+            "truncated": laid_truncated,
+            "valid": grid(np.ones(len(order), bool)),
+            "steps": len(order),
+            "running_returns": np.empty((0, width)) if running is None else grid(running),
+            "memory": moves[_MEMORY][shown[0]],
+            "final_observations": {name: values[finals] for name, values in seen.items()},
+        }
+
+    def _running_returns(self, lanes: Array, ranks: Array, rewards: Array, ended: Array) -> Array | None:
+        if (gamma := self._shape.return_gamma) is None:
+            return None
+        returns, self._running = np.empty(len(lanes)), self._running.copy()
+        for rank in range(ranks.max() + 1):
+            at = np.flatnonzero(ranks == rank)
+            returns[at] = self._running[lanes[at]] + rewards[at]
+            self._running[lanes[at]] = gamma * returns[at] * ~ended[at]
+        return returns
