@@ -11,6 +11,7 @@ from trouper.algorithms.base import Metrics, Round, Update, approximate_kl, expl
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.dealing import deal_envs, deal_steps
 from trouper.algorithms.lanes import Lanes
+from trouper.algorithms.magnet import Magnet
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.on_policy import PpoSettings
 from trouper.arrays import State
@@ -62,6 +63,7 @@ def adapt_rate(lr: Tensor, kl: Tensor, wanted_kl: float) -> Tensor:
 class Ppo:
     def __init__(self, model: ActorCritic, settings: PpoSettings, device: Device, team: Team) -> None:
         self._model, self._settings, self._team = model, settings, team
+        self._magnet = Magnet(model, settings.magnet_steps) if settings.magnet_weight else None
         self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
         self._lr = device.scalar(settings.lr.start)
         self._lanes = Lanes(device, team)
@@ -72,6 +74,8 @@ class Ppo:
         settings, counts = self._settings, (self._settings.epochs, self._settings.minibatches)
         if not settings.adaptive_kl:
             self._lr.fill_(now.value(settings.lr))
+        if self._magnet:
+            self._magnet.follow(now.env_steps)
         dealt = deal_envs(now, *counts) if self._model.memory else deal_steps(now, len(batch.valid), *counts)
         return self._learn(batch, dealt, _Dials(now.scalar(settings.clip), now.scalar(settings.entropy_weight)))
 
@@ -110,7 +114,7 @@ class Ppo:
         shares = shares_of(batch.valid.flatten(), team)
         observations = batch.all_observations()
         inputs = model.encode(observations)
-        predictions = model.predict(model.features(inputs, batch.sequences())[1])
+        predictions = model.predict(model.features(inputs, sequences := batch.sequences())[1])
         values, next_values = values_around_steps(batch, model.to_values(predictions))
         advantages = gae(
             batch.rewards, values, next_values, batch.terminated, batch.truncated, settings.gamma, settings.gae_lambda
@@ -127,6 +131,7 @@ class Ppo:
             "targets": model.fit_targets(returns, batch.valid.flatten(), team),
             "shares": shares * settings.minibatches,
             **({MASK: observations[MASK][:count]} if MASK in observations else {}),
+            **({"magnet": self._magnet.outputs(inputs, sequences)[:count]} if self._magnet else {}),
         }
         return inputs, samples, explained_variance(values.flatten(), returns, shares, team)
 
@@ -173,6 +178,9 @@ class Ppo:
                 "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
             },
         )
+        if self._magnet:
+            pull = shares @ self._magnet.divergences(outputs, samples["magnet"].index_select(0, rows), mask)
+            loss, metrics = loss + self._settings.magnet_weight * pull, metrics | {"magnet_kl": pull.detach()}
         if not bounds_weight or model.log_std is None:
             return loss, metrics
         bounds = shares @ bounds_losses(outputs[:, -len(model.log_std) :])
@@ -187,8 +195,14 @@ class Ppo:
         return settings.value_weight * loss, {"value_loss": loss.detach()}
 
     def state(self) -> State:
-        return {"optimiser": self._optimiser.state(), "lr": self._lr.item()}
+        return {
+            "optimiser": self._optimiser.state(),
+            "lr": self._lr.item(),
+            "magnet": self._magnet and self._magnet.state(),
+        }
 
     def load(self, state: State) -> None:
         self._optimiser.load(state["optimiser"])
         self._lr.fill_(state["lr"])
+        if self._magnet:
+            self._magnet.load(state["magnet"])

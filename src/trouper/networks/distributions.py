@@ -48,6 +48,20 @@ def mixed(
     return chosen + densities, entropies + more_entropies
 
 
+def divergences(
+    outputs: tuple[Tensor, Tensor], mask: Tensor | None, table: Tensor, log_stds: tuple[Tensor | None, Tensor | None]
+) -> Tensor:
+    """KL(the first policy, the second), for any choices and Gaussian dimensions."""
+    (first, second), (log_std, other_log_std) = outputs, log_stds
+    options = first.shape[1] - (0 if log_std is None else len(log_std))
+    own, other = (by_choice(each[:, :options], mask, table).log_softmax(2) for each in outputs)
+    total = (own.exp() * (own - other)).sum((1, 2))
+    if log_std is None or other_log_std is None:
+        return total
+    gaps, widening = (first[:, options:] - second[:, options:]) * (-other_log_std).exp(), log_std - other_log_std
+    return total + (0.5 * (gaps.square() + (2 * widening).exp() - 1) - widening).sum(1)
+
+
 class SquashedGaussian:
     """The actions that standard normal `noise` gives through tanh, and their log-densities.
 

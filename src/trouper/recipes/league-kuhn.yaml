@@ -6,10 +6,12 @@ algorithm:
   lr: {start: 1e-3, end: 0}
   gamma: 1
   gae_lambda: 1
-  entropy_weight: {start: 0.2, end: 0.03}
+  normalize_advantages: false
+  entropy_weight: {start: 0.1, end: 0.005}
+  magnet_weight: 0.5
+  magnet_steps: 150k
   epochs: 1
-  minibatches: 4
-rollout: {shards: 2, envs_per_shard: 256, length: 16}
-steps: 5M
+rollout: {shards: 2, envs_per_shard: 256, length: 8}
+steps: 4M
 evaluation: {every_steps: 250k, deterministic: false}
 checkpoint: {every_steps: 1M}

@@ -81,6 +81,8 @@ class PpoSettings(ActorCriticSettings):
     target_kl: Positive | None = None
     adaptive_kl: Positive | None = None
     bounds_weight: NonNegative = 0.0
+    magnet_weight: NonNegative = 0.0
+    magnet_steps: Count = 500_000
 
     @model_validator(mode="after")
     def _one_rule_for_the_rate(self) -> Self:
