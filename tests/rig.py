@@ -35,6 +35,14 @@ task = partial(toy, module="task_envs")
 TENSOR_CARTPOLE, TENSOR_PENDULUM = ({"source": "tensor", "id": name} for name in ("CartPole-v1", "Pendulum-v1"))
 
 
+game = partial(toy, module="game_envs")
+KUHN, TICTACTOE = {"source": "openspiel", "id": "kuhn_poker"}, {"source": "pettingzoo", "id": "classic/tictactoe-v3"}
+PONG, SPREAD = (
+    {"source": "tensor", "id": "Pong-v0"},
+    {"source": "vmas", "id": "simple_spread", "kwargs": {"max_steps": 6}},
+)
+
+
 def tensor(name, **kwargs):
     return {"factory": f"tensor_envs:{name}", "batched": True, "kwargs": kwargs}
 

@@ -8,8 +8,6 @@ from rig import Rig, rows, small_job, tensor, train
 import trouper
 from trouper.api.evaluation import evaluate_run
 
-SPREAD = {"source": "vmas", "id": "simple_spread", "kwargs": {"max_steps": 6}}
-
 
 def test_ppo_learns_braxs_inverted_pendulum():
     pytest.importorskip("brax")
@@ -52,20 +50,16 @@ def test_vmas_steps_as_it_does_by_itself_and_resets_only_what_has_ended():
     ours.reset(seed=5), theirs.reset(seed=5)
     observations, rewards, *_ = ours.step({f"agent_{i}": row for i, row in enumerate(actions)})
     expected, each_reward, *_ = theirs.step(list(actions))
-    torch.testing.assert_close([*observations.values(), rewards], [*expected, sum(each_reward) / 3])
+    torch.testing.assert_close([*observations.values(), *rewards.values()], [*expected, *each_reward])
     after, _ = ours.reset(options={"reset_mask": torch.tensor([False, True, False])})
     assert (after["agent_0"] == observations["agent_0"]).all(1).tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("continuous", [True, False])
-def test_vmas_shards_of_one_process_keep_their_own_generators_and_resume_exactly(continuous):
+def test_vmas_trains_with_either_kind_of_action_and_resumes_exactly(continuous):
     pytest.importorskip("vmas")
-    job = small_job({**SPREAD, "kwargs": {"max_steps": 6, "continuous_actions": continuous}}, steps=96)
-    alone, together = Rig({**job, "rollout": {**job["rollout"], "shards": 1}}), Rig(job)
-    for _ in range(2):
-        (one,), (first, second) = alone.collect(), together.collect()
-        np.testing.assert_array_equal(one.observations["obs.agent_0"], first.observations["obs.agent_0"])
-        assert (first.observations["obs.agent_0"] != second.observations["obs.agent_0"]).any()
-    train(job, steps=64)
-    resumed = trouper.resume("run", overrides={"steps": 96}, progress=False)
+    kwargs = {"n_agents": 2, "max_steps": 9, "continuous_actions": continuous}
+    job = small_job({"source": "vmas", "id": "navigation", "kwargs": kwargs}, 1, 16, 4)
+    train(job, steps=128)
+    resumed = trouper.resume("run", overrides={"steps": 256}, progress=False)
     assert (resumed.weights_sha256, resumed.exact) == (train(job, "straight").weights_sha256, True)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from rig import (
+    TICTACTOE,
     TROUPER,
     command,
     environment,
@@ -73,6 +74,13 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows_with_a_replay(name
 )
 def test_networks_that_act_in_torch_give_the_same_weights_on_actors(keys):
     job = small_job(task("Console", picture=True), shards=3, evaluation={"episodes": 2}, **keys)
+    assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
+    assert timeless_rows("2") == timeless_rows("0")
+
+
+def test_a_league_gives_the_same_weights_and_rows_on_two_actors():
+    league = {"snapshot_every_steps": 100, "exploiter_timeout_steps": 200, "pool_size": 5}
+    job = small_job(TICTACTOE, 3, 4, steps=1500, league=league, algorithm="impala", evaluation={"every_steps": 700})
     assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
     assert timeless_rows("2") == timeless_rows("0")
 

@@ -4,7 +4,7 @@ import copy
 import importlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -198,14 +198,14 @@ class EnvSource:
     def _kwargs(self) -> dict[str, Any]:
         """A fresh copy, so that an env that changes its arguments changes no other's."""
         kwargs, maker = copy.deepcopy(self.settings.kwargs), self.maker
-        if self._filmed and (self.settings.id or "render_mode" in inspect.signature(maker).parameters):  # type: ignore[arg-type]
+        if self._filmed and (self.settings.id or "render_mode" in _parameters(maker)):
             kwargs["render_mode"] = "rgb_array"
         return kwargs
 
     def _make_single(self) -> Any:
         if isinstance(self.maker, EnvSpec):
             return self._wrapped(gymnasium.make(self.maker, **{"disable_env_checker": True, **self._kwargs()}))
-        wanted = inspect.signature(self.maker).parameters.get("num_envs")
+        wanted = _parameters(self.maker).get("num_envs")
         if wanted and wanted.default is wanted.empty and "num_envs" not in self.settings.kwargs:
             raise Mismatch("its factory takes num_envs; set env.batched: true")
         env = self.maker(**self._kwargs())
@@ -224,7 +224,7 @@ class EnvSource:
 
     def _make_batched(self, factory: Callable[..., Any], size: int) -> Any:
         place = str(self.device.open().place) if self.on_gpu else "cpu"
-        device = {"device": place} if "device" in inspect.signature(factory).parameters else {}
+        device = {"device": place} if "device" in _parameters(factory) else {}
         if "num_envs" in self.settings.kwargs:
             raise Mismatch("its num_envs comes from rollout.envs_per_shard; remove it from env.kwargs")
         env = factory(num_envs=size, **{**device, **self._kwargs()})
@@ -270,3 +270,10 @@ class EnvSource:
         if settings.module:
             self.code.module(settings.module, ("env", "id"))
         return find_registration(settings.name.rpartition(":")[2])
+
+
+def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(factory).parameters
+    except ValueError:  # It is not written in Python.
+        return {}
