@@ -8,7 +8,7 @@ from rig import KUHN, PONG, Rig, command, game, rows, small_job, timeless_rows, 
 import trouper
 from trouper.api.league import standings, tournament
 from trouper.envs.tensor.pong import Pong, track
-from trouper.networks.distributions import divergences
+from trouper.networks.distributions import barriers, divergences
 from trouper.storage.run_folder import RunFolder
 from trouper.weights import Weights
 
@@ -62,7 +62,7 @@ def test_a_game_keeps_its_players_to_its_end_and_the_home_player_changes_sides(m
 @pytest.mark.parametrize(
     ("env", "keys"),
     [
-        (KUHN, {"algorithm": {"magnet_weight": 0.5, "magnet_steps": 100, "epochs": 1}}),
+        (KUHN, {"algorithm": {"magnet_weight": 0.5, "magnet_steps": 100, "barrier_weight": 0.1, "epochs": 1}}),
         (RELAY, {"algorithm": "impala", "network": {"memory": "gru", "memory_size": 4}}),
         (game("Crowd"), {"algorithm": {"name": "mappo", "epochs": 1}}),  # two runners against a pilot
     ],
@@ -147,3 +147,10 @@ def test_the_magnets_divergence_is_torchs():
     ]
     found = divergences(tuple(outputs), mask, torch.tensor([[0, 1, 2], [3, 4, 5]]), tuple(log_stds))
     torch.testing.assert_close(found, sum(map(torch.distributions.kl_divergence, *parts)))
+
+
+def test_the_barrier_keeps_its_pull_on_a_rare_option_and_has_none_on_an_illegal_one():
+    outputs = torch.tensor([[0.0, -30.0, 5.0, 0.7]], requires_grad=True)  # three options, and a Gaussian's mean
+    found = barriers(outputs, torch.tensor([[True, True, False]]), torch.tensor([[0, 1, 2]]), 3)
+    torch.testing.assert_close(found, 15 - torch.tensor([2.0]).log())
+    torch.testing.assert_close(torch.autograd.grad(found, outputs)[0], torch.tensor([[0.5, -0.5, 0.0, 0.0]]))

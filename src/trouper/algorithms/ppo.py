@@ -20,6 +20,7 @@ from trouper.devices.team import Team
 from trouper.maths.moments import shares_of, weighted_moments
 from trouper.maths.returns import gae
 from trouper.networks.actor_critic import ActorCritic
+from trouper.networks.distributions import barriers
 from trouper.networks.encoder import Inputs
 from trouper.spaces import MASK
 
@@ -33,6 +34,7 @@ class _Dials(NamedTuple):
 
     clip: Tensor
     entropy_weight: Tensor
+    barrier_weight: Tensor
 
 
 def policy_losses(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
@@ -64,6 +66,8 @@ class Ppo:
     def __init__(self, model: ActorCritic, settings: PpoSettings, device: Device, team: Team) -> None:
         self._model, self._settings, self._team = model, settings, team
         self._magnet = Magnet(model, settings.magnet_steps) if settings.magnet_weight else None
+        barrier = settings.barrier_weight
+        self._barred = sum(model.spaces.action.sizes) if barrier.start or barrier.end else 0  # options
         self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
         self._lr = device.scalar(settings.lr.start)
         self._lanes = Lanes(device, team)
@@ -77,7 +81,7 @@ class Ppo:
         if self._magnet:
             self._magnet.follow(now.env_steps)
         dealt = deal_envs(now, *counts) if self._model.memory else deal_steps(now, len(batch.valid), *counts)
-        return self._learn(batch, dealt, _Dials(now.scalar(settings.clip), now.scalar(settings.entropy_weight)))
+        return self._learn(batch, dealt, _Dials(*(now.scalar(getattr(settings, name)) for name in _Dials._fields)))
 
     def _epochs(self, batch: Batch, dealt: list[Tensor], dials: _Dials) -> Update:
         """A graph can't leave its loop, so after an early stop a GPU goes on with steps that change nothing."""
@@ -181,6 +185,9 @@ class Ppo:
         if self._magnet:
             pull = shares @ self._magnet.divergences(outputs, samples["magnet"].index_select(0, rows), mask)
             loss, metrics = loss + self._settings.magnet_weight * pull, metrics | {"magnet_kl": pull.detach()}
+        if self._barred:
+            barrier = shares @ barriers(outputs, mask, model.table, self._barred)
+            loss, metrics = loss + dials.barrier_weight * barrier, metrics | {"barrier_kl": barrier.detach()}
         if not bounds_weight or model.log_std is None:
             return loss, metrics
         bounds = shares @ bounds_losses(outputs[:, -len(model.log_std) :])

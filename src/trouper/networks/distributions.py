@@ -62,6 +62,12 @@ def divergences(
     return total + (0.5 * (gaps.square() + (2 * widening).exp() - 1) - widening).sum(1)
 
 
+def barriers(outputs: Tensor, mask: Tensor | None, table: Tensor, options: int) -> Tensor:
+    """KL(uniform over the legal options, the policy), for any choices."""
+    logits = outputs[:, :options]
+    return divergences((torch.zeros_like(logits), logits), mask, table, (None, None))
+
+
 class SquashedGaussian:
     """The actions that standard normal `noise` gives through tanh, and their log-densities.
 

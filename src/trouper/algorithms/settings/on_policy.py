@@ -81,6 +81,7 @@ class PpoSettings(ActorCriticSettings):
     target_kl: Positive | None = None
     adaptive_kl: Positive | None = None
     bounds_weight: NonNegative = 0.0
+    barrier_weight: Schedule = constant(0.0)
     magnet_weight: NonNegative = 0.0
     magnet_steps: Count = 500_000
 
