@@ -4,12 +4,13 @@ league: {scheme: fictitious, self_play: 0.9, snapshot_every_steps: 500k, opponen
 algorithm:
   name: ppo
   lr: {start: 1.5e-3, end: 0}
-  gamma: 0.97
+  gamma: 0.95
   gae_lambda: 0.6
-  entropy_weight: {start: 0.15, end: 0.03}
+  entropy_weight: {start: 0.15, end: 0.08}
   epochs: 1
-  minibatches: 8
-network: {hidden: [256, 128], activation: relu}
+  minibatches: 16
+network: {encoder: "trouper.recipes.connect_four:OpenLines", hidden: [128], activation: relu}
+normalize: {observations: false}
 rollout: {shards: 2, envs_per_shard: 256, length: 16, lag: 1}
-steps: 10M
-checkpoint: {every_steps: 2M}
+steps: 3M
+checkpoint: {every_steps: 1M}

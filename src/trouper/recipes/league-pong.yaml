@@ -8,6 +8,6 @@ algorithm:
   entropy_weight: 0.01
   epochs: 2
 rollout: {shards: 2, envs_per_shard: 256, length: 32}
-steps: 4M
+steps: 6M
 evaluation: {every_steps: 1M, episodes: 100, opponent: tracker}
 checkpoint: {every_steps: 2M}
