@@ -109,6 +109,37 @@ class Secret(ParallelEnv):
         return self.seen, {"x": self.seen["y"][0], "y": self.seen["x"][0]}, {"x": True, "y": True}, {}, {}
 
 
+class Hands(ParallelEnv):
+    """Rock, paper, scissors. From the step `masked_from` on, the second may only show rock, and says so in its info."""
+
+    metadata = {}
+
+    def __init__(self, names=("p", "q"), masked_from=9):
+        self.possible_agents, self.masked_from = list(names), masked_from
+
+    def observation_space(self, agent):
+        return spaces.Discrete(1)
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def look(self):
+        first, second = self.possible_agents
+        info = {"action_mask": np.int8([1, 0, 0])} if self.time >= self.masked_from else {}
+        return {first: 0, second: 0}, {first: {}, second: info}
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        return self.look()
+
+    def step(self, actions):
+        first, second = self.possible_agents
+        assert self.time < self.masked_from or actions[second] == 0
+        reward, self.time = [0, 1, -1][(actions[first] - actions[second]) % 3], self.time + 1
+        self.agents, (seen, infos) = self.agents * (self.time < 2), self.look()
+        return seen, {first: reward, second: -reward}, dict.fromkeys(seen, self.time == 2), {}, infos
+
+
 def always(obs, action):
     return action
 

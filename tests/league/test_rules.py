@@ -6,7 +6,7 @@ import pytest
 from trouper.experience import Results
 from trouper.league.league import League
 from trouper.league.matchmaking import odds, prioritised
-from trouper.league.payoff import Payoff, bradley_terry
+from trouper.league.payoff import Payoff, bradley_terry, win_rates
 from trouper.league.settings import LeagueSettings
 
 MAIN_EXPLOITER, LEAGUE_EXPLOITER = "main-exploiter-0", "league-exploiter-0"
@@ -41,6 +41,7 @@ def test_where_stakes_vary_three_small_wins_do_not_make_up_for_a_large_loss(scor
     payoff.add_player("a"), payoff.add_player("b")
     payoff.record("a", "b", np.array([1, 1, -9, 1]))
     assert payoff.against("a", ["b"]) == pytest.approx(rate, abs=0.01)
+    assert win_rates([np.array([1, 1, -9, 1]), np.zeros(2)], score) == [rate, 0.5]
 
 
 def test_ratings_recover_elos_and_are_less_certain_with_fewer_games():
@@ -75,10 +76,10 @@ def test_the_main_player_meets_itself_35_the_pool_50_and_its_weak_spots_15_times
     assert odds(payoff_with(rates), "main", list(rates), LeagueSettings()) == pytest.approx(dict(expected))
 
 
-@pytest.mark.parametrize(("rate", "opponent"), [(0.2, "main"), (0.05, "main@0")])
-def test_a_main_exploiter_without_a_chance_meets_the_main_players_past(rate, opponent):
+@pytest.mark.parametrize(("rate", "expected"), [(0.2, {"main": 1}), (0.05, {"main": 0.2, "main@0": 0.8})])
+def test_a_main_exploiter_without_a_chance_mostly_meets_the_main_players_past(rate, expected):
     payoff = payoff_with({"main": rate, "main@0": 0.5, "league-exploiter-0@1": 0.5}, MAIN_EXPLOITER)
-    assert odds(payoff, MAIN_EXPLOITER, payoff.names[2:], LeagueSettings()) == {opponent: 1}
+    assert odds(payoff, MAIN_EXPLOITER, payoff.names[2:], LeagueSettings()) == expected
 
 
 def test_exploiters_are_snapshotted_on_a_win_or_a_time_out_and_reset_always_or_a_quarter_of_the_time():
@@ -96,7 +97,15 @@ def test_exploiters_are_snapshotted_on_a_win_or_a_time_out_and_reset_always_or_a
     assert resets == {MAIN_EXPLOITER: 400, LEAGUE_EXPLOITER: pytest.approx(100, abs=25)}
     steps = [int(name.partition("@")[2]) for name in league.pool]
     assert (len(steps), steps[0], steps[-1]) == (8, 0, 30 * 401)
-    assert np.diff(steps).max() < 30 * 401 / 3
+    assert {f"{player}@{30 * 401}" for player in league.players} < set(league.pool)
+
+
+def test_a_full_pool_spans_the_run_for_each_player_though_their_snapshots_coincide():
+    league = League(LeagueSettings(snapshot_every_steps=1, exploiter_timeout_steps=5, pool_size=21), 0, 4)
+    for step in range(301):
+        assert set(league.advance([], step).snapshots) <= set(league.pool)
+    for player in league.players:
+        assert np.diff([int(n.partition("@")[2]) for n in league.pool if n.startswith(f"{player}@")]).max() < 100
 
 
 @pytest.mark.parametrize(("scheme", "itself"), [("self_play", 1), ("fictitious", 0), ("alphastar", 0.35)])

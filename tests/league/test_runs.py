@@ -154,3 +154,11 @@ def test_the_barrier_keeps_its_pull_on_a_rare_option_and_has_none_on_an_illegal_
     found = barriers(outputs, torch.tensor([[True, True, False]]), torch.tensor([[0, 1, 2]]), 3)
     torch.testing.assert_close(found, 15 - torch.tensor([2.0]).log())
     torch.testing.assert_close(torch.autograd.grad(found, outputs)[0], torch.tensor([[0.5, -0.5, 0.0, 0.0]]))
+
+
+def test_a_resumed_league_resets_its_exploiters_to_the_warm_start():
+    train(small_job(RELAY, league=BUSY), "origin")
+    job = small_job(RELAY, league=BUSY, network={"init_from": "origin"}, steps=512)
+    train(job, steps=96)
+    resumed = trouper.resume("run", overrides={"steps": 512}, progress=False)
+    assert resumed.weights_sha256 == train(job, "straight").weights_sha256

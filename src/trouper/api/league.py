@@ -11,7 +11,7 @@ import numpy as np
 from trouper.api.policy import blueprint_of
 from trouper.errors import JobError
 from trouper.league.lineup import is_snapshot
-from trouper.league.payoff import bradley_terry
+from trouper.league.payoff import bradley_terry, win_rates
 from trouper.league.settings import SCRIPTS
 from trouper.machine import one_thread
 from trouper.spaces import Stacks
@@ -61,13 +61,12 @@ def tournament(
     trial = plan.trial(EvaluationSettings(episodes=games, deterministic=deterministic), "tournament")
     rates, returns = np.full((len(names),) * 2, 0.5), np.zeros((len(names),) * 2)
     with one_thread():
-        for i, j in combinations(range(len(names)), 2):
-            played = play(company, job.seed, trial, [teams[i], teams[j]])
-            rates[i, j] = (np.sign(played.margins) + 1).mean() / 2
-            rates[j, i] = 1 - rates[i, j]
-            returns[i, j], returns[j, i] = (
-                played.mean_returns(own).mean() for own in (played.at_home, ~played.at_home)
-            )
+        pairs = combinations(range(len(names)), 2)
+        matches = {(i, j): play(company, job.seed, trial, [teams[i], teams[j]]) for i, j in pairs}
+    found = win_rates([played.margins for played in matches.values()], job.league.score)
+    for ((i, j), played), rate in zip(matches.items(), found, strict=True):
+        rates[i, j], rates[j, i] = rate, 1 - rate
+        returns[i, j], returns[j, i] = (played.mean_returns(own).mean() for own in (played.at_home, ~played.at_home))
     kinds = ["script" if isinstance(team[0], Scripted) else "run" for team in teams]
     ratings = bradley_terry(rates, games * (1 - np.eye(len(names))))
     return _table(names, kinds, [games * len(others)] * len(names), rates, *ratings) | {"returns": returns.tolist()}

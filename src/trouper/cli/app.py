@@ -17,6 +17,8 @@ from trouper.errors import JobError, RunError
 if TYPE_CHECKING:
     from trouper.api.training import Result
 
+_GAMES = 200
+
 app = typer.Typer(
     help="Distributed reinforcement learning that gives the same weights on any number of actors.",
     epilog="Start with: trouper train ppo-cartpole",
@@ -159,7 +161,7 @@ def league(
             metavar="DIR|SCRIPT", help="Play a tournament with another run or a script. Give it once for each."
         ),
     ] = None,
-    games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair of a tournament.")] = 200,
+    games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair of a tournament.")] = _GAMES,
     greedy: Annotated[bool, typer.Option("--greedy", help="Take the most likely actions in a tournament.")] = False,
     checkpoint: Which = "final",
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
@@ -169,6 +171,8 @@ def league(
         from trouper.api.league import standings, tournament
         from trouper.cli.standings import as_text
 
+        if not against and (greedy or games != _GAMES):
+            raise JobError("--games and --greedy are for a tournament; name an opponent with --against")
         table = tournament(run, against, games, greedy, checkpoint) if against else standings(run, checkpoint)
     print(json.dumps(table) if as_json else as_text(table))
 

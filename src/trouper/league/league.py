@@ -135,6 +135,10 @@ class League:
 
 
 def _most_crowded(pool: list[str]) -> str:
-    """The snapshot whose neighbours are closest in time, so that the pool goes on covering the whole run."""
-    steps = np.array([int(name.rpartition("@")[2]) for name in pool])
-    return pool[1 + int((steps[2:] - steps[:-2]).argmin())]
+    """Of one player's snapshots, that whose neighbours are closest in time, so that each player's span the run."""
+    gaps: dict[str, int] = {}
+    for player in dict.fromkeys(name.partition("@")[0] for name in pool):
+        own = [name for name in pool if name.startswith(f"{player}@")]
+        steps = [int(name.partition("@")[2]) for name in own]
+        gaps |= {name: later - earlier for name, earlier, later in zip(own[1:], steps, steps[2:], strict=False)}
+    return min(gaps, key=gaps.__getitem__, default=pool[1])

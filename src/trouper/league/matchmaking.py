@@ -18,6 +18,7 @@ WEIGHTINGS: dict[str, Callable[[Array], Array]] = {
 }
 BEATS = 0.7  # the win rate at which an opponent counts as beaten
 _EXPLOITED, _HOPELESS = 0.3, 0.1
+_TRYING = 0.2  # of a hopeless exploiter's games. Without any against the main player, it could never regain hope.
 _CHECKING = 15 / 65  # of the main player's games that aren't self-play
 
 Odds = dict[str, float]
@@ -36,9 +37,10 @@ def odds(payoff: Payoff, home: str, pool: list[str], settings: LeagueSettings) -
     if home.startswith(LEAGUE_EXPLOITER):
         return prioritised(payoff, home, pool, "capped")
     if home.startswith(MAIN_EXPLOITER):
-        return (
-            {MAIN: 1.0} if payoff.against(home, [MAIN])[0] > _HOPELESS else prioritised(payoff, home, of_main, "even")
-        )
+        if payoff.against(home, [MAIN])[0] > _HOPELESS:
+            return {MAIN: 1.0}
+        past = prioritised(payoff, home, of_main, "even")
+        return {MAIN: _TRYING} | {name: (1 - _TRYING) * chance for name, chance in past.items()}
     rest, checking = 1 - settings.self_play, _CHECKING * (settings.scheme == "alphastar")
     mixed: Odds = {}
     for share, part in (

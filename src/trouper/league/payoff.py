@@ -1,6 +1,7 @@
 """How each pair of players has fared lately, and the ratings that follow."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Payoff:
         if home == away or home not in self.names or away not in self.names:
             return
         i, j, stakes = self.names.index(home), self.names.index(away), np.abs(margins)
-        self._stakes = sorted({*self._stakes, *np.unique(stakes[stakes > 0].round(6))[:2].tolist()})[:2]
+        self._stakes = sorted({*self._stakes, *_sizes(stakes)})[:2]
         wins, weights = (np.sign(margins) + 1) / 2, DECAY ** np.arange(len(margins))[::-1]
         for pair, won in (((i, j), wins), ((j, i), 1 - wins)):
             added = np.array([np.ones_like(won), won, stakes, stakes * won]) @ weights
@@ -53,8 +54,7 @@ class Payoff:
     @property
     def win_rates(self) -> Array:
         """Of each row's player against each column's. 0.5 for a pair that hasn't played."""
-        by_returns = self._score == "returns" or (self._score == "auto" and len(self._stakes) > 1)
-        total, won = self._counts[_STAKES:] if by_returns else self._counts[:_STAKES]
+        total, won = self._counts[_STAKES:] if _by_returns(self._score, self._stakes) else self._counts[:_STAKES]
         rates: Array = np.divide(won, total, out=np.full(total.shape, 0.5), where=total > 1e-12)
         return rates
 
@@ -71,6 +71,22 @@ class Payoff:
 
     def load(self, state: State) -> None:
         self.names, self._counts, self._stakes = list(state["names"]), np.array(state["counts"]), list(state["stakes"])
+
+
+def win_rates(margins: Sequence[Array], score: str) -> list[float]:
+    """Of several matches, in which every game counts alike however old it is."""
+    by_returns = _by_returns(score, _sizes(np.abs(np.concatenate(margins))))
+    stakes = [np.abs(own) if by_returns and own.any() else None for own in margins]
+    return [float(np.average((np.sign(own) + 1) / 2, weights=w)) for own, w in zip(margins, stakes, strict=True)]
+
+
+def _sizes(stakes: Array) -> list[float]:
+    """The least two."""
+    return list(np.unique(stakes[stakes > 0].round(6))[:2].tolist())
+
+
+def _by_returns(score: str, sizes: list[float]) -> bool:
+    return score == "returns" or (score == "auto" and len(sizes) > 1)
 
 
 def bradley_terry(win_rates: Array, games: Array) -> tuple[Array, Array]:

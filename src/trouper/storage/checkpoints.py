@@ -63,7 +63,7 @@ class SavedPolicy:
             if name is not None:
                 raise JobError(f"this run has one policy, not one named {name!r}; leave out the name")
             return self
-        if name is None:
+        if (name := None if name is None else str(name)) is None:  # An agent's may be a number.
             found = [own for own, role in self.roles.items() if not role.frozen_job]
         else:
             found = [name] if name in self.roles else [own for own, role in self.roles.items() if name in role.agents]

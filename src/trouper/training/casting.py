@@ -82,7 +82,7 @@ def _complete(job: Job, agents: Agents) -> dict[str, PolicySettings]:
     """Every agent under one policy, by its own name."""
     if isinstance(given := job.policies, str):
         given = (
-            {name: PolicySettings() for name in agents.names}
+            {_plain(name): PolicySettings(agents=(name,)) for name in agents.names}
             if given == "separate"
             else {_shared_name(agents.names): PolicySettings(agents=agents.names)}
         )
@@ -106,9 +106,8 @@ def _complete(job: Job, agents: Agents) -> dict[str, PolicySettings]:
             n for n, own in zip(agents.names, agents.kinds, strict=True) if own == kind and n not in owners
         ):
             names = (_shared_name(members), members[0]) if len(members) > 1 else members
-            if (
-                free := next((n for n in names if n not in policies and (n in members or n not in agents.names)), None)
-            ) is None:
+            usable = (n for n in map(_plain, names) if n not in policies and (n in members or n not in agents.names))
+            if (free := next(usable, None)) is None:
                 raise JobError(
                     f"policies.{members[0]} has the name of an agent that it doesn't play; rename it",
                     ("policies", members[0]),
@@ -121,7 +120,12 @@ def _complete(job: Job, agents: Agents) -> dict[str, PolicySettings]:
 
 def _shared_name(members: tuple[str, ...]) -> str:
     stems = {_stem(name) for name in members}
-    return stems.pop() or "shared" if len(stems) == 1 else "shared"
+    return _plain(stems.pop()) or "shared" if len(stems) == 1 else "shared"
+
+
+def _plain(name: str) -> str:
+    """A slash parts the names of a version's arrays."""
+    return name.replace("/", "-")
 
 
 def _stem(agent: str) -> str:

@@ -61,9 +61,12 @@ class Scripted:
         rows, masks = [], observations.get(MASK)
         for row, agent in enumerate(agents):
             offered = {"mask": None if masks is None else masks[row], "agent": agent, "rng": generator}
-            given = self._function(
-                spaces.nested(observations, row), **{key: offered[key] for key in self._wants}, **self._kwargs
-            )
+            wanted = {key: offered[key] for key in self._wants}
+            try:
+                given = self._function(spaces.nested(observations, row), **wanted, **self._kwargs)
+            except Exception as error:
+                error.add_note(f"This was in the script {self._name}, which plays {agent}.")
+                raise
             try:
                 rows.append(columns := spaces.action_from_env(given))
             except (TypeError, ValueError, LookupError):

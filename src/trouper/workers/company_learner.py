@@ -81,6 +81,7 @@ class CompanyLearner(Member):
         return {
             "env_steps": self._env_steps,
             "policies": {prefix(*key): learner.state() for key, learner in self._learners.items()},
+            "first": {prefix(*key): weights.unpack() for key, (_, weights) in self._first.items()},
             "league": self._league and self._league.state(),
         }
 
@@ -88,6 +89,8 @@ class CompanyLearner(Member):
         for key, learner in self._learners.items():
             learner.load(state["policies"][prefix(*key)], weights.part(prefix(*key)))
             self._latest[key] = learner.weights().unpack()
+        for key, (blank, _) in self._first.items():
+            self._first[key] = blank, Weights.pack(0, state["first"][prefix(*key)])
         self._take_frozen(weights)
         self._version, self._env_steps, self._snapshots = weights.version, state["env_steps"], {}
         if self._league:

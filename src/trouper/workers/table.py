@@ -58,7 +58,8 @@ class Table:
             if memories is None:
                 memories = self._memories[width] = policy.blank_memory(games.acting.size)
             scores, memories[lanes] = policy.step(seen, before := memories[lanes])
-            chosen = head.best(scores) if deterministic else head.sample(scores, head.noise(generator, len(lanes)))
+            greedy = deterministic and self._company.roles[role].learns  # A frozen policy is part of the task.
+            chosen = head.best(scores) if greedy else head.sample(scores, head.noise(generator, len(lanes)))
             actions[kind][lanes] = chosen
             if learns.any():
                 rows = slice(None) if learns.all() else learns

@@ -135,7 +135,11 @@ class SpielGames(Games):
 
     def restore(self, snapshot: State) -> Rebuild:
         self._seeds.bit_generator.state, self._paid = snapshot["seeds"], np.array(snapshot["paid"])
-        self._boards = [self._game.deserialize_state(text) for text in snapshot["boards"]]
+        try:
+            self._boards = [self._game.deserialize_state(text) for text in snapshot["boards"]]
+        except (RuntimeError, ValueError, LookupError):
+            self.start(np.arange(self.size))
+            return Rebuild(np.ones(self.size, bool), "OpenSpiel can't read this game's saved states")
         self._look(list(range(self.size)))
         hidden = self._game.get_type().chance_mode == pyspiel.GameType.ChanceMode.SAMPLED_STOCHASTIC
         return Rebuild(np.zeros(self.size, bool), "the game draws its chances from a generator of its own" * hidden)

@@ -17,7 +17,7 @@ from trouper.envs.describe import describe, describe_state
 from trouper.envs.games.base import Actions, Games, Hall, Turn
 from trouper.errors import JobError
 from trouper.extras import import_extra
-from trouper.spaces import Mismatch
+from trouper.spaces import MASK, MASK_KEY, Mismatch
 from trouper.user_code import suggest
 
 
@@ -198,9 +198,15 @@ class ZooGames(Games):
         if final and observation is None:
             return
         lane, rows = i * self.count + a, self._observations[self.agents.kinds[a]]
+        if MASK_KEY in info and MASK not in rows and self.agents.spaces[a].action.sizes:
+            raise Mismatch(
+                f"{self.agents.names[a]}'s info has an action_mask, but no agent's had one after reset(); "
+                "give one there too, or put the masks in the observations"
+            )
         for leaf in self.agents.spaces[a].inputs if final else self.agents.spaces[a].leaves:
             try:
-                rows[leaf.name][lane] = leaf.read(observation, info)
+                unmasked = leaf.in_info and MASK_KEY not in info  # Only some agents may need one.
+                rows[leaf.name][lane] = True if unmasked else leaf.read(observation, info)
             except Mismatch as error:
                 raise Mismatch(f"{self.agents.names[a]}'s {error}") from None
             self._checksums[i] = crc32(rows[leaf.name][lane : lane + 1].data, self._checksums[i])
