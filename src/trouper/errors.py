@@ -14,3 +14,19 @@ class JobError(ValueError):
 
 class RunError(RuntimeError):
     """The run failed. Its checkpoints are intact."""
+
+
+class Setback(RunError):
+    """A failure that may not come again, so the runner tries once more."""
+
+    def __init__(self, message: str, culprit: str = "a worker") -> None:
+        super().__init__(message)
+        self.culprit = culprit
+
+
+class EnvFault(Setback):
+    """An env raised or hung. The culprit is its shard, or the evaluation."""
+
+
+class WorkerLost(Setback):
+    """A process died, or can't be reached. The culprit is the worker's name."""

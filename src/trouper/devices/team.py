@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trouper.errors import RunError
+from trouper.errors import RunError, WorkerLost
 
 _PATIENCE = timedelta(days=12)  # beyond any `rollout.timeout_s`: it is the runner that notices a loss
 _TIME_TO_MEET = timedelta(minutes=2)
@@ -101,8 +101,9 @@ class Distributed:
             parts = [torch.empty_like(tensor) for _ in range(self._size)]
             dist.all_gather(parts, tensor)
         except RuntimeError as error:
-            raise RunError(
-                f"learner {self._rank} lost the others: one crashed, was killed, or ran out of memory ({error})"
+            raise WorkerLost(
+                f"learner {self._rank} lost the others: one crashed, was killed, or ran out of memory ({error})",
+                "a learner",
             ) from None
         return _in_order(parts)
 

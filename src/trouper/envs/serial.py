@@ -1,6 +1,6 @@
 """Ordinary Gymnasium envs, stepped one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from itertools import product
@@ -13,6 +13,7 @@ import numpy as np
 from trouper.arrays import Array, State
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
+from trouper.envs.faults import note_episode
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import Mismatch, Spaces
 
@@ -112,10 +113,17 @@ class SerialBatch(ShardBatch):
 
     def _begin(self, i: int, seed: int) -> None:
         self._episode_seeds[i], self._ages[i] = seed, 0
-        self._observe(i, *unpack_reset(self._envs[i].reset(seed=seed)), checksum=0, ended=False)
+        self._observe(i, *unpack_reset(self._call(i, self._envs[i].reset, seed=seed)), checksum=0, ended=False)
+
+    def _call(self, i: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BaseException as error:
+            note_episode(error, i, self._episode_seeds[i], self._ages[i])
+            raise
 
     def _advance(self, i: int, action: Any) -> tuple[bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = unpack_step(self._envs[i].step(action))
+        observation, reward, terminated, truncated, info = unpack_step(self._call(i, self._envs[i].step, action))
         try:
             self._rewards[i] = reward if isinstance(reward, float | int) else float(np.asarray(reward).item())
             terminated, truncated = bool(terminated), bool(truncated)

@@ -32,6 +32,7 @@ class Process:
 class Worker(Protocol):
     """An object that runs its calls one at a time, in the order in which they were made."""
 
+    name: str
     ready: Future  # of its `Process`
 
     def call(self, method: str, *args: Any) -> Future:
@@ -52,6 +53,9 @@ class Runtime(Protocol):
         sees only the GPUs that it was given.
         """
 
+    def stop(self, workers: Sequence[Worker] | None = None) -> None:
+        """Ends these, or all. Each has a moment to close, if it still can."""
+
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         """Those that are done or failed, once `count` are or the time is up. Fetches no data."""
 
@@ -59,4 +63,4 @@ class Runtime(Protocol):
         """An argument that doesn't hold up its call."""
 
     def get(self, future: Future) -> Any:
-        """Waits for the value. A lost worker is a `RunError`."""
+        """Waits for the value. A lost worker is a `WorkerLost`."""

@@ -13,15 +13,24 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
-from ray.exceptions import AuthenticationError, RayActorError, RayError, RayTaskError
+from ray.exceptions import (
+    AuthenticationError,
+    NodeDiedError,
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trouper.devices.settings import usable_gpus
-from trouper.errors import JobError, RunError
-from trouper.runtime.base import Future, Process
+from trouper.errors import EnvFault, JobError, RunError, Setback, WorkerLost
+from trouper.runtime.base import Future, Process, Worker
 
-_CLOSE_SECONDS = 5
+_CLOSE_SECONDS, _STOP_SECONDS = 5, 1  # at the end of a run, and before a replacement
 _POLL_SECONDS = 0.001
+_LOSSES = RayActorError, ObjectLostError, NodeDiedError, OutOfMemoryError
 
 
 class Host:
@@ -112,22 +121,24 @@ class RayRuntime:
         cause = error
         while isinstance(cause, RayTaskError):  # A failed argument fails each call that waited for it.
             cause = cause.cause
+        if isinstance(cause, Setback):
+            return (EnvFault if isinstance(cause, EnvFault) else WorkerLost)(str(cause), cause.culprit)
         if isinstance(cause, RunError):
             return RunError(str(cause))
-        if isinstance(cause, RayActorError):
-            lost = [w.name for w in self._workers if w.handle._actor_id.hex() in str(cause)]
-            return RunError(
-                f"the process of {lost[0] if lost else 'a worker'} was lost: it crashed, was killed, "
-                "or ran out of memory"
+        if isinstance(cause, _LOSSES):
+            name = next((w.name for w in self._workers if w.handle._actor_id.hex() in str(cause)), "a worker")
+            return WorkerLost(
+                f"the process of {name} was lost: it crashed, was killed, ran out of memory, or its node is gone", name
             )
         return RunError(f"a worker failed\n{error}")
 
-    def close(self, politely: bool) -> None:
-        if politely and self._workers:
-            closing = [worker.call("close") for worker in self._workers]
-            self.wait(closing, len(closing), _CLOSE_SECONDS)
-        for worker in self._workers:
+    def stop(self, workers: Sequence[Worker] | None = None, seconds: float = _STOP_SECONDS) -> None:
+        ending = [worker for worker in self._workers if workers is None or worker in workers]
+        if seconds and ending:
+            self.wait([worker.call("close") for worker in ending], len(ending), seconds)
+        for worker in ending:
             ray.kill(worker.handle)
+            self._workers.remove(worker)
 
 
 @contextmanager
@@ -181,4 +192,4 @@ def joined() -> Iterator[RayRuntime]:
         yield runtime
         politely = True
     finally:
-        runtime.close(politely)
+        runtime.stop(seconds=_CLOSE_SECONDS * politely)

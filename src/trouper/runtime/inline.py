@@ -9,7 +9,7 @@ from typing import Any
 
 from trouper.errors import RunError
 from trouper.machine import one_thread, usable_cpus
-from trouper.runtime.base import Future, Process
+from trouper.runtime.base import Future, Process, Worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +29,8 @@ class _Done:
 
 
 class _InlineWorker:
-    def __init__(self, instance: Any) -> None:
-        self._instance = instance
+    def __init__(self, name: str, instance: Any) -> None:
+        self.name, self._instance = name, instance
         self.ready: Future = _Done(Process.current())
 
     def call(self, method: str, *args: Any) -> _Done:
@@ -47,11 +47,13 @@ class _InlineWorker:
     def close(self) -> None:
         with suppress(Exception):  # A broken env may fail to close, which must not hide what broke it.
             self._instance.close()
+        self._instance = None
 
 
 class InlineRuntime:
     def __init__(self, exits: ExitStack) -> None:
         self._exits = exits
+        self._workers: list[_InlineWorker] = []
 
     def cpus(self) -> int:
         return usable_cpus()
@@ -59,9 +61,14 @@ class InlineRuntime:
     def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> _InlineWorker:
         build = pkgutil.resolve_name(target)
         self._exits.enter_context(one_thread())  # after the import, to undo it for what that loaded too
-        worker = _InlineWorker(build(*args))
+        self._workers.append(worker := _InlineWorker(name, build(*args)))
         self._exits.callback(worker.close)
         return worker
+
+    def stop(self, workers: Sequence[Worker] | None = None) -> None:
+        for worker in [worker for worker in self._workers if workers is None or worker in workers]:
+            worker.close()
+            self._workers.remove(worker)
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         return list(futures[:count])

@@ -112,11 +112,14 @@ class Checkpoints:
         }
         files[_MANIFEST] = json.dumps({**manifest, "sha256": _digest(manifest)}).encode()
         shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        for name, content in files.items():
-            write_durably(draft / name, content)
-        sync(draft)
-        draft.rename(self._path(policy.env_steps))
+        try:
+            draft.mkdir(parents=True)
+            for name, content in files.items():
+                write_durably(draft / name, content)
+            sync(draft)
+            draft.rename(self._path(policy.env_steps))
+        finally:  # On a full disk, this leaves room to say so.
+            shutil.rmtree(draft, ignore_errors=True)
         sync(self.folder)
         for step in set(self.steps()[:-keep]) - {policy.best_step}:
             shutil.rmtree(self._path(step).rename(draft))

@@ -16,6 +16,7 @@ from trouper.storage.files import append_row, read_rows, replace_file, sync
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
+_LEFTOVERS = _LOCK, ".job.yaml.part"  # of a run that died before it had written anything
 
 
 class RunFolder:
@@ -38,7 +39,7 @@ class RunFolder:
         with self._writable():
             if self.job_file.exists():
                 raise JobError(f"{self.path} already holds a run; choose another --out, or `trouper resume` that one")
-            if self.path.exists() and any(entry.name != _LOCK for entry in self.path.iterdir()):
+            if self.path.exists() and any(entry.name not in _LEFTOVERS for entry in self.path.iterdir()):
                 raise JobError(f"{self.path} already exists and is not empty; choose another --out")
 
     @contextmanager
@@ -66,8 +67,14 @@ class RunFolder:
     def add_event(self, event: str, **details: Any) -> None:
         append_row(self._events, {"event": event, **details, "time": round(time.time(), 3)})
 
-    def events(self, event: str) -> list[dict[str, Any]]:
-        return [row for row in read_rows(self._events) if row.get("event") == event]
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        return [row for row in read_rows(self._events) if row.get("event") in kinds]
+
+    @property
+    def never_saved(self) -> bool:
+        """Whether the run is known to have had no checkpoint, as opposed to having lost them."""
+        recorded = bool(self.events("started")) or not self._metrics.exists()
+        return recorded and not self.checkpoints.steps() and not self.events("checkpoint")
 
     def add_metrics(self, row: dict[str, Any]) -> None:
         append_row(self._metrics, row)

@@ -58,10 +58,13 @@ class Plan:
     def setup(self) -> Setup:
         if self.casting:
             company = self.casting.company
-            return Setup(self.job.seed, next(r.blueprint for r in company.roles if r.learns and r.blueprint), company)
+            first = next(role.blueprint for role in company.roles if role.learns and role.blueprint)
+            return Setup(self.job.seed, first, company, self.job.rollout.timeout_s)
         job, head = self.job, self.job.algorithm.head(self.spaces.action)
         code, bf16 = self.sources.own.code, job.resources.precision == "bf16"
-        return Setup(job.seed, Blueprint(self.spaces, job.network, job.normalize, head, code, bf16))
+        return Setup(
+            job.seed, Blueprint(self.spaces, job.network, job.normalize, head, code, bf16), None, job.rollout.timeout_s
+        )
 
     @property
     def learner(self) -> LearnerPlan:

@@ -30,8 +30,8 @@ MAY_CHANGE = (
 
 def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
     """The last good checkpoint. None only for a run that is known to have died before its first."""
-    if not folder.checkpoints.steps() and folder.events("started") and not folder.events("checkpoint"):
-        log.warning("this run ended before its first checkpoint, so it starts again from step 0")
+    if folder.never_saved:
+        log.warning("this run has not reached its first checkpoint, so it starts again from step 0")
         return None
     return folder.checkpoints.latest(needs_replay=bool(job.replay and job.replay.save))
 

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from trouper.errors import RunError
+from trouper.errors import RunError, Setback
 from trouper.experience import RECENT_EPISODES, Totals, add_totals
 from trouper.runtime.base import Process, Runtime
 from trouper.spec.draft import job_text
@@ -16,9 +16,11 @@ from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import Progress, Watcher
 from trouper.telemetry.tensorboard import TensorBoardLog
 from trouper.training.crew import Crew
+from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
+from trouper.training.resuming import starting_point
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
 from trouper.training.tally import BUSY_SHARES, Tally
@@ -38,7 +40,11 @@ def reason_to_end(job: Job, tally: Tally) -> str | None:
 
 
 class Runner:
-    """One attempt at a run, from its start or from a checkpoint."""
+    """Takes a run from its start or a checkpoint to its end, going back to a checkpoint whenever it must."""
+
+    _tally: Tally
+    _start: Checkpoint | None  # until the workers have it
+    _saved: SavedPolicy | None
 
     def __init__(
         self,
@@ -51,9 +57,9 @@ class Runner:
     ) -> None:
         self._plan, self._job, self._folder, self._stop, self._watch = plan, plan.job, folder, stop, watch
         self._job_text = job_text(plan.job)
-        self._placement, self._start = placement, start
-        self._tally = Tally(**start.state["tally"]) if start else Tally()
-        self._saved = start.policy if start else None
+        self._placement = placement
+        self._take_up(start)
+        self._incidents = Incidents(folder, stop, self._tally.inexact)
         self._rates: Totals = {}
         self._board: TensorBoardLog | None = None
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
@@ -61,14 +67,15 @@ class Runner:
     def run(self, runtime: Runtime) -> Result:
         """Raises `KeyboardInterrupt` or `RunError`, once the folder says so too."""
         try:
-            with ExitStack() as exits:
-                self._folder.write_job(self._job_text)
-                self._summarise("running")
-                if self._job.tracking.tensorboard:
-                    board = TensorBoardLog(self._folder.tensorboard, self._tally.env_steps)
-                    self._board = exits.enter_context(closing(board))
-                reason = self._train(self._assemble(runtime, exits))
-            return self._end("succeeded", reason)
+            self._folder.write_job(self._job_text)
+            self._incidents.started("runner", Process.current())
+            while True:
+                try:
+                    return self._end("succeeded", self._attempt(runtime))
+                except Setback as setback:
+                    self._stop.raise_if_made()  # A scheduler may have signalled the workers too.
+                    self._incidents.forgive(setback, "going back to the last checkpoint")
+                self._roll_back(runtime)
         except KeyboardInterrupt:
             self._end("interrupted", None)
             raise
@@ -80,17 +87,31 @@ class Runner:
                 self._end("failed", str(failure))
             raise failure from error.__cause__
 
-    def _assemble(self, runtime: Runtime, exits: ExitStack) -> Crew:
-        self._folder.add_event("started", role="runner", **Process.current().shown)
-        crew = exits.enter_context(closing(Crew(self._plan, self._placement, runtime, self._folder.checkpoints)))
-        for role, process in crew.processes(self._stop.raise_if_made):
-            self._folder.add_event("started", role=role, **process.shown)
-        for reason in dict.fromkeys(crew.begin(self._start)):
-            log.warning(f"this resume is not exact: {reason}")
-            self._folder.add_event("inexact", env_steps=self._tally.env_steps, reason=reason)
-            self._tally.inexact.append(f"at step {self._tally.env_steps}: {reason}")
-        self._start = None
-        return crew
+    def _attempt(self, runtime: Runtime) -> str:
+        folder, incidents = self._folder, self._incidents
+        incidents.at(self._tally.env_steps)
+        self._summarise("running")
+        with ExitStack() as exits:
+            if self._job.tracking.tensorboard:
+                self._board = exits.enter_context(closing(TensorBoardLog(folder.tensorboard, self._tally.env_steps)))
+            crew = exits.enter_context(
+                closing(Crew(self._plan, self._placement, runtime, folder.checkpoints, incidents))
+            )
+            crew.assemble()
+            crew.begin(self._start)
+            self._start = None
+            return self._train(crew)
+
+    def _roll_back(self, runtime: Runtime) -> None:
+        """Every worker starts anew, so none is left with a call from after the checkpoint."""
+        runtime.stop()
+        self._take_up(starting_point(self._folder, self._job))
+        self._tally.inexact = self._incidents.inexact
+        self._folder.rewind(self._tally.env_steps)
+
+    def _take_up(self, start: Checkpoint | None) -> None:
+        self._start, self._saved = start, start.policy if start else None
+        self._tally = Tally(**start.state["tally"]) if start else Tally()
 
     def _train(self, crew: Crew) -> str:
         job, tally = self._job, self._tally
@@ -100,7 +121,8 @@ class Runner:
             before = tally.env_steps
             report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            self._smooth(tally.add(report, clock - previous, warm, crew.host_of), clock - previous)
+            self._smooth(tally.add(report, clock - previous, warm, self._placement.hosts), clock - previous)
+            self._incidents.at(tally.env_steps)
             warm = warm or report.updates > 0
             if not report.env_steps:  # Every env spent the round on resetting.
                 continue
@@ -123,6 +145,8 @@ class Runner:
     def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
         try:
             score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
+        except Setback:
+            raise
         except RunError as error:
             with suppress(RunError):  # The training so far is sound, if its workers still are.
                 self._log(self._tally.take_row())

@@ -7,6 +7,7 @@ from trouper.devices.settings import usable_gpus
 from trouper.envs.probe import Purpose, probe
 from trouper.envs.settings import TENSOR_SOURCES, EnvSettings
 from trouper.envs.source import EnvSource
+from trouper.envs.watchdog import SECONDS_TO_BUILD, watchdog
 from trouper.errors import JobError, Key
 from trouper.spaces import Spaces, Stacks
 from trouper.spec.job import Job, ShardGroup, changed
@@ -75,7 +76,8 @@ def _try(
     if wanted == "cuda" and source.batched and usable_gpus():  # The runner's node may have none.
         source.device = device_settings(job, wanted)
     try:
-        findings = probe(source, group.envs or 1, job.seed, shard, purpose, with_stacks)
+        with watchdog(job.rollout.timeout_s + SECONDS_TO_BUILD):
+            findings = probe(source, group.envs or 1, job.seed, shard, purpose, with_stacks)
     except JobError as error:
         error.key = (*key, *error.key[1:]) if error.key[:1] == ("env",) else error.key
         raise

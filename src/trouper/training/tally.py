@@ -1,7 +1,7 @@
 """The runner's counts, and the metric rows made from them. A checkpoint holds all of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -31,7 +31,7 @@ class Tally:
     totals: Totals = field(default_factory=dict)
     most_lag: int = 0
 
-    def add(self, report: Report, seconds: float, warm: bool, host_of: Callable[[int], int]) -> Totals:
+    def add(self, report: Report, seconds: float, warm: bool, hosts: Sequence[int]) -> Totals:
         """Counts a round that took `seconds`, and gives its rates."""
         self.rounds += 1
         self.env_steps += report.env_steps
@@ -45,7 +45,7 @@ class Tally:
         self.most_lag = max(self.most_lag, report.most_lag)
         busy: dict[int, float] = {}
         for shard, spent in report.collect_seconds:
-            busy[host_of(shard)] = busy.get(host_of(shard), 0) + spent
+            busy[hosts[shard]] = busy.get(hosts[shard], 0) + spent
         rates = {
             "steps_per_second": [report.env_steps, seconds],
             "actor_busy": [max(busy.values()), seconds],

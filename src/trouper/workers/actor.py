@@ -1,10 +1,13 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from trouper.arrays import State, is_tensor, mapped, on_host
 from trouper.devices.settings import DeviceSettings
+from trouper.envs.watchdog import SECONDS_TO_BUILD, watchdog
+from trouper.errors import RunError
 from trouper.experience import Fragment, Play
 from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
@@ -13,6 +16,7 @@ from trouper.workers.apart import evaluate_anywhere
 from trouper.workers.company import Stable
 from trouper.workers.evaluation import Score, Trial
 from trouper.workers.game_shard import GameShard
+from trouper.workers.journal import changes
 from trouper.workers.setup import Setup, ShardPlan
 from trouper.workers.shard import Shard
 
@@ -28,27 +32,37 @@ class Actor:
         self._plans: dict[int, ShardPlan] = {}
         self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
         self._policies: dict[DeviceSettings | None, ActingPolicy | Stable] = {}
+        self._delivered: set[int] = set()
+        self._failure: RunError | None = None
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
         """Builds or rebuilds a shard. Gives the reason why a rebuild is inexact, if it is."""
-        shard = self._shards[plan.index] = _kind(plan)(self._setup, plan, snapshot)
+        kind = _kind(plan)
+        with watchdog(self._setup.timeout_s + SECONDS_TO_BUILD):
+            shard = self._shards[plan.index] = kind(self._setup, plan, snapshot)
         self._plans[plan.index] = plan
         self._snapshots[plan.index] = {shard.fragments: shard.snapshot()}
         use_one_thread()  # again, for the libraries that the env has loaded
         return shard.inexact
+
+    def deliver(self, index: int, weights: Weights) -> tuple[Fragment | Play, State]:
+        """`collect` for a runner that keeps the shard's `Journal`. It also gives what to add to that."""
+        count = self._shards[index].fragments
+        fragment, snapshots = self.collect(index, count, weights), self._snapshots[index]
+        before = snapshots[count] if index in self._delivered else None
+        self._delivered.add(index)
+        return fragment, changes(snapshots[count + 1], before)
 
     def collect(self, index: int, learned: int, weights: Weights) -> Fragment | Play:
         """The shard's next fragment. The learner has had `learned` of those before it.
 
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
-        shard, plan, company, blueprint = (
-            self._shards[index],
-            self._plans[index],
-            self._setup.company,
-            self._setup.blueprint,
-        )
+        if self._failure:  # The calls that were queued behind it must not step a broken env.
+            raise self._failure
+        shard, plan = self._shards[index], self._plans[index]
+        company, blueprint = self._setup.company, self._setup.blueprint
         if (policy := self._policies.get(plan.acts_on)) is None:
             policy = self._policies[plan.acts_on] = (
                 Stable(company, blueprint.code, weights) if company else blueprint.policy(weights, plan.acts_on)
@@ -56,7 +70,12 @@ class Actor:
             use_one_thread()
         elif policy.version != weights.version:
             policy.load(weights)
-        fragment = shard.collect(cast(Any, policy))  # Each kind of shard has its kind of policy.
+        try:
+            with watchdog(self._setup.timeout_s):
+                fragment = shard.collect(cast(Any, policy))  # Each kind of shard has its kind of policy.
+        except RunError as error:
+            self._failure = error
+            raise
         if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
             fragment = replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
         kept = {count: snapshot for count, snapshot in self._snapshots[index].items() if count >= learned}
@@ -71,8 +90,9 @@ class Actor:
         return evaluate_anywhere(self._setup, trial, weights)
 
     def close(self) -> None:
-        for shard in self._shards.values():
-            shard.close()
+        with ExitStack() as exits:
+            for shard in self._shards.values():
+                exits.callback(shard.close)
 
 
 def _kind(plan: ShardPlan) -> "type[Shard | TensorShard | GameShard]":

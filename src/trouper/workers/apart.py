@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from trouper.envs.watchdog import SECONDS_TO_BUILD, watchdog
 from trouper.errors import RunError
 from trouper.weights import Weights
 from trouper.workers.evaluation import Film, Score, Trial, evaluate
@@ -21,10 +22,8 @@ from trouper.workers.setup import Setup
 
 def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
     """In this process, if it can hold the env."""
-    if setup.company:
-        return evaluate_company(setup, trial, weights, film)
-    if trial.source.fits_here:
-        return evaluate(setup, trial, weights, film)
+    if setup.company or trial.source.fits_here:
+        return _watched(setup, trial, weights, film)
     with tempfile.TemporaryDirectory(prefix="trouper-") as folder:
         (file := Path(folder, "evaluation")).write_bytes(pickle.dumps((setup, trial, weights)))
         # In a session of its own, where a terminal's Ctrl-C doesn't reach it.
@@ -40,11 +39,16 @@ def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights, film: Film |
     )
 
 
+def _watched(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
+    with watchdog(setup.timeout_s + SECONDS_TO_BUILD):
+        return (evaluate_company if setup.company else evaluate)(setup, trial, weights, film)
+
+
 def main() -> None:
     file = Path(sys.argv[1])
     result: Score | RunError
     try:
-        result = evaluate(*pickle.loads(file.read_bytes()))
+        result = _watched(*pickle.loads(file.read_bytes()))
     except RunError as error:
         result = RunError(str(error))
     file.write_bytes(pickle.dumps(result))

@@ -63,7 +63,7 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Film | None = N
     counted, seeds = playing.copy(), stream(setup.seed, trial.purpose, "episodes")
     generator, step = stream(setup.seed, trial.purpose, "actions"), 0
     with (
-        failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}"),
+        failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}", culprit="the evaluation"),
         GlobalGenerators(setup.seed, trial.purpose).active(),
         closing(trial.source.open_for_trial(size, spaces, seeds, setup.seed)) as envs,
     ):

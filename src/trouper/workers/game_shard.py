@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from trouper.arrays import Array, State
-from trouper.envs.faults import failing_the_run
+from trouper.envs.faults import blaming_a_shard
 from trouper.envs.games.base import Hall, Turn
 from trouper.envs.info_meter import InfoMeter
 from trouper.experience import Episodes, Fragment, Play, Results, Totals, add_totals
@@ -188,4 +188,4 @@ class GameShard:
             self.inexact = f"the env draws from {min(drawn)}'s global generator rather than its own"
 
     def _blame(self) -> AbstractContextManager[None]:
-        return failing_the_run(self._plan.source.settings.name, lambda: f"shard {self._plan.index}, step {self._step}")
+        return blaming_a_shard(self._plan.source.settings.name, self._seed, self._plan.index, lambda: self._step)

@@ -96,11 +96,11 @@ class Learner(Member, Generic[M, A]):
         """For a policy among several, whose schedules follow the whole run."""
         self._version, self._env_steps = version, env_steps
 
-    def collect(self, index: int, learned: int, weights: Weights) -> Kept:
-        """`Actor.collect` for a resident shard, whose fragment stays here."""
+    def deliver(self, index: int, weights: Weights, learned: int) -> tuple[Kept, None]:
+        """`Actor.deliver` for a resident shard, whose fragment and snapshots stay here."""
         fragment = self.residents.collect(index, learned, weights)
         assert isinstance(fragment, Fragment)
-        return self._intake.stage(fragment)
+        return self._intake.stage(fragment), None
 
     def weights(self) -> Weights:
         return Weights.pack(self._version, self._arrays())

@@ -43,7 +43,7 @@ def play(company: Company, seed: int, trial: Trial, teams: Sequence[Team], film:
     size, generator, step = math.ceil(trial.episodes / waves), stream(seed, trial.purpose, "actions"), 0
     hall, parts = Hall(size, company.agents, False, stream(seed, trial.purpose, "episodes")), []
     with (
-        failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}"),
+        failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}", culprit="the evaluation"),
         GlobalGenerators(seed, trial.purpose).active(),
         closing(trial.source.open_games(hall, seed, -1)) as games,
     ):

@@ -16,6 +16,7 @@ class Setup:
     seed: int
     blueprint: Blueprint  # with several agents, of the first policy that learns
     company: Company | None = None
+    timeout_s: float = 300.0  # of one call into an env
 
     @property
     def spaces(self) -> Spaces:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from trouper.arrays import Array, State, Tree
-from trouper.envs.faults import failing_the_run
+from trouper.envs.faults import blaming_a_shard
 from trouper.envs.info_meter import InfoMeter
 from trouper.experience import Fragment
 from trouper.networks.acting import ActingPolicy
@@ -129,4 +129,4 @@ class Shard:
             self.inexact = f"the env draws from {min(drawn)}'s global generator rather than its own np_random"
 
     def _blame(self) -> AbstractContextManager[None]:
-        return failing_the_run(self._plan.source.settings.name, lambda: f"shard {self._plan.index}, step {self._step}")
+        return blaming_a_shard(self._plan.source.settings.name, self._setup.seed, self._plan.index, lambda: self._step)

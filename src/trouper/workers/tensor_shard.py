@@ -12,7 +12,7 @@ from torch import Tensor
 from trouper.arrays import State, mapped, on_host
 from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
 from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
-from trouper.envs.faults import failing_the_run
+from trouper.envs.faults import blaming_a_shard
 from trouper.envs.tensor import meter
 from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
 from trouper.experience import RECENT_EPISODES, Episodes, Fragment
@@ -232,7 +232,7 @@ class TensorShard:
             yield seed
 
     def _blame(self) -> AbstractContextManager[None]:
-        return failing_the_run(self._plan.source.settings.name, lambda: f"shard {self._plan.index}, step {self._step}")
+        return blaming_a_shard(self._plan.source.settings.name, self._setup.seed, self._plan.index, lambda: self._step)
 
 
 def _stacked(rows: list[Any]) -> Any:

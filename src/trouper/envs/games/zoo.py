@@ -14,6 +14,7 @@ from trouper.arrays import Array, State
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
 from trouper.envs.describe import describe, describe_state
+from trouper.envs.faults import note_episode
 from trouper.envs.games.base import Actions, Games, Hall, Turn
 from trouper.errors import JobError
 from trouper.extras import import_extra
@@ -65,15 +66,13 @@ class ZooGames(Games):
         self._episode_seeds, self._ages, self._checksums = ([0] * self.size for _ in range(3))
 
     def start(self, envs: Array) -> None:
-        for env in envs.tolist():
-            self._begin(env, self._new_seed())
+        self._for_each(envs.tolist(), lambda env: self._begin(env, self._new_seed()))
 
     def step(self, actions: Actions) -> Turn:
         for kind, log in self._logs.items():
             log.append(actions[kind], needed=max(self._ages))
         turn, given = self._blank_turn(), self._for_envs(actions)
-        for env in range(self.size):
-            self._advance(env, given, turn)
+        self._for_each(range(self.size), lambda env: self._advance(env, given, turn))
         return turn
 
     def snapshot(self) -> State:
@@ -102,6 +101,14 @@ class ZooGames(Games):
 
     def render(self) -> tuple[Any, dict[str, Any]]:
         return self._envs[0].render(), self._envs[0].metadata
+
+    def _for_each(self, envs: Sequence[int], do: Callable[[int], None]) -> None:
+        for env in envs:
+            try:
+                do(env)
+            except BaseException as error:
+                note_episode(error, env, self._episode_seeds[env], self._ages[env])
+                raise
 
     def _for_envs(self, actions: Actions) -> list[Sequence[Any]]:
         """For each agent, by lane."""

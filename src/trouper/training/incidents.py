@@ -1,0 +1,64 @@
+"""Recording what befalls a run's workers, and deciding when to stop trying again."""
+
+import logging
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+from trouper.errors import EnvFault, RunError, Setback, WorkerLost
+from trouper.runtime.base import Process
+from trouper.storage.run_folder import RunFolder
+from trouper.training.signals import StopRequest
+
+log = logging.getLogger(__name__)
+
+_RECENT_SECONDS = 600
+# How many setbacks of one culprit are forgiven: while the run gets no further, and in the recent time.
+# Machines come and go, so a process is forgiven more than an env.
+_LIMITS = {EnvFault: (3, 5), WorkerLost: (8, 30)}
+
+
+@dataclass(frozen=True)
+class _Entry:
+    time: float
+    furthest: int
+    message: str
+
+
+class Incidents:
+    def __init__(self, folder: RunFolder, stop: StopRequest, inexact: list[str]) -> None:
+        self._folder, self.stop, self.inexact = folder, stop, inexact
+        self._env_steps = self._furthest = 0
+        self._entries: defaultdict[str, list[_Entry]] = defaultdict(list)
+
+    def at(self, env_steps: int) -> None:
+        self._env_steps, self._furthest = env_steps, max(self._furthest, env_steps)
+
+    def started(self, role: str, process: Process) -> None:
+        self._folder.add_event("started", role=role, **process.shown)
+
+    def rebuilt(self, reasons: list[str]) -> None:
+        """Takes the reasons why what was rebuilt may differ from what was lost."""
+        for reason in dict.fromkeys(filter(None, reasons)):
+            log.warning(f"from here on, the run is not exact: {reason}")
+            self._folder.add_event("inexact", env_steps=self._env_steps, reason=reason)
+            if (entry := f"at step {self._env_steps}: {reason}") not in self.inexact:
+                self.inexact.append(entry)
+
+    def forgive(self, setback: Setback, remedy: str) -> None:
+        """Records it, or else raises the `RunError` that ends the run."""
+        now, message = time.monotonic(), str(setback)
+        entries = [*self._entries[setback.culprit], _Entry(now, self._furthest, message)]
+        stuck = [entry for entry in entries if entry.furthest == self._furthest]
+        recent = [entry for entry in entries if now - entry.time < _RECENT_SECONDS]
+        self._entries[setback.culprit] = max(stuck, recent, key=len)
+        spans = ("in a row", f"in {_RECENT_SECONDS // 60} minutes")
+        for series, limit, span in zip((stuck, recent), _LIMITS[type(setback)], spans, strict=True):
+            if len(series) > limit:
+                # A rebuild may fail for a reason of its own, which would hide the cause.
+                first = series[0].message
+                earlier = f" The first time:\n{first}" * (first.splitlines()[-1] != message.splitlines()[-1])
+                ending = f"{setback.culprit.capitalize()} failed {len(series)} times {span}, so the run ends."
+                raise RunError(f"{message}\n{ending}{earlier}") from setback.__cause__
+        log.warning(f"{message}\n{remedy.capitalize()}.")
+        self._folder.add_event("lost", env_steps=self._env_steps, what=setback.culprit, reason=message, remedy=remedy)

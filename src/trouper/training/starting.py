@@ -1,0 +1,29 @@
+"""Waiting for workers to start, which a busy cluster may put off for ever."""
+
+import logging
+import time
+from collections.abc import Mapping
+
+from trouper.runtime.base import Runtime, Worker
+from trouper.training.incidents import Incidents
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 20
+
+
+def come_up(runtime: Runtime, roles: Mapping[Worker, str], incidents: Incidents) -> None:
+    """Records each worker's process as it starts."""
+    waiting = {worker.ready: role for worker, role in roles.items()}
+    started, warned = time.monotonic(), False
+    while waiting:
+        for ready in runtime.wait(list(waiting), 1, timeout=1):
+            incidents.started(waiting.pop(ready), runtime.get(ready))
+        if waiting and time.monotonic() - started > _PATIENCE_SECONDS:
+            if not warned:
+                log.warning(
+                    f"waiting for {len(waiting)} workers to start: the cluster has {runtime.cpus()} CPUs, and they, "
+                    "its GPUs or its memory may be taken. Free some, add a node, or lower resources.actors."
+                )
+            warned = True
+            incidents.stop.raise_if_made()
