@@ -136,16 +136,21 @@ class Wanderer(gym.Env):
 
 
 class Faulty(Counter):
-    """Goes wrong at its `at`th step."""
+    """Goes wrong at its `at`th step. If it raised, exited or hung, it stays broken everywhere, unless it heals."""
 
-    def __init__(self, fault, at=40):
+    def __init__(self, fault, at=40, heals=False):
         super().__init__(length=5)
-        self.fault, self.at, self.steps = fault, at, 0
+        self.fault, self.at, self.heals, self.steps = fault, at, heals, 0
 
     def step(self, action):
         observation, reward, terminated, truncated, info = super().step(action)
         self.steps += 1
-        if self.steps == self.at:
+        due = self.steps == self.at
+        if self.fault in ("raise", "exit", "hang"):
+            due = (truncated and not self.heals) if os.path.exists("broken") else due
+            if due:
+                open("broken", "w").close()
+        if due:
             match self.fault:
                 case "reward":
                     reward = float("nan")
@@ -162,7 +167,6 @@ class Faulty(Counter):
                 case "exit":
                     os._exit(3)
                 case "hang":
-                    open("hanging", "w").close()
                     time.sleep(3600)
                 case "SIGINT" | "SIGTERM":
                     if not os.path.exists("signalled"):

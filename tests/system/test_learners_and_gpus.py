@@ -68,7 +68,7 @@ def test_three_learners_share_a_prioritised_replay_as_threads_do():
     assert len(hashes) == 1
 
 
-def test_learners_listen_on_loopback_and_the_loss_of_one_fails_the_run():
+def test_learners_listen_on_loopback_and_the_loss_of_one_rolls_the_run_back():
     job = small_job("CartPole-v1", steps=10**9, algorithm="impala", envs=8, rollout={"order": "arrival"})
     words = ["train", write_job(job), "resources.actors=1", "resources.learners=2", "--out", "run"]
     with subprocess.Popen([*TROUPER, *words], env=environment(), stderr=subprocess.PIPE, text=True) as process:
@@ -78,10 +78,12 @@ def test_learners_listen_on_loopback_and_the_loss_of_one_fails_the_run():
             bound = {c.laddr.ip for learner in learners for c in learner.net_connections("inet")}
             assert bound <= {"127.0.0.1", "::ffff:127.0.0.1"}
             os.kill(learners[1].pid, signal.SIGKILL)
+            wait_until(lambda: len(started("run", "learner")) == 4 and len(rows("run")) > 3)
+            process.terminate()
             assert "crashed, was killed" in process.communicate(timeout=60)[1]
         finally:
             process.kill()
-    assert process.returncode == 1
+    assert (process.returncode, summary("run")["restarts"]) == (143, 1)
 
 
 def test_an_env_that_fails_beside_one_learner_fails_the_run():

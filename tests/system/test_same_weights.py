@@ -24,8 +24,6 @@ from rig import (
     write_job,
 )
 
-import trouper
-
 
 def started(run):
     return [event for event in rows(run, "events") if event["event"] == "started"]
@@ -102,19 +100,6 @@ def test_a_killed_run_with_a_replay_of_several_segments_resumes_to_the_same_weig
     assert timeless_rows("run") == timeless_rows("straight")
 
 
-def test_a_lost_replay_shard_fails_the_run_by_name():
-    job = replay_job("dqn", "CartPole-v1", steps=10**9, replay={"shards": 2})
-    words = ["train", write_job(job), "resources.actors=1", "--out", "run"]
-    with subprocess.Popen([*TROUPER, *words], env=environment(), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            wait_until(lambda: len(rows("run")) > 3)
-            os.kill(next(event["pid"] for event in started("run") if event["role"] == "replay"), signal.SIGKILL)
-            assert "the process of replay shard" in process.communicate(timeout=60)[1]
-        finally:
-            process.kill()
-    assert process.returncode == 1
-
-
 @pytest.mark.parametrize("source", ["numpy", "torch"])
 def test_an_env_that_uses_global_generators_gives_the_same_weights_too(source):
     job = small_job(toy("Wanderer", source=source), shards=3)
@@ -175,26 +160,3 @@ def test_arrival_order_lets_quick_shards_run_ahead_of_a_slow_one_within_the_lag(
     train(job, **{"resources.actors": 2, "tracking.info": ["slow"]})
     assert max(row["policy_lag_max"] for row in rows("run")) == 3
     assert 0 < sum(row["info/slow"] for row in rows("run")) / len(rows("run")) < 0.4
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("raise", r"(?s)^toy_envs:Faulty, shard 0, step 40: .*ZeroDivisionError: the simulator broke$"),
-        ("exit", "the process of actor 0 was lost"),
-        ("hang", r"no fragment within rollout\.timeout_s"),
-    ],
-)
-def test_an_env_that_fails_on_an_actor_fails_the_run_and_keeps_its_checkpoints(fault, message, capfd):
-    job = small_job(toy("Faulty", fault=fault), shards=1, rollout={"timeout_s": 5}, checkpoint={"every_steps": 16})
-    with pytest.raises(trouper.RunError, match=message):
-        train(job, **{"resources.actors": 1})
-    assert summary("run")["status"] == "failed"
-    assert trouper.load_policy("run", checkpoint=64).act([0]) in (0, 1)
-    assert "raylet" not in "".join(capfd.readouterr())
-
-
-def test_a_hang_is_noticed_while_an_evaluation_waits_behind_it():
-    keys = {"algorithm": "impala", "rollout": {"timeout_s": 2}, "evaluation": {"every_steps": 16, "episodes": 1}}
-    with pytest.raises(trouper.RunError, match="timeout_s"):
-        train(small_job(toy("Faulty", fault="hang"), shards=1, **keys), **{"resources.actors": 1})

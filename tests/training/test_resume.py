@@ -80,6 +80,7 @@ def test_rows_logged_after_the_checkpoint_are_replaced_in_both_logs():
 def test_a_run_that_died_before_its_first_checkpoint_restarts_aloud(caplog):
     with pytest.raises(trouper.RunError):
         train(small_job(toy("Faulty", fault="raise", at=20)))
+    Path("broken").unlink()
     assert resume(steps=64).status == "succeeded"
     assert "starts again from step 0" in caplog.text
     assert [row["env_steps"] for row in rows("run")] == [32, 64]

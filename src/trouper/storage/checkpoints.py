@@ -11,8 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+from pydantic import BaseModel, Field, StrictInt
+from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from trouper.actions import Frozen
@@ -39,6 +41,22 @@ class SavedRole(Frozen):
     agents: tuple[str, ...]
     spaces: Spaces
     frozen_job: str | None  # the job that trained it, if this one didn't
+
+
+_Step = Annotated[StrictInt, Field(ge=0)]
+_Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class _Manifest(BaseModel):
+    env_steps: _Step
+    weights_version: _Step
+    best_step: _Step | None
+    job: str
+    spaces: Spaces
+    roles: dict[str, SavedRole] = {}
+    files: dict[str, _Checksum]
+    segments: list[list[_Checksum]] | None = None
+    state: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -130,7 +148,7 @@ class Checkpoints:
         listed = list(in_use)
         for step in self.steps():
             with suppress(Damaged):
-                listed += self._read_manifest(step).get("segments") or []
+                listed += self._read_manifest(step).segments or []
         self.segments.keep_only(chain.from_iterable(listed))
 
     def latest(self, needs_replay: bool = True) -> Checkpoint:
@@ -192,17 +210,16 @@ class Checkpoints:
 
     def _read_policy(self, step: int) -> SavedPolicy:
         manifest = self._read_manifest(step)
-        weights = Weights.pack(manifest["weights_version"], self._read_arrays(step, _WEIGHTS, manifest))
-        spaces = Spaces.model_validate(manifest["spaces"])
-        roles = {name: SavedRole.model_validate(role) for name, role in (manifest.get("roles") or {}).items()}
-        return SavedPolicy(
-            manifest["env_steps"], manifest["job"], spaces, weights, manifest["best_step"], roles or None
-        )
+        weights = Weights.pack(manifest.weights_version, self._read_arrays(step, _WEIGHTS, manifest))
+        return SavedPolicy(step, manifest.job, manifest.spaces, weights, manifest.best_step, manifest.roles or None)
 
     def _read_all(self, step: int) -> Checkpoint:
         manifest = self._read_manifest(step)
-        state = nested.merge(manifest["state"], self._read_arrays(step, _STATE, manifest))
-        return Checkpoint(self._read_policy(step), state, manifest.get("segments"))
+        try:
+            state = nested.merge(manifest.state, self._read_arrays(step, _STATE, manifest))
+        except (KeyError, TypeError, RecursionError):
+            raise Damaged(f"{_MANIFEST} names an array that {_STATE} lacks") from None
+        return Checkpoint(self._read_policy(step), state, manifest.segments)
 
     def _replay_damage(self, checkpoint: Checkpoint) -> str:
         try:
@@ -212,7 +229,7 @@ class Checkpoints:
             return f"replay/{damage}"
         return ""
 
-    def _read_manifest(self, step: int) -> dict[str, Any]:
+    def _read_manifest(self, step: int) -> _Manifest:
         try:
             manifest = json.loads(read_bytes(self._path(step) / _MANIFEST))
         except (ValueError, RecursionError):
@@ -226,10 +243,19 @@ class Checkpoints:
             )
         if version is None or manifest.pop("sha256", None) != _digest(manifest):
             raise Damaged(f"{_MANIFEST} fails its checksum")
-        return dict(manifest)
+        try:
+            checked = _Manifest.model_validate(manifest)
+        except (ValueError, TypeError):
+            raise Damaged(f"{_MANIFEST} doesn't describe a checkpoint") from None
+        if checked.env_steps != step:
+            raise Damaged(f"{_MANIFEST} is that of step {checked.env_steps}")
+        return checked
 
-    def _read_arrays(self, step: int, name: str, manifest: dict[str, Any]) -> Tree:
-        return safetensors.load(read_bytes(self._path(step) / name, manifest["files"][name]))
+    def _read_arrays(self, step: int, name: str, manifest: _Manifest) -> Tree:
+        try:
+            return safetensors.load(read_bytes(self._path(step) / name, manifest.files[name]))
+        except (KeyError, SafetensorError):
+            raise Damaged(f"{name} is not the safetensors file of {_MANIFEST}") from None
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:012d}"
