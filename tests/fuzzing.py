@@ -92,7 +92,7 @@ def manifests(chance):
             state, _ = data.pop("state"), data.pop("sha256")
             data = {"state": state, **mangle_data(data, chance)}
             file.write_text(json.dumps({**data, "sha256": _digest(data)}))
-            yield lambda: trouper.load_policy("run")
+            yield lambda step=file.parent.name[5:]: trouper.load_policy("run", checkpoint=step)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from trouper.training.starting import come_up
 from trouper.workers.evaluation import Score, Trial
 from trouper.workers.journal import Journal
 
+_FEW = 4
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
 
 
@@ -76,23 +77,22 @@ class Hosts:
             done = self._runtime.wait([*unless, *flying], 1, None if unless else patience)
             if done and done[0] in unless:
                 return False
-            request = flying[done[0]] if done else next(iter(flying.values()))
-            try:
-                if not done:
-                    raise self._silence(request.shard)
-                request.changes, request.arrived = self._runtime.get(request.receipt), True
-                self._cold.discard(self._host(request.shard))
-            except Setback as setback:
-                self._replace(self._host(request.shard), setback)
+            if not done:
+                shard = next(iter(flying.values())).shard
+                self._replace(self._host(shard), self._silence(shard))
+            elif len(flying) > _FEW:  # One at a time, they would cost the square of their number.
+                done = self._runtime.wait(list(flying), len(flying), 0)
+            self._receive([flying[receipt] for receipt in done])
         return True
 
     def hand_over(self, requests: Sequence[Request]) -> None:
         """The learner has been given these, so they will never be collected again."""
-        for request in [request for request in self._open if request in requests]:
-            self._open.remove(request)
+        given = set(requests)
+        for request in filter(given.__contains__, self._open):
             self.learned[request.shard] += 1
             if request.changes is not None:
                 self._journals[request.shard].add(request.changes)
+        self._open = [request for request in self._open if request not in given]
 
     def snapshots(self) -> list[State | None]:
         """Of each shard, where the learner has got to."""
@@ -113,6 +113,15 @@ class Hosts:
                 self._incidents.forgive(fault, "evaluating again")
             except WorkerLost as loss:
                 self._replace(self._host(shard), loss)
+
+    def _receive(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            try:
+                request.changes, request.arrived = self._runtime.get(request.receipt), True
+            except Setback as setback:
+                self._replace(self._host(request.shard), setback)
+                return  # Some of the others may have been asked for again.
+            self._cold.discard(self._host(request.shard))
 
     def _replace(self, host: int, setback: Setback) -> None:
         """Raises the setback if a new actor is no cure for it."""
