@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from chaos import rows
 
 SOAKS = {
     "impala": "env=CartPole-v1 algorithm=impala",
@@ -22,12 +23,17 @@ SIZES = {"Usual": (4, 16, 20), "10x envs": (4, 160, 20), "10x shards": (40, 16, 
 
 
 class Watched(NamedTuple):
-    megabytes: list[float]  # each second's
+    megabytes: list[float]  # while it trained
     spilled: int  # files
     summary: dict[str, float]
+    rows: list[dict[str, float]]
+
+    def median(self, start: float, end: float) -> float:
+        """Of the memory between these fractions of the training."""
+        return statistics.median(self.megabytes[int(start * len(self.megabytes)) : int(end * len(self.megabytes))])
 
 
-def watch(words: str) -> Watched:
+def watch(words: str, pause: float = 1) -> Watched:
     """Memory is the sum of the processes' proportional set sizes, so the object store counts once."""
     megabytes, spilled = [], set[Path]()
     with tempfile.TemporaryDirectory() as out:
@@ -36,19 +42,20 @@ def watch(words: str) -> Watched:
             while run.poll() is None:
                 with suppress(psutil.Error, OSError):
                     family = [run, *run.children(recursive=True)]
-                    megabytes.append(sum(process.memory_full_info().pss for process in family) / 1e6)
+                    if Path(out, "metrics.jsonl").exists():
+                        megabytes.append(sum(process.memory_full_info().pss for process in family) / 1e6)
                     for head in (process for process in family if "trouper.runtime.head" in process.cmdline()):
                         spilled |= set(Path(head.cwd()).glob("**/ray_spilled_objects*/*"))
-                time.sleep(1)
+                time.sleep(pause)
         if run.returncode:
             sys.exit(f"failed: {words}")
-        return Watched(megabytes, len(spilled), json.loads(Path(out, "summary.json").read_text()))
+        summary = json.loads(Path(out, "summary.json").read_text())
+        return Watched(megabytes, len(spilled), summary, rows(Path(out, "metrics.jsonl")))
 
 
 def soak(name: str, minutes: float) -> None:
-    megabytes, spilled, summary = watch(f"{SOAKS[name]} steps=1e12 stop.minutes={minutes}")
-    twentieth = len(megabytes) // 20
-    warm, last = (statistics.median(megabytes[i * twentieth : (i + 1) * twentieth]) for i in (4, 19))
+    run = watch(f"{SOAKS[name]} steps=1e12 stop.minutes={minutes}")
+    warm, last, spilled, summary = run.median(0.2, 0.25), run.median(0.95, 1), run.spilled, run.summary
     print("| Job | Steps | After warm-up | At the end | Growth | Spilled files |\n|---|---|---|---|---|---|")
     print(f"| {name} | {summary['env_steps']:,} | {warm:.0f} MB | {last:.0f} MB | {last / warm - 1:.1%} | {spilled} |")
     sys.exit(last > 1.05 * warm or spilled > 0)

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 
 import torch
 from torch import nn
@@ -108,6 +109,11 @@ class Jitter:
 
     def load_state_dict(self, state):
         self.state = state
+
+
+class Dawdler(Jitter):
+    def update(self, rollout):
+        time.sleep(0.03)
 
 
 class Forgetful:

@@ -48,6 +48,16 @@ class Counter(gym.Env):
         )
 
 
+class Wide(Counter):
+    """One-step episodes of 4 kB each."""
+
+    observation_space = spaces.Box(-1, 1, (500,), np.float32)
+
+    def __init__(self):
+        super().__init__(length=1)
+        self.array = np.zeros(500, np.float32)
+
+
 def vector(num_envs, mode, env="Counter", **kwargs):
     return SyncVectorEnv([lambda: globals()[env](**kwargs)] * num_envs, autoreset_mode=AutoresetMode[mode])
 

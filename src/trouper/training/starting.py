@@ -9,7 +9,7 @@ from trouper.training.incidents import Incidents
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 20
+_PATIENCE_SECONDS = 15
 
 
 def come_up(runtime: Runtime, roles: Mapping[Worker, str], incidents: Incidents) -> None:
