@@ -42,7 +42,7 @@ def watch(words: str, pause: float = 1) -> Watched:
             while run.poll() is None:
                 with suppress(psutil.Error, OSError):
                     family = [run, *run.children(recursive=True)]
-                    if Path(out, "metrics.jsonl").exists():
+                    if Path(out, "metrics.jsonl").stat().st_size:
                         megabytes.append(sum(process.memory_full_info().pss for process in family) / 1e6)
                     for head in (process for process in family if "trouper.runtime.head" in process.cmdline()):
                         spilled |= set(Path(head.cwd()).glob("**/ray_spilled_objects*/*"))

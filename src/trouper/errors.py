@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """The run failed. Its checkpoints are intact."""
 
 
+class EvaluationFailed(RunError):
+    """The training so far is sound."""
+
+
 class Setback(RunError):
     """A failure that may not come again, so the runner tries once more."""
 

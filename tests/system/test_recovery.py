@@ -41,10 +41,10 @@ def test_an_env_that_keeps_ending_its_process_fails_the_run_and_keeps_its_checkp
     assert trouper.load_policy("run", checkpoint=64).act([0]) in (0, 1)
 
 
-@pytest.mark.parametrize("order", ["fixed", "arrival"])
-def test_a_frozen_actor_is_replaced(order):
-    def actors():
-        return [event["pid"] for event in rows("run", "events") if event.get("role") == "actor"]
+@pytest.mark.parametrize(("role", "order"), [("actor", "fixed"), ("actor", "arrival"), ("parameter_server", "fixed")])
+def test_a_frozen_worker_is_replaced(role, order):
+    def pids():
+        return [event["pid"] for event in rows("run", "events") if event.get("role") == role]
 
     job = small_job(
         "CartPole-v1", steps=10**9, rollout={"timeout_s": 1, "order": order}, checkpoint={"every_steps": 999}
@@ -53,8 +53,8 @@ def test_a_frozen_actor_is_replaced(order):
     with subprocess.Popen([*TROUPER, *words], env=environment()) as process:
         try:
             wait_until(lambda: len(rows("run")) > 3)
-            os.kill(actors()[0], signal.SIGSTOP)
-            wait_until(lambda: len(actors()) == 3 and rows("run", "events")[-1]["event"] == "checkpoint")
+            os.kill((before := pids())[0], signal.SIGSTOP)
+            wait_until(lambda: pids() != before and rows("run", "events")[-1]["event"] == "checkpoint")
         finally:
             process.terminate()
     assert (process.returncode, summary("run")["restarts"]) == (143, 1)

@@ -122,8 +122,11 @@ def resume(
             plan, placement, runtime = _prepare(exits, job, planned, ray)
         stop.patient = True
         env_steps = start.policy.env_steps if start else 0
-        folder.rewind(env_steps)
-        folder.add_event("resumed", env_steps=env_steps)
+        try:
+            folder.rewind(env_steps)
+            folder.add_event("resumed", env_steps=env_steps)
+        except OSError as error:
+            raise folder.unwritable(error) from None
         return _run(plan, placement, runtime, folder, start, stop, progress)
 
 

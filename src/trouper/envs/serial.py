@@ -15,6 +15,7 @@ from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
 from trouper.envs.faults import note_episode
 from trouper.envs.info_meter import InfoMeter
+from trouper.envs.replaying import replayed
 from trouper.spaces import Mismatch, Spaces
 
 
@@ -101,15 +102,13 @@ class SerialBatch(ShardBatch):
         age, actions = int(snapshot["ages"][i]), snapshot["actions"]
         if age > len(actions):
             return f"an episode was {age:,} steps old, which is too long to replay"
-        self._begin(i, int(snapshot["episode_seeds"][i]))
-        try:
+
+        def arrives() -> bool:
             history = self.spaces.action.for_each_env(actions[len(actions) - age :, i]) if age else ()
             ended = any(any(self._advance(i, action)[:2]) for action in history)
-        except Exception:  # An env that has taken another course may refuse the old actions.
-            ended = True
-        if ended or self._checksums[i] != snapshot["checksums"][i]:
-            return "the same seed and actions gave a different episode"
-        return ""
+            return not ended and self._checksums[i] == int(snapshot["checksums"][i])
+
+        return replayed(lambda: self._begin(i, int(snapshot["episode_seeds"][i])), arrives)
 
     def _begin(self, i: int, seed: int) -> None:
         self._episode_seeds[i], self._ages[i] = seed, 0

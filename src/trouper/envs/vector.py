@@ -12,6 +12,7 @@ from trouper.arrays import Array, State, Tree
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
 from trouper.envs.info_meter import InfoMeter
+from trouper.envs.replaying import replayed
 from trouper.spaces import Mismatch, Spaces
 
 AnyVectorEnv = VectorEnv[Any, Any, Any]
@@ -68,16 +69,15 @@ class VectorBatch(ShardBatch):
     def _replay(self, snapshot: State) -> str:
         if snapshot["age"] > len(snapshot["actions"]):
             return f"the vector env had taken {snapshot['age']:,} steps, which is too many to replay"
-        self._begin(snapshot["seed"])
-        meter, self._meter = self._meter, None
-        try:
+
+        def arrives() -> bool:
             for actions in snapshot["actions"]:
                 self.step(actions)
-            same = self._checksum == snapshot["checksum"]
-        except Exception:  # An env that has taken another course may refuse the old actions.
-            same = False
-        self._meter = meter
-        return "" if same else "the same seed and actions gave different episodes"
+            return bool(self._checksum == snapshot["checksum"])
+
+        meter, self._meter = self._meter, None
+        problem, self._meter = replayed(lambda: self._begin(snapshot["seed"]), arrives), meter
+        return problem
 
     def _begin(self, seed: int) -> None:
         self._seed, self._age, self._checksum = seed, 0, 0

@@ -2,20 +2,71 @@
 
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-LOOKS = 8  # in each time-out
 SECONDS_TO_BUILD = 15.0  # on top of the time-out, where envs are made and so import their libraries
 
+_PAUSE_SECONDS = 0.2
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 class Hang(BaseException):
     """Not an `Exception`, which an env that retries for ever would catch."""
+
+
+@dataclass
+class _Watch:
+    seconds: float
+    call: FrameType | None = None
+    lasted: float = 0  # counted in looks, so that the time for which the process was suspended is left out
+    signalled: bool = False
+
+
+class _Lookout:
+    """A thread that watches the main one. It signals only a stuck call, since a signal makes system calls fail."""
+
+    def __init__(self) -> None:
+        self.lock, self.may_exit = threading.Lock(), False
+        self.watch: _Watch | None = None
+        self._thread: threading.Thread | None = None
+
+    def begin(self, watch: _Watch) -> None:
+        with self.lock:
+            self.watch = watch
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._run, name="trouper-watchdog", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        main = threading.main_thread().ident or 0
+        while True:
+            time.sleep(_PAUSE_SECONDS)
+            with self.lock:
+                if not (watch := self.watch):
+                    self._thread = None
+                    return
+                call = _foreign_call(sys._current_frames().get(main))
+                watch.call, watch.lasted = call, watch.lasted + _PAUSE_SECONDS if call and call is watch.call else 0
+                if self.may_exit and watch.lasted > 2 * watch.seconds + SECONDS_TO_BUILD:
+                    os._exit(1)
+                if watch.lasted >= watch.seconds and not watch.signalled:
+                    watch.signalled = True
+                    signal.pthread_kill(main, signal.SIGALRM)
+
+
+_lookout = _Lookout()
+
+
+def exit_if_stuck() -> None:
+    """For a process that can be replaced: it ends if a call outlasts `Hang`, as one in native code does."""
+    _lookout.may_exit = True
 
 
 @contextmanager
@@ -27,22 +78,29 @@ def watchdog(seconds: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
         yield
         return
-    watched, looks = None, 0
+    watch = _Watch(seconds)
 
-    def look(number: int, frame: FrameType | None) -> None:
-        nonlocal watched, looks
-        call = None
-        while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
-            call, frame = frame, frame.f_back
-        watched, looks = call, looks + 1 if call and call is watched else 0
-        if looks >= LOOKS:
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        watch.signalled = False  # If the env catches even this, it gets another.
+        if watch.call and watch.call is _foreign_call(frame):
             raise Hang(f"no answer within rollout.timeout_s, after {seconds:g} s; raise it if the env is only slow")
 
-    signal.signal(signal.SIGALRM, look)
-    signal.setitimer(signal.ITIMER_REAL, seconds / LOOKS, seconds / LOOKS)
+    signal.signal(signal.SIGALRM, interrupt)
+    _lookout.begin(watch)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        if signal.getsignal(signal.SIGALRM) is look:
+        with _lookout.lock:
+            _lookout.watch = None
+        if signal.getsignal(signal.SIGALRM) is interrupt:
+            if watch.signalled:  # Discards one that is on its way, which would end the process.
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def _foreign_call(frame: FrameType | None) -> FrameType | None:
+    """The frame that this package called last, if the stack ends outside it."""
+    call = None
+    while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
+        call, frame = frame, frame.f_back
+    return call

@@ -25,6 +25,7 @@ from ray.exceptions import (
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trouper.devices.settings import usable_gpus
+from trouper.envs.watchdog import exit_if_stuck
 from trouper.errors import EnvFault, JobError, RunError, Setback, WorkerLost
 from trouper.runtime.base import Future, Process, Worker
 
@@ -41,6 +42,7 @@ class Host:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
             os.chdir(folder)
+        exit_if_stuck()
         self._worker = pkgutil.resolve_name(target)(*args)
         return Process.current(ray.util.get_node_ip_address(), ray.get_runtime_context().get_temp_dir())
 
@@ -128,7 +130,8 @@ class RayRuntime:
         if isinstance(cause, _LOSSES):
             name = next((w.name for w in self._workers if w.handle._actor_id.hex() in str(cause)), "a worker")
             return WorkerLost(
-                f"the process of {name} was lost: it crashed, was killed, ran out of memory, or its node is gone", name
+                f"the process of {name} was lost: it crashed, hung, was killed, ran out of memory, or lost its node",
+                name,
             )
         return RunError(f"a worker failed\n{error}")
 

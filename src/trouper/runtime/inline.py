@@ -45,7 +45,7 @@ class _InlineWorker:
         return (done, done) if done.error else (_Done(done.value[0]), _Done(done.value[1]))
 
     def close(self) -> None:
-        with suppress(Exception):  # A broken env may fail to close, which must not hide what broke it.
+        with suppress(Exception):  # It may be broken, which must not hide what broke it, or be closed already.
             self._instance.close()
         self._instance = None
 

@@ -43,8 +43,11 @@ def sync(path: Path) -> None:
 
 def replace_file(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.part")
-    write_durably(draft, content.encode() if isinstance(content, str) else content)
-    draft.replace(path)
+    try:
+        write_durably(draft, content.encode() if isinstance(content, str) else content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager

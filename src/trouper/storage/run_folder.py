@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trouper.errors import JobError
+from trouper.errors import JobError, RunError
 from trouper.storage.checkpoints import Checkpoints
 from trouper.storage.files import append_row, read_rows, replace_file, sync
 
@@ -62,7 +62,13 @@ class RunFolder:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         text = json.dumps({**summary, "format_version": FORMAT_VERSION}, indent=2, allow_nan=False)
-        replace_file(self.path / "summary.json", text + "\n")
+        try:
+            replace_file(self.path / "summary.json", text + "\n")
+        except OSError:
+            if summary["status"] != "failed":
+                raise
+            with (self.path / "summary.json").open("r+", encoding="utf-8") as file:  # A full disk has no other room.
+                file.truncate(file.write(text + "\n"))
 
     def add_event(self, event: str, **details: Any) -> None:
         append_row(self._events, {"event": event, **details, "time": round(time.time(), 3)})
@@ -79,9 +85,13 @@ class RunFolder:
     def add_metrics(self, row: dict[str, Any]) -> None:
         append_row(self._metrics, row)
 
-    def sync_metrics(self) -> None:
-        self._metrics.touch()
-        sync(self._metrics)
+    def sync_logs(self) -> None:
+        for path in (self._events, self._metrics):
+            path.touch()
+            sync(path)
+
+    def unwritable(self, error: OSError) -> RunError:
+        return RunError(f"can't write to {self.path}: {error}; make room, and resume")
 
     def rewind(self, env_steps: int) -> None:
         """Drops what was written after the checkpoint at this step, because it will be written again."""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trouper.arrays import State
-from trouper.envs.watchdog import LOOKS, SECONDS_TO_BUILD
-from trouper.errors import EnvFault, RunError, Setback, WorkerLost
+from trouper.envs.watchdog import SECONDS_TO_BUILD
+from trouper.errors import EnvFault, EvaluationFailed, RunError, Setback, WorkerLost
 from trouper.runtime.base import Future, Runtime, Worker
 from trouper.training.incidents import Incidents
 from trouper.training.placement import Placement
@@ -56,10 +56,10 @@ class Hosts:
         return self._build(range(self._plan.shards))
 
     def built(self, building: dict[Future, int]) -> None:
-        reasons = []
+        # A replay takes no longer than the run has, but it may be on a slower node. This is for a frozen process only.
+        reasons, patience = [], 3 * self._incidents.seconds + 2 * (self._timeout + SECONDS_TO_BUILD)
         for future, shard in building.items():
-            # A replay takes no longer than the fragments did. The watchdog is what notices a stuck one promptly.
-            if not self._runtime.wait([future], 1, (self.learned[shard] + 2) * self._timeout + 2 * SECONDS_TO_BUILD):
+            if not self._runtime.wait([future], 1, patience):
                 raise self._silence(shard)
             reasons.append(self._runtime.get(future))
         self._incidents.rebuilt(reasons)
@@ -73,13 +73,16 @@ class Hosts:
         """Until `count` of them have arrived, or else one of the other futures is done. Says whether they have."""
         while len(requests) - len(flying := {r.receipt: r for r in requests if not r.arrived}) < count:
             cold = self._cold and any(self._host(request.shard) in self._cold for request in flying.values())
-            patience = self._timeout * (1 + 1 / LOOKS) + _GRACE_SECONDS + SECONDS_TO_BUILD * bool(cold)
+            patience = self._timeout * 1.1 + _GRACE_SECONDS + SECONDS_TO_BUILD * bool(cold)
             done = self._runtime.wait([*unless, *flying], 1, None if unless else patience)
             if done and done[0] in unless:
                 return False
             if not done:
-                shard = next(iter(flying.values())).shard
-                self._replace(self._host(shard), self._silence(shard))
+                oldest = next(iter(flying.values()))
+                if not self._runtime.wait([oldest.weights], 1, 0):
+                    silence = f"the parameter server gave no weights within rollout.timeout_s ({self._timeout:g} s)"
+                    raise WorkerLost(silence, "the parameter server")
+                self._replace(self._host(oldest.shard), self._silence(oldest.shard))
             elif len(flying) > _FEW:  # One at a time, they would cost the square of their number.
                 done = self._runtime.wait(list(flying), len(flying), 0)
             self._receive([flying[receipt] for receipt in done])
@@ -102,17 +105,25 @@ class Hosts:
         return [self._runtime.get(asked[i]) if i in asked else own.snapshot() for i, own in enumerate(self._journals)]
 
     def evaluate(self, trial: Trial, weights: Future) -> Score:
-        """It has no time limit here, but the fragments that it queues behind do."""
+        """It has no time limit here, but each of its steps has."""
         shard = next((i for i, source in enumerate(self._plan.sources.by_shard) if source is trial.source), 0)
         while True:
             self._drain({self._host(shard)})
             try:
-                score: Score = self._runtime.get(self._call(shard, "evaluate", trial, weights))
-                return score
-            except EnvFault as fault:
-                self._incidents.forgive(fault, "evaluating again")
+                if score := self._try_to_evaluate(shard, trial, weights):
+                    return score
             except WorkerLost as loss:
                 self._replace(self._host(shard), loss)
+            except RunError as error:
+                raise EvaluationFailed(str(error)) from error.__cause__
+
+    def _try_to_evaluate(self, shard: int, trial: Trial, weights: Future) -> Score | None:
+        try:
+            score: Score = self._runtime.get(self._call(shard, "evaluate", trial, weights))
+        except EnvFault as fault:
+            self._incidents.forgive(fault, "evaluating again")
+            return None
+        return score
 
     def _receive(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -29,9 +29,11 @@ class Incidents:
     def __init__(self, folder: RunFolder, stop: StopRequest, inexact: list[str]) -> None:
         self._folder, self.stop, self.inexact = folder, stop, inexact
         self._env_steps = self._furthest = 0
+        self.seconds = 0.0  # for which the run has trained
         self._entries: defaultdict[str, list[_Entry]] = defaultdict(list)
 
-    def at(self, env_steps: int) -> None:
+    def at(self, env_steps: int, seconds: float) -> None:
+        self.seconds = seconds
         self._env_steps, self._furthest = env_steps, max(self._furthest, env_steps)
 
     def started(self, role: str, process: Process) -> None:

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from trouper.errors import RunError, Setback
+from trouper.errors import EvaluationFailed, RunError, Setback
 from trouper.experience import RECENT_EPISODES, Totals, add_totals
 from trouper.runtime.base import Process, Runtime
 from trouper.spec.draft import job_text
@@ -69,6 +69,7 @@ class Runner:
         try:
             self._folder.write_job(self._job_text)
             self._incidents.started("runner", Process.current())
+            self._folder.sync_logs()  # which is how a resume knows that there has been no checkpoint
             while True:
                 try:
                     return self._end("succeeded", self._attempt(runtime))
@@ -80,16 +81,14 @@ class Runner:
             self._end("interrupted", None)
             raise
         except Exception as error:
-            failure = error
-            if isinstance(error, OSError):
-                failure = RunError(f"can't write to {self._folder.path}: {error}; make room, and resume")
+            failure = self._folder.unwritable(error) if isinstance(error, OSError) else error
             with suppress(OSError):
                 self._end("failed", str(failure))
             raise failure from error.__cause__
 
     def _attempt(self, runtime: Runtime) -> str:
         folder, incidents = self._folder, self._incidents
-        incidents.at(self._tally.env_steps)
+        incidents.at(self._tally.env_steps, self._tally.seconds)
         self._summarise("running")
         with ExitStack() as exits:
             if self._job.tracking.tensorboard:
@@ -122,7 +121,7 @@ class Runner:
             report = order.run_round()
             previous, clock = clock, time.perf_counter()
             self._smooth(tally.add(report, clock - previous, warm, self._placement.hosts), clock - previous)
-            self._incidents.at(tally.env_steps)
+            self._incidents.at(tally.env_steps, tally.seconds)
             warm = warm or report.updates > 0
             if not report.env_steps:  # Every env spent the round on resetting.
                 continue
@@ -145,10 +144,8 @@ class Runner:
     def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
         try:
             score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
-        except Setback:
-            raise
-        except RunError as error:
-            with suppress(RunError):  # The training so far is sound, if its workers still are.
+        except EvaluationFailed as error:
+            with suppress(RunError):  # Its workers may be lost too.
                 self._log(self._tally.take_row())
                 self._save(crew)
                 error.args = (f"{error}\nThe run was saved first; `trouper resume` with evaluation=false goes on",)
@@ -172,7 +169,7 @@ class Runner:
         policy = SavedPolicy(
             tally.env_steps, self._job_text, self._plan.spaces, weights, tally.best_step, self._plan.saved_roles
         )
-        self._folder.sync_metrics()
+        self._folder.sync_logs()
         checkpoint = Checkpoint(policy, {**state, "tally": vars(tally)}, segments)
         self._folder.checkpoints.save(checkpoint, self._job.checkpoint.keep)
         self._folder.add_event("checkpoint", env_steps=tally.env_steps)
@@ -205,7 +202,8 @@ class Runner:
     def _end(self, status: str, reason: str | None) -> Result:
         if status == "succeeded" and self._silent_info_keys:
             log.warning(f"the env's info never held a number under: {', '.join(sorted(self._silent_info_keys))}")
-        self._folder.add_event(status, env_steps=self._tally.env_steps, reason=reason)
+        with suppress(OSError):  # On a full disk, the summary matters more.
+            self._folder.add_event(status, env_steps=self._tally.env_steps, reason=reason)
         return self._summarise(status, reason)
 
     def _summarise(self, status: str, reason: str | None = None) -> Result:

@@ -1,12 +1,12 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from trouper.arrays import State, is_tensor, mapped, on_host
 from trouper.devices.settings import DeviceSettings
-from trouper.envs.watchdog import SECONDS_TO_BUILD, watchdog
+from trouper.envs.watchdog import SECONDS_TO_BUILD, Hang, watchdog
 from trouper.errors import RunError
 from trouper.experience import Fragment, Play
 from trouper.machine import use_one_thread
@@ -90,9 +90,10 @@ class Actor:
         return evaluate_anywhere(self._setup, trial, weights)
 
     def close(self) -> None:
-        with ExitStack() as exits:
-            for shard in self._shards.values():
-                exits.callback(shard.close)
+        for shard in self._shards.values():
+            # A broken env may fail to close, which must not hide what broke it.
+            with suppress(Exception, SystemExit, Hang), watchdog(self._setup.timeout_s):
+                shard.close()
 
 
 def _kind(plan: ShardPlan) -> "type[Shard | TensorShard | GameShard]":

@@ -13,6 +13,7 @@ from trouper.arrays import State, mapped, on_host
 from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
 from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
 from trouper.envs.faults import blaming_a_shard
+from trouper.envs.replaying import replayed
 from trouper.envs.tensor import meter
 from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
 from trouper.experience import RECENT_EPISODES, Episodes, Fragment
@@ -201,13 +202,16 @@ class TensorShard:
 
     def _restore(self, snapshot: State) -> None:
         observations, live, memory, sums = self._device.restore(snapshot["carry"])
-        self._begin(snapshot["began"])
         if snapshot["env"] is not None and self._envs.has_state:
+            self._begin(snapshot["began"])
             self._envs.env.load_state_dict(self._device.restore(snapshot["env"]))
         elif snapshot["history"] is None:
             self.inexact = "the env has no state_dict, and had taken too many steps to replay"
-        elif not self._replays_to(self._device.restore(snapshot["history"]), observations):
-            self.inexact = "the same seed and actions gave different episodes"
+        else:
+            history = self._device.restore(snapshot["history"])
+            self.inexact = replayed(
+                lambda: self._begin(snapshot["began"]), lambda: self._replays_to(history, observations)
+            )
         self._globals.load(snapshot["globals"])
         self._carry = _Carry(Moment(observations, live), memory, sums)
         if self.inexact:
@@ -215,13 +219,10 @@ class TensorShard:
 
     def _replays_to(self, history: list[Tensor], observations: Tensors) -> bool:
         now = self._carry.now
-        try:
-            for fragment, actions in enumerate(history, self._began):
-                with self._stepping("steps", fragment):
-                    for row in actions:
-                        _, now, _ = self._envs.step(now, row)
-        except Exception:  # An env that has taken another course may refuse the old actions.
-            return False
+        for fragment, actions in enumerate(history, self._began):
+            with self._stepping("steps", fragment):
+                for row in actions:
+                    _, now, _ = self._envs.step(now, row)
         self._history = history
         return all(torch.equal(values, observations[name]) for name, values in now.observations.items())
 

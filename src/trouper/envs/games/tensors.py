@@ -15,6 +15,7 @@ from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
 from trouper.envs.describe import describe
 from trouper.envs.games.base import Actions, Games, Hall, Turn
+from trouper.envs.replaying import replayed
 from trouper.envs.tensor import protocol
 from trouper.randomness import derive_seed
 from trouper.spaces import Mismatch
@@ -84,9 +85,9 @@ class TensorGames(Games):
     @torch.no_grad()
     def restore(self, snapshot: State) -> Rebuild:
         self._seeds.bit_generator.state = snapshot["seeds"]
-        self._begin(snapshot["seed"])
         problem = ""
         if self._has_state:
+            self._begin(snapshot["seed"])
             self._env.load_state_dict(self._device.restore(snapshot["env"]))
             self._age = snapshot["age"]
             self._observations = dict(zip(self._observations, mapped(np.array, snapshot["observations"]), strict=True))
@@ -105,14 +106,16 @@ class TensorGames(Games):
     def _replay(self, snapshot: State) -> str:
         if snapshot["age"] > len(snapshot["actions"][0]):
             return f"the env has no state_dict, and had taken {snapshot['age']:,} steps, which is too many to replay"
+
+        def arrives() -> bool:
+            for rows in zip(*snapshot["actions"], strict=True):
+                if (over := self.step(dict(zip(self._logs, rows, strict=True))).over).any():
+                    self._start_some(np.flatnonzero(over))
+            return bool(self._checksum() == snapshot["observations"])
+
         meter, self._meter = self._meter, None
-        for rows in zip(*snapshot["actions"], strict=True):
-            if (over := self.step(dict(zip(self._logs, rows, strict=True))).over).any():
-                self._start_some(np.flatnonzero(over))
-        self._meter = meter
-        return (
-            "" if self._checksum() == snapshot["observations"] else "the same seed and actions gave different episodes"
-        )
+        problem, self._meter = replayed(lambda: self._begin(snapshot["seed"]), arrives), meter
+        return problem
 
     def _begin(self, seed: int) -> None:
         self._seed, self._age = seed, 0

@@ -16,6 +16,7 @@ from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
 from trouper.envs.describe import describe, describe_state
 from trouper.envs.faults import note_episode
 from trouper.envs.games.base import Actions, Games, Hall, Turn
+from trouper.envs.replaying import replayed
 from trouper.errors import JobError
 from trouper.extras import import_extra
 from trouper.spaces import MASK, MASK_KEY, Mismatch
@@ -118,13 +119,13 @@ class ZooGames(Games):
     def _replay(self, env: int, history: list[list[Sequence[Any]]], seed: int, age: int, checksum: int) -> str:
         if age > len(history):
             return f"an episode was {age:,} steps old, which is too long to replay"
-        self._begin(env, seed)
-        try:
+
+        def arrives() -> bool:
             for given in history[len(history) - age :]:
                 self._advance(env, given, self._blank_turn())
-        except Exception:  # An env that has taken another course may refuse the old actions.
-            return "the same seed and actions gave a different episode"
-        return "" if self._checksums[env] == checksum else "the same seed and actions gave a different episode"
+            return self._checksums[env] == checksum
+
+        return replayed(lambda: self._begin(env, seed), arrives)
 
     def _begin(self, i: int, seed: int) -> None:
         self._episode_seeds[i], self._ages[i], self._checksums[i] = seed, 0, 0
