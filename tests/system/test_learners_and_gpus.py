@@ -80,7 +80,7 @@ def test_learners_listen_on_loopback_and_the_loss_of_one_rolls_the_run_back():
             os.kill(learners[1].pid, signal.SIGKILL)
             wait_until(lambda: len(started("run", "learner")) == 4 and len(rows("run")) > 3)
             process.terminate()
-            assert "crashed, was killed" in process.communicate(timeout=60)[1]
+            assert "was lost: it crashed" in process.communicate(timeout=60)[1]
         finally:
             process.kill()
     assert (process.returncode, summary("run")["restarts"]) == (143, 1)
