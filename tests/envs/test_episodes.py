@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import MODES, Rig, rows, small_job, toy, train
 
+from trouper.api.training import check
 from trouper.envs.serial import SerialBatch
 from trouper.envs.vector import CartPoleBatch
 from trouper.errors import RunError
@@ -46,6 +47,11 @@ def test_logged_episodes_and_step_counts_are_the_envs_own(mode, algorithm):
 @pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP"])
 def test_an_undeclared_reset_mode_is_told_from_the_first_ending(mode):
     assert train(small_job({**toy("Undeclared"), "batched": True, "kwargs": {"mode": mode}})).mean_return == 3
+
+
+def test_the_reset_mode_that_atari_declares_holds_for_no_other_env():
+    check(small_job("ALE/Pong-v5", shards=1, envs=1))
+    assert train(small_job({**toy("Undeclared"), "batched": True, "kwargs": {"mode": "NEXT_STEP"}})).mean_return == 3
 
 
 def test_an_undeclared_reset_mode_that_cannot_be_told_stops_the_run():

@@ -174,7 +174,8 @@ def test_a_failed_evaluation_loses_no_training():
     with pytest.raises(trouper.RunError, match=r"(?s)no room.*evaluation=false"):
         train(small_job(tensor("too_large_to_evaluate"), evaluation={"episodes": 1}))
     resumed = trouper.resume("run", overrides={"evaluation": False}, progress=False)
-    assert (resumed.status, resumed.env_steps, resumed.restarts) == ("succeeded", 256, 0)
+    assert (resumed.status, resumed.env_steps) == ("succeeded", 256)
+    assert not [event for event in rows("run", "events") if event["event"] == "resumed"]
 
 
 def test_an_action_clip_carries_over_to_a_groups_env_and_to_one_that_is_evaluated():

@@ -179,6 +179,17 @@ class EnvSource:
 
     def make(self, size: int) -> Any:
         """A vector env or a tensor env of this size where there is one, and otherwise a single env."""
+        # Some vector envs, ALE's among them, write into their base class's metadata, which then speaks for all others.
+        shared, VectorEnv.metadata = VectorEnv.metadata, {}
+        try:
+            env = self._make(size)
+            if isinstance(env, VectorEnv) and env.unwrapped.metadata is VectorEnv.metadata:
+                env.unwrapped.metadata = VectorEnv.metadata
+            return env
+        finally:
+            VectorEnv.metadata = shared
+
+    def _make(self, size: int) -> Any:
         maker, settings = self.maker, self.settings
         if not isinstance(maker, EnvSpec):
             return self._wrapped(self._make_batched(maker, size)) if self.batched else self._make_single()
