@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint benchmark gpu
+.PHONY: install demo test lint benchmark gpu stubs
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+stubs: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" proto/generate.sh src
 
 # The peer gets an environment of its own, so that it never constrains ours.
 .venv-sb3/installed: constraints.txt

@@ -16,7 +16,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def program():
     """Finds a program, or skips. CI installs them all, so there a missing one fails."""
 
@@ -28,3 +28,11 @@ def program():
         pytest.skip(f"needs the program {name}")
 
     return find
+
+
+@pytest.fixture
+def redis_server(program, tmp_path):
+    from servers import Redis
+
+    with Redis(program("redis-server"), tmp_path) as server:
+        yield server

@@ -282,3 +282,12 @@ class Fractional(Counter):
 
 
 gym.register("ToyCounter-v0", entry_point=Counter)
+
+
+class Held(Wanderer):
+    """Crawls for as long as the working folder has a file named `slow`, so that a test can catch it in mid-job."""
+
+    def step(self, action):
+        if os.path.exists("slow"):
+            time.sleep(0.01)
+        return super().step(action)

@@ -7,13 +7,15 @@ if TYPE_CHECKING:
     from trouper.algorithms.own import Rollout
     from trouper.api.policy import Policy, load_policy
     from trouper.api.training import Result, resume, train
+    from trouper.client.client import Client
     from trouper.errors import JobError, RunError
     from trouper.spec.job import Job
 
-__all__ = ["Job", "JobError", "Policy", "Result", "Rollout", "RunError", "load_policy", "resume", "train"]
+__all__ = ["Client", "Job", "JobError", "Policy", "Result", "Rollout", "RunError", "load_policy", "resume", "train"]
 
 # Exports load on first use, so that `trouper --help` and each worker import only what they need.
 _HOMES = {
+    "Client": "client.client",
     "Job": "spec.job",
     "JobError": "errors",
     "Policy": "api.policy",

@@ -12,6 +12,10 @@ class JobError(ValueError):
         self.key = key
 
 
+class NoCluster(JobError):
+    """The Ray cluster can't be joined, though it may be later."""
+
+
 class RunError(RuntimeError):
     """The run failed. Its checkpoints are intact."""
 

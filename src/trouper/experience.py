@@ -150,6 +150,7 @@ class Report:
     collect_seconds: list[tuple[int, float]]  # (shard, seconds), for each fragment
     learn_seconds: float
     replay: ReplayReport | None = None
+    ratings: dict[str, float] | None = None  # of a league, now and then
 
     @staticmethod
     def of_team(reports: Sequence["Report"]) -> "Report":

@@ -106,6 +106,7 @@ def test_the_package_exports_only_its_interface():
     listing = "import trouper; print(*(getattr(trouper, name).__name__ for name in dir(trouper)))"
     done = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True)
     assert done.stdout.split() == [
+        "Client",
         "Job",
         "JobError",
         "Policy",

@@ -7,11 +7,12 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from trouper.api.watchers import Watchers, require_trackers
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError
 from trouper.runtime.base import Runtime
@@ -21,7 +22,7 @@ from trouper.spec.draft import Draft, JobLike, job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
-from trouper.telemetry.display import display
+from trouper.telemetry.observer import Audience, Observer
 from trouper.training.hardware import Capacity, asks_for_cuda
 from trouper.training.memory import require_memory
 from trouper.training.placement import Placement, place
@@ -33,7 +34,7 @@ from trouper.training.summary import Result, write_summary
 from trouper.training.tally import Tally
 from trouper.training.warm_start import starting_plan
 
-__all__ = ["Result", "check", "resume", "train"]
+__all__ = ["Launch", "Result", "check", "rehearse", "resume", "resume_folder", "train", "train_draft"]
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,29 @@ def check(job: JobLike | None, overrides: Overrides = ()) -> str:
     """Validates a job and steps its env. Gives the resolved job as YAML."""
     draft = Draft.of(job).override(overrides)
     with draft.locating():
-        plan = starting_plan(given := draft.job(), draft.folder, "check", capacity := Capacity.here(given))
-        require_memory(plan)
-        return job_text(_placed(plan, capacity)[0].job)
+        return job_text(rehearse(draft.job(), draft.folder, "check").job)
+
+
+def rehearse(
+    job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity | None = None, nodes: list[int] | None = None
+) -> Plan:
+    """Makes every check that training would, for this machine or for a cluster with nodes of these bytes."""
+    require_trackers(job)
+    plan = starting_plan(job, folder, purpose, capacity := capacity or Capacity.here(job))
+    require_memory(plan, nodes)
+    return _placed(plan, capacity)[0]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Where a run trains, and who watches it."""
+
+    ray: str | None = None
+    progress: bool = True
+    metrics: str | None = None
+    observer: Observer = field(default_factory=Observer)
+    name: str | None = None  # of a submitted job, whose folder means nothing to its user
+    most_cpus: int | None = None  # for `actors: auto`
 
 
 def train(
@@ -56,6 +77,7 @@ def train(
     overrides: Overrides = (),
     ray: str | None = None,
     progress: bool = True,
+    metrics: str | None = None,
 ) -> Result:
     """Trains a job into a new run folder.
 
@@ -65,14 +87,30 @@ def train(
         overrides: Keys to replace, as `{"algorithm.lr": 1e-3}` or `["algorithm.lr=1e-3"]`.
         ray: The address of an existing Ray cluster.
         progress: Whether to show progress on standard error.
+        metrics: The HOST:PORT at which to serve Prometheus metrics.
 
     Raises:
         JobError: The job or the call is bad, and nothing was trained.
         RunError: The run failed.
         KeyboardInterrupt: After Ctrl-C and a checkpoint. SIGTERM raises `SystemExit` in the same way.
     """
+    return train_draft(Draft.of(job).override(overrides), out, Launch(ray, progress, metrics))
+
+
+def resume(
+    run: str | os.PathLike[str],
+    *,
+    overrides: Overrides = (),
+    ray: str | None = None,
+    progress: bool = True,
+    metrics: str | None = None,
+) -> Result:
+    """Goes on from a run's last good checkpoint. Arguments and errors are those of `train`."""
+    return resume_folder(RunFolder.existing(run), overrides, Launch(ray, progress, metrics))
+
+
+def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch) -> Result:
     with stop_requests() as stop, ExitStack() as exits:
-        draft = Draft.of(job).override(overrides)
         with draft.locating():
             given = draft.job()
 
@@ -82,20 +120,17 @@ def train(
                     RunFolder(out).require_unused()
                 return plan
 
-            plan, placement, runtime = _prepare(exits, given, planned, ray)
+            watchers = exits.enter_context(Watchers(given, launch.progress, launch.metrics))
+            plan, placement, runtime = _prepare(exits, given, planned, launch)
         stop.patient = True
         folder = RunFolder(_new_folder(plan) if out is None else out)
         exits.enter_context(folder.claimed())
         folder.require_unused()  # again, now that no other process can take it
-        return _run(plan, placement, runtime, folder, None, stop, progress)
+        return _run(plan, placement, runtime, folder, None, stop, watchers, launch)
 
 
-def resume(
-    run: str | os.PathLike[str], *, overrides: Overrides = (), ray: str | None = None, progress: bool = True
-) -> Result:
-    """Goes on from a run's last good checkpoint. Arguments and errors are those of `train`."""
+def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch) -> Result:
     with stop_requests() as stop, ExitStack() as exits:
-        folder = RunFolder.existing(run)
         exits.enter_context(folder.claimed())
         draft = Draft.from_file(folder.job_file)
         trained = draft.job()
@@ -119,7 +154,8 @@ def resume(
                 )
                 return plan
 
-            plan, placement, runtime = _prepare(exits, job, planned, ray)
+            watchers = exits.enter_context(Watchers(job, launch.progress, launch.metrics))
+            plan, placement, runtime = _prepare(exits, job, planned, launch)
         stop.patient = True
         env_steps = start.policy.env_steps if start else 0
         try:
@@ -127,15 +163,15 @@ def resume(
             folder.add_event("resumed", env_steps=env_steps)
         except OSError as error:
             raise folder.unwritable(error) from None
-        return _run(plan, placement, runtime, folder, start, stop, progress)
+        return _run(plan, placement, runtime, folder, start, stop, watchers, launch)
 
 
 def _prepare(
-    exits: ExitStack, job: Job, planned: Callable[[Purpose, Capacity], Plan], address: str | None
+    exits: ExitStack, job: Job, planned: Callable[[Purpose, Capacity], Plan], launch: Launch
 ) -> tuple[Plan, Placement, Runtime]:
     """An existing cluster is joined first, since its GPUs decide the devices. An embedded one is started last."""
     if job.resources.actors == 0:
-        if address:
+        if launch.ray:
             raise JobError("resources.actors is 0, which runs without Ray; raise it, or leave out --ray")
         plan = planned("here", capacity := Capacity.here(job))
         exits.callback(plan.sources.release)
@@ -143,7 +179,7 @@ def _prepare(
         if plan.job.evaluation and plan.sources.own.own_process:
             plan.sources.own.require_portable()
         return *_placed(plan, capacity), exits.enter_context(inline_runtime())
-    cluster = exits.enter_context(existing_runtime(address)) if address or already_on_ray() else None
+    cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
     if cluster:
         gpus = (
             cluster.gpus(usable=not asks_for_cuda(job)) if job.resources.device == "auto" or asks_for_cuda(job) else 0
@@ -151,6 +187,7 @@ def _prepare(
         capacity = Capacity(cluster.cpus(), gpus, cluster=True)
     else:
         capacity = Capacity.here(job)
+    capacity = replace(capacity, cpus=min(capacity.cpus, launch.most_cpus or capacity.cpus))
     plan = planned("elsewhere", capacity)
     for source in plan.sources.distinct:
         source.require_portable()
@@ -177,19 +214,19 @@ def _run(
     folder: RunFolder,
     start: Checkpoint | None,
     stop: StopRequest,
-    progress: bool,
+    watchers: Watchers,
+    launch: Launch,
 ) -> Result:
     resources = plan.job.resources
     where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if resources.actors else "one process"
     where += f", {resources.learners} learners" * (resources.learners > 1) + ", cuda" * (resources.device == "cuda")
     title = f"{plan.job.algorithm.name} on {plan.job.env.name}, {where}, into {folder.path}"
-    with ExitStack() as exits:
-        watch = exits.enter_context(display(title)) if progress else lambda _: None
-        runner = Runner(plan, placement, folder, start, stop, watch)
+    with watchers.of_run(plan.job, folder, launch.name or folder.path.name, title) as observers:
+        runner = Runner(plan, placement, folder, start, stop, Audience(*observers, launch.observer))
         try:
             return runner.run(runtime)
         except KeyboardInterrupt:
-            if steps := folder.checkpoints.steps():
+            if (steps := folder.checkpoints.steps()) and not launch.name:
                 log.warning(f"saved at step {steps[-1]:,}; go on with: trouper resume {shlex.quote(str(folder.path))}")
             raise
 

@@ -1,18 +1,17 @@
 """The commands. Each imports its work only when it runs, so that `--help` is quick."""
 
 import json
-import logging
 import os
-import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trouper.errors import JobError, RunError
+from trouper.cli import jobs, serve
+from trouper.cli.calls import PASS_UNKNOWN_OPTIONS, AsJson, JobWords, Metrics, Ray, split, working
+from trouper.errors import JobError
+from trouper.telemetry.display import format_result, format_return, show_warnings
 
 if TYPE_CHECKING:
     from trouper.api.training import Result
@@ -29,20 +28,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_PASS_UNKNOWN_OPTIONS = {"ignore_unknown_options": True}  # to `_split`, which knows what was meant
-
-JobWords = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="JOB|KEY=VALUE",
-        help="A job file or a recipe's name, and keys to replace, such as algorithm.lr=1e-3.",
-        show_default=False,
-    ),
-]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys of the job to replace.")]
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Which = Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")]
-Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the Ray cluster at HOST:PORT, or auto.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -59,32 +47,32 @@ def options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    logger = logging.getLogger("trouper")
-    logger.handlers, logger.propagate = [_Warnings()], False
+    show_warnings()
 
 
-@app.command(context_settings=_PASS_UNKNOWN_OPTIONS)
+@app.command(context_settings=PASS_UNKNOWN_OPTIONS)
 def train(
     words: JobWords = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. [default: under runs/]")] = None,
     ray: Ray = None,
+    metrics: Metrics = None,
 ) -> None:
     """Train a job."""
-    with _working():
+    with working():
         from trouper.api import training
 
-        job, overrides = _split(words)
-        result = training.train(job, out, overrides=overrides, ray=ray)
+        job, overrides = split(words)
+        result = training.train(job, out, overrides=overrides, ray=ray, metrics=metrics)
     _print_result(result)
 
 
-@app.command(context_settings=_PASS_UNKNOWN_OPTIONS)
+@app.command(context_settings=PASS_UNKNOWN_OPTIONS)
 def check(words: JobWords = None) -> None:
     """Validate a job, step its env, and print the resolved job."""
-    with _working():
+    with working():
         from trouper.api import training
 
-        text = training.check(*_split(words))
+        text = training.check(*split(words))
     print(text, end="")
 
 
@@ -99,12 +87,12 @@ def recipes() -> None:
 
 
 @app.command()
-def resume(run: Run, overrides: Overrides = None, ray: Ray = None) -> None:
+def resume(run: Run, overrides: Overrides = None, ray: Ray = None, metrics: Metrics = None) -> None:
     """Go on from a run's last good checkpoint."""
-    with _working():
+    with working():
         from trouper.api import training
 
-        result = training.resume(run, overrides=overrides or (), ray=ray)
+        result = training.resume(run, overrides=overrides or (), ray=ray, metrics=metrics)
     _print_result(result)
 
 
@@ -116,12 +104,11 @@ def evaluate(
     checkpoint: Which = "final",
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Film an episode, as .mp4 or .gif.")] = None,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as training does.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Score a run's policy on new episodes."""
-    with _working():
+    with working():
         from trouper.api.evaluation import evaluate_run
-        from trouper.telemetry.display import format_return
 
         flags = [f"evaluation.episodes={episodes}"] * (episodes is not None)
         flags += ["evaluation.deterministic=false"] * stochastic
@@ -145,7 +132,7 @@ def export(
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="One of several policies, or an agent.")] = None,
 ) -> None:
     """Export a run's policy, from raw observations to the env's actions."""
-    with _working():
+    with working():
         from trouper.api.export import export_onnx
 
         ends = export_onnx(run, onnx, checkpoint, policy)
@@ -164,10 +151,10 @@ def league(
     games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair of a tournament.")] = _GAMES,
     greedy: Annotated[bool, typer.Option("--greedy", help="Take the most likely actions in a tournament.")] = False,
     checkpoint: Which = "final",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a league's players, ratings and payoff matrix, or play a tournament between runs."""
-    with _working():
+    with working():
         from trouper.api.league import standings, tournament
         from trouper.cli.standings import as_text
 
@@ -177,49 +164,19 @@ def league(
     print(json.dumps(table) if as_json else as_text(table))
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)  # looked up now: a live display replaces it
-
-
-@contextmanager
-def _working() -> Iterator[None]:
-    """Sets the exit status, and keeps what an env prints out of the results."""
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except (JobError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, JobError) else 1) from None
-    except KeyboardInterrupt:
-        raise typer.Exit(130) from None
-
-
-def _split(words: list[str] | None) -> tuple[str | None, list[str]]:
-    """Tells the job from the overrides. A file whose name holds `=` is a job, if it exists."""
-    words = words or []
-    if option := next((word.partition("=")[0] for word in words if word.startswith("-")), None):
-        raise JobError(f"no such option: {option} (see --help). Set a key of the job as KEY=VALUE, such as steps=1M")
-    jobs = [word for word in words if not re.match(r"[\w.]*=", word) or os.path.isfile(word)]
-    if len(jobs) > 1:
-        raise JobError(f"{jobs[1]!r} follows the job {jobs[0]!r}; write overrides as KEY=VALUE, with no spaces")
-    if not words:
-        raise JobError("name a job file, a recipe (see `trouper recipes`), or an env, as in env=CartPole-v1")
-    return next(iter(jobs), None), [word for word in words if word not in jobs]
+app.command()(serve.serve)
+app.command(context_settings=PASS_UNKNOWN_OPTIONS)(jobs.submit)
+app.add_typer(jobs.app, name="jobs")
 
 
 def _print_result(result: "Result") -> None:
-    from trouper.telemetry.display import format_return
-
-    score = "no finished episode" if result.mean_return is None else f"return {format_return(result.mean_return)}"
-    print(
-        f"{result.status}: {score} after {result.env_steps:,} steps, at {result.steps_per_second:,.0f} steps/s\n"
-        f"weights_sha256: {result.weights_sha256}\nrun folder: {result.path}"
-    )
+    figures = result.mean_return, result.env_steps, result.steps_per_second, result.weights_sha256
+    print(f"{format_result(result.status, *figures)}\nrun folder: {result.path}")
 
 
 def main() -> None:
     # Results keep standard output to themselves, whatever a simulator's native code writes to descriptor 1.
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its failures reach us as errors.
     app(prog_name="trouper")

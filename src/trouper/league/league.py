@@ -98,6 +98,12 @@ class League:
         rates = self.payoff.against(MAIN, self.pool)
         return {"league/snapshots": len(rates), "league/win_rate": rates.mean(), "league/worst_win_rate": rates.min()}
 
+    def headline_ratings(self) -> dict[str, float]:
+        """Of the players that learn, and of three snapshots, under names that stay the same."""
+        ratings, pool = dict(zip(self.payoff.names, self.payoff.ratings()[0].tolist(), strict=True)), self.pool
+        picks = {"oldest": pool[0], "newest": pool[-1], "best": max(pool, key=ratings.__getitem__)}
+        return {name: ratings[name] for name in self.players} | {f"{k}-snapshot": ratings[v] for k, v in picks.items()}
+
     def state(self) -> State:
         ratings, errors = self.payoff.ratings()
         return {

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -26,7 +27,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trouper.devices.settings import usable_gpus
 from trouper.envs.watchdog import exit_if_stuck
-from trouper.errors import EnvFault, JobError, RunError, Setback, WorkerLost
+from trouper.errors import EnvFault, JobError, NoCluster, RunError, Setback, WorkerLost
 from trouper.runtime.base import Future, Process, Worker
 
 _CLOSE_SECONDS, _STOP_SECONDS = 5, 1  # at the end of a run, and before a replacement
@@ -145,7 +146,9 @@ class RayRuntime:
 
 
 @contextmanager
-def connected(address: str, loopback: bool, token: str | None = None) -> Iterator[RayRuntime]:
+def connected(
+    address: str, loopback: bool, token: str | None = None, shipped: Path | None = None
+) -> Iterator[RayRuntime]:
     """Joins the cluster at `address`, and leaves this process's settings as it found them."""
     with ExitStack() as exits:
         if token:
@@ -160,11 +163,12 @@ def connected(address: str, loopback: bool, token: str | None = None) -> Iterato
         on_terminate = signal.getsignal(signal.SIGTERM)
         exits.callback(ray.shutdown)
         try:
-            ray.init(address=address, logging_level=logging.CRITICAL, log_to_driver=False)
+            code = {"working_dir": str(shipped)} if shipped else None
+            ray.init(address=address, runtime_env=code, logging_level=logging.CRITICAL, log_to_driver=False)
         except AuthenticationError:
             raise JobError(f"the Ray cluster at {address} wants its token; set RAY_AUTH_TOKEN to it") from None
         except (ConnectionError, RuntimeError, ValueError) as error:
-            raise JobError(
+            raise NoCluster(
                 f"can't join the Ray cluster at {address}: {error.__cause__ or error}\n"
                 "Run this on one of the cluster's nodes, with the same versions of Ray and Python."
             ) from None

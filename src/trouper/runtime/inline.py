@@ -45,9 +45,10 @@ class _InlineWorker:
         return (done, done) if done.error else (_Done(done.value[0]), _Done(done.value[1]))
 
     def close(self) -> None:
-        with suppress(Exception):  # It may be broken, which must not hide what broke it, or be closed already.
-            self._instance.close()
-        self._instance = None
+        instance, self._instance = self._instance, None
+        if instance is not None:
+            with suppress(Exception):  # It may be broken, which must not hide what broke it.
+                instance.close()
 
 
 class InlineRuntime:

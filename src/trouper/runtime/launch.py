@@ -5,10 +5,11 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from trouper.errors import JobError
+from trouper.errors import JobError, NoCluster
 from trouper.runtime.base import Runtime
 from trouper.runtime.embedded import embedded_head
 
@@ -31,13 +32,13 @@ def embedded_runtime(workers: int, gpus: int, bytes_in_flight: int) -> Iterator[
 
 
 @contextmanager
-def existing_runtime(address: str | None) -> Iterator["RayRuntime"]:
-    """The cluster at `address`, or the one that this process has joined."""
+def existing_runtime(address: str | None, shipped: Path | None = None) -> Iterator["RayRuntime"]:
+    """The cluster at `address`, or the one that this process has joined. Ray copies a `shipped` zip to each node."""
     from trouper.runtime.cluster import connected, joined
 
     if already_on_ray() and address not in (None, "auto"):
         raise JobError(f"this process has called ray.init already, so leave out the address {address}")
-    opened = joined() if already_on_ray() or not address else connected(address, _is_loopback(address))
+    opened = joined() if already_on_ray() or not address else connected(address, _is_loopback(address), shipped=shipped)
     with opened as runtime:
         yield runtime
 
@@ -57,6 +58,6 @@ def _is_loopback(address: str) -> bool:
         with socket.create_connection((host, port), timeout=10) as connection:
             return ipaddress.ip_address(connection.getpeername()[0]).is_loopback
     except OSError as error:
-        raise JobError(
+        raise NoCluster(
             f"no Ray cluster answers at {address} ({error}); start one, or leave out --ray for an embedded one"
         ) from None

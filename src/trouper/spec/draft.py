@@ -27,6 +27,7 @@ _SHORT_FORMS: dict[Key, str] = {
     ("algorithm",): "name",
     ("network", "init_from"): "run",
     ("league",): "scheme",
+    ("tracking", "wandb"): "project",
 }
 _TAKES_CODE = re.compile(
     r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|network\.encoder|algorithm(\.name)?"
@@ -80,6 +81,10 @@ class Draft:
         for name, value, place in sorted(changes, key=lambda change: change[0].count(".")):
             self._set(tuple(name.split(".")), value, place)
         return self
+
+    def text(self) -> str:
+        """With the overrides in it, and no default filled in."""
+        return syntax.dump(self._data)
 
     def job(self) -> Job:
         try:

@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
     PlainSerializer,
@@ -34,16 +33,9 @@ from trouper.settings import (
     WholeOrAuto,
     as_list,
 )
+from trouper.telemetry.settings import TrackingSettings
 
 ARRIVAL_LAG = 16
-
-
-def _as_keys(value: Any) -> Any:
-    if isinstance(value, str):
-        return (value,)
-    if isinstance(value, bool) or (isinstance(value, list | tuple) and all(isinstance(k, str) for k in value)):
-        return value
-    raise ValueError("must be true, false, or a list of keys of the env's info")
 
 
 class ShardGroup(Section):
@@ -118,11 +110,6 @@ class EvaluationSettings(Section):
     deterministic: bool = True
     max_length: Count = 30_000
     opponent: Script = "random"
-
-
-class TrackingSettings(Section):
-    tensorboard: bool = True
-    info: Annotated[bool | tuple[str, ...], BeforeValidator(_as_keys)] = False
 
 
 class CheckpointSettings(Section):

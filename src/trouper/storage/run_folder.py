@@ -70,11 +70,22 @@ class RunFolder:
             with (self.path / "summary.json").open("r+", encoding="utf-8") as file:  # A full disk has no other room.
                 file.truncate(file.write(text + "\n"))
 
+    def summary(self) -> dict[str, Any]:
+        """Empty if there is none."""
+        try:
+            return dict(json.loads((self.path / "summary.json").read_bytes()))
+        except (OSError, ValueError):
+            return {}
+
     def add_event(self, event: str, **details: Any) -> None:
         append_row(self._events, {"event": event, **details, "time": round(time.time(), 3)})
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
         return [row for row in read_rows(self._events) if row.get("event") in kinds]
+
+    @property
+    def restarts(self) -> int:
+        return len(self.events("resumed", "lost"))
 
     @property
     def never_saved(self) -> bool:

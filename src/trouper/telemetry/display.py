@@ -1,47 +1,56 @@
 """Progress on standard error: a live panel in a terminal, and plain lines elsewhere."""
 
+import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+
+from trouper.telemetry.observer import Observer, Progress
 
 _PLAIN_SECONDS = 5.0
 
 
-@dataclass(frozen=True)
-class Progress:
-    env_steps: int
-    total_steps: int
-    episode_return: float | None
-    steps_per_second: float
-    seconds_left: float
-    busy: dict[str, float]  # for each role, its busiest worker's share of the time
-    last: bool
-
-    def phrases(self) -> list[str]:
-        score = "-" if self.episode_return is None else format_return(self.episode_return)
-        minutes, seconds = divmod(round(self.seconds_left), 60)
-        shares = ", ".join(f"{who} {share:.0%}" for who, share in self.busy.items())
-        return [
-            f"{self.env_steps:,}/{self.total_steps:,} steps",
-            f"return {score}",
-            f"{self.steps_per_second:,.0f} steps/s",
-            f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left",
-            f"bottleneck: {max(self.busy, key=self.busy.__getitem__)} (busy: {shares})",
-        ]
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {record.getMessage()}", file=sys.stderr)  # looked up now: a live display replaces it
 
 
-Watcher = Callable[[Progress], None]
+def show_warnings() -> None:
+    logger = logging.getLogger("trouper")
+    logger.handlers, logger.propagate = [_Warnings()], False
 
 
 def format_return(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
 
 
+def format_result(
+    status: str, mean_return: float | None, env_steps: int, steps_per_second: float, weights_sha256: str | None
+) -> str:
+    score = "no finished episode" if mean_return is None else f"return {format_return(mean_return)}"
+    return (
+        f"{status}: {score} after {env_steps:,} steps, at {steps_per_second:,.0f} steps/s\n"
+        f"weights_sha256: {weights_sha256}"
+    )
+
+
+def phrases(progress: Progress) -> list[str]:
+    score = "-" if progress.episode_return is None else format_return(progress.episode_return)
+    minutes, seconds = divmod(round(progress.seconds_left), 60)
+    shares = ", ".join(f"{who} {share:.0%}" for who, share in sorted(progress.busy.items()))
+    return [
+        f"{progress.env_steps:,}/{progress.total_steps:,} steps",
+        f"return {score}",
+        f"{progress.steps_per_second:,.0f} steps/s",
+        f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left",
+        f"bottleneck: {max(progress.busy, key=progress.busy.__getitem__, default='-')} (busy: {shares})",
+    ]
+
+
 @contextmanager
-def display(title: str) -> Iterator[Watcher]:
-    """Shows each `Progress` that it is given, as often as suits the stream."""
+def display(title: str, at_first: str = "starting workers") -> Iterator[Observer]:
+    """Shows the progress as often as suits the stream."""
     if not sys.stderr.isatty():
         print(title, file=sys.stderr, flush=True)
         yield _PlainLines()
@@ -52,23 +61,24 @@ def display(title: str) -> Iterator[Watcher]:
     from rich.progress_bar import ProgressBar
     from rich.text import Text
 
-    def panel(progress: Progress) -> Group:
-        *figures, bottleneck = progress.phrases()
-        bar = ProgressBar(progress.total_steps, min(progress.env_steps, progress.total_steps), width=72)
-        return Group(bar, Text(), Text("   ".join(figures), "bold"), Text(bottleneck))
+    class Panel(Observer):
+        def progress(self, progress: Progress) -> None:
+            *figures, bottleneck = phrases(progress)
+            bar = ProgressBar(progress.total_steps, min(progress.env_steps, progress.total_steps), width=72)
+            live.update(Group(bar, Text(), Text("   ".join(figures), "bold"), Text(bottleneck)))
 
     console = Console(stderr=True)
     console.print(Text(title))
-    with Live(Text("starting workers", "dim"), console=console, refresh_per_second=4) as live:
-        yield lambda progress: live.update(panel(progress))
+    with Live(Text(at_first, "dim"), console=console, refresh_per_second=4) as live:
+        yield Panel()
 
 
-class _PlainLines:
+class _PlainLines(Observer):
     def __init__(self) -> None:
         self._due = 0.0
 
-    def __call__(self, progress: Progress) -> None:
+    def progress(self, progress: Progress) -> None:
         if progress.last or time.monotonic() >= self._due:
             self._due = time.monotonic() + _PLAIN_SECONDS
             with suppress(OSError):  # A reader that has gone away is no reason to stop training.
-                print(" | ".join(progress.phrases()), file=sys.stderr, flush=True)
+                print(" | ".join(phrases(progress)), file=sys.stderr, flush=True)

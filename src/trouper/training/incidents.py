@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trouper.errors import EnvFault, RunError, Setback, WorkerLost
 from trouper.runtime.base import Process
 from trouper.storage.run_folder import RunFolder
+from trouper.telemetry.observer import Observer
 from trouper.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,9 @@ class _Entry:
 
 
 class Incidents:
-    def __init__(self, folder: RunFolder, stop: StopRequest, inexact: list[str]) -> None:
-        self._folder, self.stop, self.inexact = folder, stop, inexact
+    def __init__(self, folder: RunFolder, stop: StopRequest, inexact: list[str], observer: Observer) -> None:
+        self._folder, self.stop, self.inexact, self._observer = folder, stop, inexact, observer
+        observer.restarted(folder.restarts)
         self._env_steps = self._furthest = 0
         self.seconds = 0.0  # for which the run has trained
         self._entries: defaultdict[str, list[_Entry]] = defaultdict(list)
@@ -64,3 +66,4 @@ class Incidents:
                 raise RunError(f"{message}\n{ending}{earlier}") from setback.__cause__
         log.warning(f"{message}\n{remedy.capitalize()}.")
         self._folder.add_event("lost", env_steps=self._env_steps, what=setback.culprit, reason=message, remedy=remedy)
+        self._observer.restarted(self._folder.restarts)

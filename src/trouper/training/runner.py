@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from trouper.errors import EvaluationFailed, RunError, Setback
@@ -13,8 +13,7 @@ from trouper.spec.draft import job_text
 from trouper.spec.job import EvaluationSettings, Job
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy
 from trouper.storage.run_folder import RunFolder
-from trouper.telemetry.display import Progress, Watcher
-from trouper.telemetry.tensorboard import TensorBoardLog
+from trouper.telemetry.observer import Observer, Progress
 from trouper.training.crew import Crew
 from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
@@ -53,15 +52,15 @@ class Runner:
         folder: RunFolder,
         start: Checkpoint | None,
         stop: StopRequest,
-        watch: Watcher,
+        observer: Observer,
     ) -> None:
-        self._plan, self._job, self._folder, self._stop, self._watch = plan, plan.job, folder, stop, watch
+        self._plan, self._job, self._folder, self._stop, self._observer = plan, plan.job, folder, stop, observer
         self._job_text = job_text(plan.job)
         self._placement = placement
         self._take_up(start)
-        self._incidents = Incidents(folder, stop, self._tally.inexact)
+        self._incidents = Incidents(folder, stop, self._tally.inexact, observer)
         self._rates: Totals = {}
-        self._board: TensorBoardLog | None = None
+        self._ratings: dict[str, float] = {}
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
 
     def run(self, runtime: Runtime) -> Result:
@@ -90,12 +89,8 @@ class Runner:
         folder, incidents = self._folder, self._incidents
         incidents.at(self._tally.env_steps, self._tally.seconds)
         self._summarise("running")
-        with ExitStack() as exits:
-            if self._job.tracking.tensorboard:
-                self._board = exits.enter_context(closing(TensorBoardLog(folder.tensorboard, self._tally.env_steps)))
-            crew = exits.enter_context(
-                closing(Crew(self._plan, self._placement, runtime, folder.checkpoints, incidents))
-            )
+        self._observer.begin(self._tally.env_steps)
+        with closing(Crew(self._plan, self._placement, runtime, folder.checkpoints, incidents)) as crew:
             crew.assemble()
             crew.begin(self._start)
             self._start = None
@@ -122,7 +117,7 @@ class Runner:
             previous, clock = clock, time.perf_counter()
             self._smooth(tally.add(report, clock - previous, warm, self._placement.hosts), clock - previous)
             self._incidents.at(tally.env_steps, tally.seconds)
-            warm = warm or report.updates > 0
+            warm, self._ratings = warm or report.updates > 0, report.ratings or self._ratings
             if not report.env_steps:  # Every env spent the round on resetting.
                 continue
             reason = reason_to_end(job, tally)
@@ -160,8 +155,7 @@ class Runner:
     def _log(self, row: dict[str, Any]) -> None:
         self._silent_info_keys = {key for key in self._silent_info_keys if f"info/{key}" not in row}
         self._folder.add_metrics(row)
-        if self._board:
-            self._board.add(row)
+        self._observer.row(row)
 
     def _save(self, crew: Crew) -> None:
         tally = self._tally
@@ -175,6 +169,7 @@ class Runner:
         self._folder.add_event("checkpoint", env_steps=tally.env_steps)
         self._saved = policy
         self._summarise("running")
+        self._observer.saved()
 
     def _smooth(self, rates: Totals, seconds: float) -> None:
         fade = math.exp(-seconds / _SMOOTHING_SECONDS)
@@ -187,7 +182,7 @@ class Runner:
         left = (job.steps - tally.env_steps) / rates["steps_per_second"]
         if job.stop.minutes:
             left = min(left, 60 * job.stop.minutes - tally.seconds)
-        self._watch(
+        self._observer.progress(
             Progress(
                 env_steps=tally.env_steps,
                 total_steps=job.steps,
@@ -196,6 +191,7 @@ class Runner:
                 seconds_left=0 if last else max(0, left),
                 busy={who: min(1, rates[name]) for name, who in BUSY_SHARES.items() if name in rates},
                 last=last,
+                ratings=self._ratings,
             )
         )
 

@@ -43,7 +43,7 @@ def write_summary(
         seconds=round(tally.seconds, 3),
         steps_per_second=round(tally.steps_per_second, 1),
         weights_sha256=saved.weights.sha256() if saved else None,
-        restarts=len(folder.events("resumed", "lost")),
+        restarts=folder.restarts,
         exact=not inexact,
         inexact_reasons=inexact,
     )

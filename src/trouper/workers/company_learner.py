@@ -37,6 +37,7 @@ class CompanyLearner(Member):
         self._frozen: Tree = {}
         self._snapshots: Tree = {}  # that the parameter server hasn't had yet
         self._version = self._env_steps = 0
+        self._ratings_due = 0.0
         self._begin_league()
 
     def use(self, link: Link) -> None:
@@ -69,6 +70,7 @@ class CompanyLearner(Member):
             totals=totals if counted else {},
             most_lag=max(lags),
             collect_seconds=[(play.shard, play.seconds) for play in counted],
+            ratings=self._ratings_if_due(),
             learn_seconds=time.perf_counter() - started,
         ), self.weights()
 
@@ -109,6 +111,14 @@ class CompanyLearner(Member):
 
     def close(self) -> None:
         """It holds nothing but memory."""
+
+    def _ratings_if_due(self) -> dict[str, float] | None:
+        """They are only shown, so they get a hundredth of the time at most."""
+        if not self._league or (started := time.monotonic()) < self._ratings_due:
+            return None
+        ratings = self._league.headline_ratings()
+        self._ratings_due = started + max(1, 100 * (time.monotonic() - started))
+        return ratings
 
     def _begin_league(self) -> None:
         if self._league:

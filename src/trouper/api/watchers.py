@@ -1,0 +1,42 @@
+"""Setting up those who watch a run: the display, TensorBoard, Prometheus and W&B."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from trouper.spec.job import Job
+from trouper.storage.run_folder import RunFolder
+from trouper.telemetry.display import display
+from trouper.telemetry.observer import Observer
+from trouper.telemetry.prometheus import JobReading, RunningJobs, serving
+from trouper.telemetry.tensorboard import TensorBoardLog
+from trouper.telemetry.wandb_feed import require_wandb, wandb_feed
+
+
+def require_trackers(job: Job) -> None:
+    if job.tracking.wandb:
+        require_wandb()
+
+
+class Watchers(ExitStack):
+    """Whatever can be refused is refused here, before there is a cluster or a run folder."""
+
+    def __init__(self, job: Job, progress: bool, metrics: str | None) -> None:
+        super().__init__()
+        require_trackers(job)
+        self._progress, self._exported = progress, RunningJobs()
+        if metrics:
+            self.enter_context(serving(metrics, self._exported))
+
+    @contextmanager
+    def of_run(self, job: Job, folder: RunFolder, name: str, title: str) -> Iterator[list[Observer]]:
+        with ExitStack() as exits:
+            reading = JobReading(name, job.env.name, job.algorithm.name)
+            observers: list[Observer] = [exits.enter_context(self._exported.showing(name, reading))]
+            if settings := job.tracking.wandb:
+                config = job.model_dump(mode="json")
+                observers.append(exits.enter_context(wandb_feed(settings, folder.path, name, config)))
+            if job.tracking.tensorboard:
+                observers.append(exits.enter_context(closing(TensorBoardLog(folder.tensorboard))))
+            if self._progress:
+                observers.append(exits.enter_context(display(title)))
+            yield observers

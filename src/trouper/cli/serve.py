@@ -1,0 +1,80 @@
+"""The `serve` command."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trouper.addresses import DEFAULT_SERVER
+from trouper.cli.calls import Metrics, Ray, working
+from trouper.errors import JobError
+
+_File = Path | None
+
+
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Beyond loopback, it needs a token.")
+    ] = DEFAULT_SERVER,
+    metrics: Metrics = None,
+    data: Annotated[
+        _File, typer.Option(metavar="DIR", help="For the store and run folders. [default: ~/.local/share/trouper]")
+    ] = None,
+    redis: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="TROUPER_REDIS", help="Keep jobs there, and share its queue.")
+    ] = None,
+    ray: Ray = None,
+    runs: Annotated[
+        str | None, typer.Option(metavar="DIR|URL", help="For run folders, such as s3://BUCKET. [default: DATA/runs]")
+    ] = None,
+    cpus: Annotated[int | None, typer.Option(metavar="N", min=1, help="For jobs to share. [default: all]")] = None,
+    token_file: Annotated[_File, typer.Option(metavar="FILE", help="In place of TROUPER_TOKEN.")] = None,
+    tls_cert: Annotated[_File, typer.Option(metavar="FILE", help="A PEM certificate chain.")] = None,
+    tls_key: Annotated[_File, typer.Option(metavar="FILE", help="Its key.")] = None,
+    allow_module: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let jobs import it. Give it once for each.")
+    ] = None,
+    allow_path: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Let jobs name paths in it. Give it once for each.")
+    ] = None,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Take `submit --code`, which lets clients run anything.")
+    ] = False,
+    max_queued: Annotated[int, typer.Option(metavar="N", min=1, help="Jobs that may wait.")] = 1000,
+    max_job_cpus: Annotated[int, typer.Option(metavar="N", min=1, help="That one job may ask for.")] = 64,
+    max_job_gpus: Annotated[int, typer.Option(metavar="N", min=0, help="That one job may ask for.")] = 8,
+    retries: Annotated[int, typer.Option(metavar="N", min=0, help="Runners that a job may lose.")] = 5,
+    lease_seconds: Annotated[
+        int, typer.Option(metavar="N", min=3, max=86_400, help="Of silence, after which a runner is lost.")
+    ] = 30,
+) -> None:
+    """Run the job service."""
+    results = sys.stdout
+    with working():
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Its children exec at once.
+        from trouper.jobs.permissions import Permissions
+        from trouper.jobs.site import Limits
+        from trouper.service import server
+        from trouper.service.settings import Settings, default_data_folder
+
+        modules = tuple(name.strip() for names in allow_module or () for name in names.split(","))
+        if bad := [name for name in modules if not all(map(str.isidentifier, name.split(".")))]:
+            raise JobError(f"--allow-module takes a module's name, such as my_envs, and not {bad[0]!r}")
+        paths = tuple(str(path.expanduser().absolute()) for path in allow_path or ())
+        settings = Settings(
+            listen=listen,
+            metrics=metrics,
+            data=data or default_data_folder(),
+            redis=redis,
+            ray=ray,
+            runs=runs,
+            cpus=cpus,
+            token_file=token_file,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            permissions=Permissions(modules=modules, paths=paths, code=allow_code),
+            limits=Limits(max_queued, max_job_cpus, max_job_gpus, retries, lease_seconds),
+        )
+        server.serve(settings, lambda text: print(text, file=results, flush=True))

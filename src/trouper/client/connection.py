@@ -1,0 +1,154 @@
+"""Calls to a server: retried while it is away, and with its failures as our own errors."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.rpc.error_details_pb2 import ErrorInfo
+from grpc_status import rpc_status
+
+from trouper.addresses import DEFAULT_SERVER, Address
+from trouper.errors import JobError, RunError
+from trouper.tokens import clean_token
+from trouper.v1 import job_service_pb2 as pb
+from trouper.v1.job_service_pb2_grpc import JobServiceStub
+
+log = logging.getLogger(__name__)
+
+# For how long a server is tried: one that has never answered, for a call, and for a stream.
+_SECONDS_AT_FIRST, _SECONDS_FOR_A_CALL, _SECONDS_FOR_A_STREAM = 3, 30, 600
+_PAUSE_SECONDS = 0.25
+_SECURE = "grpcs://"
+_OPTIONS = {
+    "grpc.initial_reconnect_backoff_ms": 200,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.max_receive_message_length": 2**26,
+    "grpc.use_local_subchannel_pool": 1,
+}
+_Code = grpc.StatusCode
+_PASSING = _Code.UNAVAILABLE, _Code.CANCELLED
+_FAILURES = _Code.INTERNAL, _Code.UNKNOWN, _Code.DATA_LOSS, _Code.ABORTED
+
+
+class Aborted(RunError):
+    """The call may succeed if it starts again."""
+
+
+class Connection:
+    def __init__(self, server: str | None, token: str | None, ca: str | os.PathLike[str] | None) -> None:
+        server = (server or os.environ.get("TROUPER_SERVER") or DEFAULT_SERVER).strip()
+        self._address = address = Address.parse(server.removeprefix(_SECURE), "--server")
+        token = clean_token(token or os.environ.get("TROUPER_TOKEN", ""), "the token")
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        options = list((_OPTIONS | {"grpc.enable_http_proxy": int(not address.is_loopback)}).items())
+        ca = ca or os.environ.get("TROUPER_CA")
+        self._secure, self._answered = bool(ca) or server.startswith(_SECURE), False
+        if self._secure:
+            credentials = grpc.ssl_channel_credentials(_certificates(ca) if ca else None)
+            self._channel = grpc.secure_channel(f"dns:///{address}", credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(f"dns:///{address}", options)
+        self._stub = JobServiceStub(self._channel)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def call(self, method: str, seconds: float = 30, **fields: Any) -> Any:
+        request, since = _request(method, fields), time.monotonic()
+        while True:
+            try:
+                response = getattr(self._stub, method)(request, timeout=seconds, metadata=self._metadata)
+            except grpc.RpcError as error:
+                self._bear(error, since, _SECONDS_FOR_A_CALL)
+            else:
+                self._answered = True
+                return response
+
+    def stream(self, method: str, **fields: Any) -> Iterator[Any]:
+        """It is not retried."""
+        try:
+            yield from self._stream(method, fields)
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
+
+    def follow(self, method: str, after: int, **fields: Any) -> Iterator[Any]:
+        """For a stream whose messages have sequence numbers. A break loses none of them."""
+        since = heard = float("-inf")  # when this outage began, and when the server was last known to be there
+        while True:
+            started = time.monotonic()
+            try:
+                for message in self._stream(method, {**fields, "after_sequence": after}):
+                    after, heard = message.sequence, time.monotonic()
+                    yield message
+                return
+            except grpc.RpcError as error:
+                now = time.monotonic()  # A stream that lasted was a sound one, even if it had nothing to say.
+                since = now if (first := heard >= since or now - started > _SECONDS_FOR_A_CALL) else since
+                self._bear(error, since, _SECONDS_FOR_A_STREAM)
+                if first and self._answered:
+                    log.warning(f"lost touch with {self._address}; trying for {_SECONDS_FOR_A_STREAM // 60} minutes")
+
+    def _stream(self, method: str, fields: dict[str, Any]) -> Iterator[Any]:
+        call = getattr(self._stub, method)(_request(method, fields), metadata=self._metadata)
+        try:
+            for message in call:
+                self._answered = True
+                yield message
+        finally:
+            call.cancel()
+
+    def _bear(self, error: Any, since: float, seconds: float) -> None:
+        """Returns if the call is worth another try."""
+        self._answered |= _info(error) is not None
+        if error.code() not in _PASSING or time.monotonic() - since > (
+            seconds if self._answered else _SECONDS_AT_FIRST
+        ):
+            raise self._explain(error) from None
+        time.sleep(_PAUSE_SECONDS)
+
+    def _explain(self, error: Any) -> Exception:
+        code, message, info = error.code(), error.details(), _info(error)
+        if code in (*_PASSING, _Code.DEADLINE_EXCEEDED):
+            if info:
+                return ConnectionError(message)
+            tls = "give --ca the authority of its certificate" if self._secure else f"for TLS, use {_SECURE} or --ca"
+            return ConnectionError(
+                f"no job service answers at {self._address} ({message.rpartition('last error: ')[2]}).\n"
+                f"Start one with `trouper serve`, or name it by --server or TROUPER_SERVER; {tls}."
+            )
+        if code == _Code.UNIMPLEMENTED:
+            return ConnectionError(f"what answers at {self._address} is no Trouper job service; check --server")
+        if code in _FAILURES:
+            return (Aborted if code == _Code.ABORTED else RunError)(message)
+        return JobError(message, tuple(json.loads(info.metadata.get("key", "[]"))) if info else ())
+
+
+def _request(method: str, fields: dict[str, Any]) -> Message:
+    try:
+        request: Message = getattr(pb, f"{method}Request")(**fields)
+    except (TypeError, ValueError) as error:
+        raise JobError(f"an argument can't be sent: {error}") from None
+    return request
+
+
+def _info(error: Any) -> ErrorInfo | None:
+    status, info = rpc_status.from_call(error), ErrorInfo()
+    return info if status and any(detail.Unpack(info) for detail in status.details) else None
+
+
+def _certificates(path: str | os.PathLike[str]) -> bytes:
+    try:
+        content = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise JobError(f"--ca {path} can't be read: {error.strerror}") from None
+    if b"BEGIN CERTIFICATE" not in content:
+        raise JobError(f"--ca {path} holds no certificate; give it a PEM file")
+    return content

@@ -1,0 +1,23 @@
+"""What a server tells a runner as it starts it."""
+
+from typing import Literal
+
+from trouper.jobs.permissions import Permissions
+from trouper.jobs.record import Commit, Data
+
+Outcome = Literal["succeeded", "failed", "stopped", "lost"]
+"""Only a job that was lost is tried again."""
+
+
+class Assignment(Data):
+    job_id: str
+    token: int
+    name: str
+    text: str
+    has_code: bool
+    commit: Commit  # to go on from
+    archive: str
+    ray: str | None
+    permissions: Permissions
+    most_cpus: int
+    lease_seconds: float

@@ -1,0 +1,69 @@
+"""Asking a question of a process of its own, because the answer may run an env, import torch, or hang."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from trouper.jobs.site import Site, python
+
+
+class NoAnswer(Exception):
+    """It took too long."""
+
+
+class Crashed(Exception):
+    """Its message is the last that the process printed."""
+
+
+def ask(site: Site, module: str, question: dict[str, Any], seconds: float) -> dict[str, Any]:
+    with (
+        tempfile.TemporaryFile("w+") as given,
+        tempfile.TemporaryFile("w+") as answer,
+        tempfile.TemporaryFile("w+", errors="replace") as printed,
+    ):
+        json.dump(question, given)
+        given.seek(0)
+        process = subprocess.Popen(
+            python(module),
+            stdin=given,
+            stdout=answer,
+            stderr=printed,
+            env=site.secrets.environment(),
+            start_new_session=True,
+        )
+        try:
+            process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            raise NoAnswer from None
+        finally:
+            kill_group(process)
+        answer.seek(0)
+        with suppress(ValueError):
+            return dict(json.load(answer))
+        printed.seek(0)
+        raise Crashed(f"{ending(process.returncode)}\n{site.secrets.hidden(printed.read())[-1000:]}".strip())
+
+
+def answer(work: Callable[..., dict[str, Any]]) -> None:
+    """The other side. What an env prints stays out of the answer."""
+    with os.fdopen(os.dup(1), "w") as output:
+        os.dup2(2, 1)
+        json.dump(work(**json.load(sys.stdin)), output)
+    os._exit(0)  # without waiting for an env's threads
+
+
+def kill_group(process: "subprocess.Popen[bytes]") -> None:
+    """For one that leads a session."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def ending(status: int) -> str:
+    return f"ended by signal {-status}" if status < 0 else f"ended with status {status}"

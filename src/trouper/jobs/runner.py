@@ -1,0 +1,161 @@
+"""The process of one attempt at a job. It never touches the store: its server does that for it, under its token.
+
+Usage: python -m trouper.jobs.runner SOCKET ASSIGNMENT_FILE
+
+Over the socket it sends a JSON message a line, and is sent a byte whenever its lease has been renewed.
+"""
+
+import json
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from trouper import bundles
+from trouper.errors import JobError, NoCluster, RunError
+from trouper.jobs.archive import Archive, attempt_key, code_key
+from trouper.jobs.assignment import Assignment, Outcome
+from trouper.jobs.errors import Missing, Outage
+from trouper.jobs.opening import opened
+from trouper.jobs.publisher import Publisher, restore
+from trouper.jobs.record import Commit
+from trouper.storage.run_folder import RunFolder
+from trouper.telemetry.display import show_warnings
+from trouper.telemetry.observer import Observer, Progress, Row
+
+log = logging.getLogger("trouper.jobs.runner")
+
+_BEAT_SECONDS = 0.5
+_TRIES_TO_STORE = 6
+
+
+class _Link:
+    def __init__(self, channel: socket.socket, lease_seconds: float) -> None:
+        self._channel, self._lease_seconds = channel, lease_seconds
+        self._messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
+        self.progress: Progress | None = None
+        self._sender = threading.Thread(target=self._send_all, daemon=True)
+        self._sender.start()
+        threading.Thread(target=self._end_with_the_lease, daemon=True).start()
+
+    def send(self, **message: Any) -> None:
+        self._messages.put(message)
+
+    def end(self, outcome: Outcome, reason: str, commit: Commit | None) -> None:
+        self.send(outcome=outcome, reason=reason, commit=commit and commit.model_dump())
+        self._sender.join()
+
+    def _send_all(self) -> None:
+        message, due = dict[str, Any](), 0.0
+        with suppress(OSError):
+            while "outcome" not in message:
+                try:
+                    message = self._messages.get(timeout=_BEAT_SECONDS)
+                except Empty:
+                    message = {}
+                if self.progress and (time.monotonic() >= due or "outcome" in message):
+                    message["progress"], due = vars(self.progress), time.monotonic() + _BEAT_SECONDS
+                self._channel.sendall(json.dumps(message).encode() + b"\n")
+
+    def _end_with_the_lease(self) -> None:
+        """Its successor may be waiting for its CPUs."""
+        with suppress(OSError):
+            while select.select([self._channel], [], [], self._lease_seconds)[0] and self._channel.recv(4096):
+                pass
+        os._exit(1)
+
+
+class _Reporter(Observer):
+    def __init__(self, link: _Link, publisher: Publisher) -> None:
+        self._link, self._publisher, self.begun = link, publisher, False
+
+    def begin(self, env_steps: int) -> None:
+        self.begun = True
+        self._publisher.publish()
+
+    def restarted(self, count: int) -> None:
+        self._link.send(restarts=count)
+
+    def row(self, row: Row) -> None:
+        self._link.send(row=row)
+
+    def progress(self, progress: Progress) -> None:
+        self._link.progress = progress
+
+    def saved(self) -> None:
+        self._publisher.publish()
+
+
+def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, reporter: _Reporter) -> None:
+    from trouper.api.training import Launch, resume_folder, train_draft
+    from trouper.runtime.launch import existing_runtime
+
+    code, zipped = (work / "code", work / "code.zip") if task.has_code else (None, None)
+    if code and zipped:
+        zipped.write_bytes(b"".join(archive.pieces(code_key(task.job_id))))
+        bundles.unpack(zipped.read_bytes(), code)
+    job = (draft := opened(task.text, code, task.permissions)).job()
+    restore(task.commit, archive, run)
+    launch = Launch(observer=reporter, name=task.name or task.job_id, most_cpus=task.most_cpus)
+    with ExitStack() as exits:
+        if task.ray and job.resources.actors != 0:
+            exits.enter_context(existing_runtime(task.ray, zipped))
+        if task.commit.files:
+            # These were resolved for the runner before.
+            anew = {"resources.actors": job.resources.actors} | ({"module_paths": job.module_paths} if code else {})
+            resume_folder(run, anew, launch)
+        else:
+            train_draft(draft, run.path, launch)
+
+
+def _attempt(task: Assignment, work: Path, link: _Link) -> tuple[Outcome, str, Commit | None]:
+    archive, run = Archive.at(task.archive), RunFolder(work / "run")
+    prefix = attempt_key(task.job_id, task.token)
+    publisher = Publisher(run, work, archive, prefix, lambda commit: link.send(commit=commit.model_dump()))
+    reporter, reason = _Reporter(link, publisher), ""
+    outcome: Outcome = "succeeded"
+    try:
+        try:
+            _train(task, work, archive, run, reporter)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    except (SystemExit, KeyboardInterrupt):
+        outcome = "succeeded" if reporter.begun and run.summary().get("status") == "succeeded" else "stopped"
+    except (NoCluster, Outage) as error:
+        outcome, reason = "lost", str(error)
+    except (JobError, RunError, Missing) as error:
+        outcome, reason = "failed", str(error)
+    if reason:
+        print(f"error: {reason}", file=sys.stderr)
+    if not (reporter.begun or outcome == "succeeded"):  # Its folder may be half restored.
+        return outcome, reason, None
+    for attempt in range(_TRIES_TO_STORE):
+        try:
+            return outcome, reason, publisher.finish()
+        except (Outage, OSError) as error:
+            log.warning(problem := f"the run folder was not stored: {error}")
+            time.sleep(2**attempt)
+    return ("failed", reason, None) if outcome == "failed" else ("lost", problem, None)
+
+
+def main() -> None:
+    descriptor, file = sys.argv[1:]
+    task = Assignment.model_validate_json(Path(file).read_bytes())
+    (channel := socket.socket(fileno=int(descriptor))).set_inheritable(False)
+    link = _Link(channel, task.lease_seconds)
+    show_warnings()
+    link.end(*_attempt(task, Path(file).parent, link))
+    sys.stdout.flush()
+    os._exit(0)  # without waiting for an env's threads
+
+
+if __name__ == "__main__":
+    main()

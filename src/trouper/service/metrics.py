@@ -1,0 +1,41 @@
+"""The server's own Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from trouper.jobs.errors import Outage
+from trouper.jobs.record import State
+from trouper.jobs.store import Store
+
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
+
+
+class ServerMetrics(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        meaning = "How long calls took. A stream counts until it ends."
+        self._calls = Histogram(
+            "trouper_rpc_duration_seconds", meaning, ["method", "code"], buckets=_BUCKETS, registry=None
+        )
+
+    def observe(self, method: str, code: str, seconds: float) -> None:
+        self._calls.labels(method, code).observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._calls.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+        try:
+            counts = self._store.counts()
+        except Outage:
+            counts = {}
+        yield GaugeMetricFamily("trouper_store_up", "Whether this server can reach the job store.", bool(counts))
+        if counts:
+            yield GaugeMetricFamily("trouper_queue_depth", "Jobs that wait to start.", counts[State.QUEUED])
+            jobs = GaugeMetricFamily("trouper_jobs", "Jobs in the store, which replicas share.", labels=["state"])
+            for state, count in counts.items():
+                jobs.add_metric([state], count)
+            yield jobs

@@ -1,0 +1,136 @@
+"""The calls of JobService."""
+
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from grpc import ServicerContext
+
+from trouper.errors import JobError
+from trouper.jobs.admission import Admission, Submission
+from trouper.jobs.downloads import pieces
+from trouper.jobs.errors import Full, Outage, PastTheEnd
+from trouper.jobs.record import Record, State
+from trouper.jobs.site import Site
+from trouper.service import messages
+from trouper.v1 import job_service_pb2 as pb
+from trouper.v1.job_service_pb2_grpc import JobServiceServicer
+
+MOST_STREAMS, MOST_SUBMISSIONS = 500, 100  # at once. Each holds a thread.
+_PAGE, _LARGEST_PAGE = 50, 500
+_PAUSE_SECONDS = 0.25
+
+
+class _Places:
+    """Keeps slow calls from taking the threads that quick ones need."""
+
+    def __init__(self, count: int, what: str) -> None:
+        self._free, self._refusal = threading.Semaphore(count), f"the server has its limit of {count} {what}"
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        if not self._free.acquire(blocking=False):
+            raise Full(f"{self._refusal}; try again later")
+        try:
+            yield
+        finally:
+            self._free.release()
+
+
+class JobService(JobServiceServicer):
+    def __init__(self, site: Site, admission: Admission, queued: threading.Event) -> None:
+        """It sets `queued` whenever the queue may have changed."""
+        self._site, self._store, self._admission, self._queued = site, site.store, admission, queued
+        self._streams = _Places(MOST_STREAMS, "open streams")
+        self._submissions = _Places(MOST_SUBMISSIONS, "submissions at once")
+        self.leaving = threading.Event()
+
+    def SubmitJob(self, request: pb.SubmitJobRequest, context: ServicerContext) -> pb.SubmitJobResponse:
+        submission = Submission(request.job, request.request_id, request.name, request.priority, request.code)
+        with self._submissions.taken():
+            if request.validate_only:
+                findings = self._admission.validate(submission)
+                return pb.SubmitJobResponse(resolved_job=findings.resolved, warnings=findings.warnings)
+            job, created, warnings = self._admission.submit(submission)
+        return pb.SubmitJobResponse(job=self._changed(job), created=created, warnings=warnings)
+
+    def GetJob(self, request: pb.GetJobRequest, context: ServicerContext) -> pb.GetJobResponse:
+        return pb.GetJobResponse(job=self._message(self._store.get(request.id)), job_text=self._store.text(request.id))
+
+    def ListJobs(self, request: pb.ListJobsRequest, context: ServicerContext) -> pb.ListJobsResponse:
+        if request.page_size < 0:
+            raise JobError(f"page_size can't be negative; 0 means {_PAGE}")
+        states = sorted({messages.state_of(number) for number in request.states})
+        filters = f"{zlib.crc32(' '.join([*states, request.name]).encode()):08x}"
+        number, _, of_filters = request.page_token.partition("-")
+        if request.page_token and not (number.isdecimal() and len(number) < 16 and of_filters == filters):
+            raise JobError("page_token must be the next_page_token of a call with the same filters")
+        size = min(request.page_size or _PAGE, _LARGEST_PAGE)
+        jobs, before = self._store.page(states, request.name, int(number) if number else None, size)
+        return pb.ListJobsResponse(jobs=map(self._message, jobs), next_page_token=f"{before}-{filters}" * bool(before))
+
+    def WatchJob(self, request: pb.WatchJobRequest, context: ServicerContext) -> Iterator[pb.WatchJobResponse]:
+        after, shown = request.after_sequence, None
+        with self._streams.taken():
+            for job in self._following(request.id, context):
+                _require_sequence(request.after_sequence, job.events)
+                if job.progress and job.progress != shown:
+                    yield messages.progress(shown := job.progress, after, self._store.now())
+                while after < job.events and (events := self._store.events(job.id, after)):
+                    yield from map(messages.event, events)
+                    after = events[-1].sequence
+
+    def ReadJobLogs(self, request: pb.ReadJobLogsRequest, context: ServicerContext) -> Iterator[pb.ReadJobLogsResponse]:
+        after = request.after_sequence
+        with self._streams.taken():
+            for job in self._following(request.id, context):
+                _require_sequence(request.after_sequence, job.lines)
+                while after < job.lines and (lines := self._store.lines(job.id, after)):
+                    yield from map(messages.line, lines)
+                    after = lines[-1].sequence
+                if not request.follow:
+                    return
+
+    def CancelJob(self, request: pb.CancelJobRequest, context: ServicerContext) -> pb.CancelJobResponse:
+        return pb.CancelJobResponse(job=self._changed(self._store.change(request.id, Record.cancelled)))
+
+    def PauseJob(self, request: pb.PauseJobRequest, context: ServicerContext) -> pb.PauseJobResponse:
+        return pb.PauseJobResponse(job=self._changed(self._store.change(request.id, Record.paused)))
+
+    def ResumeJob(self, request: pb.ResumeJobRequest, context: ServicerContext) -> pb.ResumeJobResponse:
+        if self._store.get(request.id).state in (State.PAUSED, State.FAILED):
+            self._store.require_room(self._site.limits.queued)
+        return pb.ResumeJobResponse(job=self._changed(self._store.change(request.id, Record.resumed)))
+
+    def DeleteJob(self, request: pb.DeleteJobRequest, context: ServicerContext) -> pb.DeleteJobResponse:
+        self._store.delete(request.id)
+        with suppress(Outage):  # The scheduler will try again.
+            self._store.empty_trash(self._site.archive.remove_job)
+        return pb.DeleteJobResponse()
+
+    def DownloadJob(self, request: pb.DownloadJobRequest, context: ServicerContext) -> Iterator[pb.DownloadJobResponse]:
+        with self._streams.taken():
+            for path, file, offset, data in pieces(self._store, self._site.archive, request.id, request.paths):
+                yield pb.DownloadJobResponse(path=path, sha256=file.sha256, offset=offset, data=data)
+
+    def _message(self, job: Record) -> pb.Job:
+        return messages.job(job, self._site.archive.url)
+
+    def _changed(self, job: Record) -> pb.Job:
+        self._queued.set()
+        return self._message(job)
+
+    def _following(self, job_id: str, context: ServicerContext) -> Iterator[Record]:
+        """The job again and again, until it has ended or the client has gone."""
+        while context.is_active():
+            yield (job := self._store.get(job_id))
+            if job.state.ended:
+                return
+            if self.leaving.wait(_PAUSE_SECONDS):
+                raise Outage("the server is stopping; call again with after_sequence")
+
+
+def _require_sequence(after: int, last: int) -> None:
+    if not 0 <= after <= last:
+        raise PastTheEnd(f"after_sequence must be from 0 to {last}, which is as far as this job has got")

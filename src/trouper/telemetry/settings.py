@@ -1,0 +1,43 @@
+"""The job's `tracking` section."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from trouper.settings import AnyCase, Names, Section, Switch
+
+
+def _as_keys(value: Any) -> Any:
+    if isinstance(value, str):
+        return (value,)
+    if isinstance(value, bool) or (isinstance(value, list | tuple) and all(isinstance(k, str) for k in value)):
+        return value
+    raise ValueError("must be true, false, or a list of keys of the env's info")
+
+
+def _project(name: str) -> str:
+    if not 0 < len(name) <= 128 or set(name) & set("/\\#?%:,"):
+        raise ValueError("must have from 1 to 128 characters, and none of / \\ # ? % : ,")
+    return name
+
+
+class WandbSettings(Section):
+    """It has no key for the API key, since the job is written into the run folder."""
+
+    project: Annotated[str, AfterValidator(_project)] = "trouper"
+    entity: str | None = None
+    name: str | None = None  # the run folder's, or the submitted job's
+    group: str | None = None
+    tags: Names = ()
+    mode: Annotated[Literal["online", "offline"] | None, AnyCase] = None  # WANDB_MODE's
+    video: bool = True
+
+    @classmethod
+    def _long_form(cls, value: Any) -> Any:
+        return {"project": value} if isinstance(value, str) else value
+
+
+class TrackingSettings(Section):
+    tensorboard: bool = True
+    wandb: Annotated[WandbSettings | None, Switch] = None
+    info: Annotated[bool | tuple[str, ...], BeforeValidator(_as_keys)] = False

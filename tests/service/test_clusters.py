@@ -1,0 +1,77 @@
+"""A server on an existing Ray, with object storage."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from rig import command, small_job, summary, train
+from servers import HELD_JOB, QUICK_JOB, Daemon, Server, free_port
+
+import trouper
+from trouper.runtime.embedded import embedded_head
+
+SHIPPED = """
+from pathlib import Path
+import toy_envs
+
+def make():
+    return toy_envs.Counter(length=int(Path(__file__).with_name("length.txt").read_text()))
+"""
+
+
+def test_submitted_code_reaches_the_workers_of_an_existing_cluster(monkeypatch):
+    Path("code/shipped").mkdir(parents=True)
+    Path("code/shipped/__init__.py").write_text(SHIPPED)
+    Path("code/shipped/length.txt").write_text("7")
+    job = small_job({"factory": "shipped:make"})
+    expected = train(job, module_paths=["code"]).weights_sha256
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    with (
+        embedded_head(workers=2, gpus=0, bytes_in_flight=0) as head,
+        Server("--ray", head.address(), "--allow-code", RAY_AUTH_TOKEN=head.token) as server,
+    ):
+        with pytest.raises(trouper.JobError, match="--allow-module shipped"):
+            server.client.submit(job)
+        too_large = server.client.submit(QUICK_JOB, overrides={"resources": {"device": "cuda"}}, priority=1)
+        job_id = server.client.submit(job, overrides={"resources.actors": 1}, code="code")
+        done = server.client.wait(job_id)
+        assert (done["state"], done["reason"]) == ("SUCCEEDED", ""), list(server.client.logs(job_id))
+        assert done["summary"]["weights_sha256"] == expected
+        assert server.client.get(too_large)["reason"] == "it needs 1 GPU, and the cluster has 0"
+
+
+def test_jobs_wait_for_a_cluster_that_is_down_and_say_so():
+    with Server("--ray", f"127.0.0.1:{free_port()}") as server:
+        job = server.until(server.client.submit(QUICK_JOB), lambda job: "no Ray cluster answers" in job["reason"])
+        assert (job["state"], job["attempts"]) == ("QUEUED", 0)
+
+
+def test_servers_that_share_a_store_must_share_their_run_folders():
+    with Server():
+        done = command("serve", "--listen", "127.0.0.1:0", "--data", "data", "--runs", "elsewhere")
+    assert (done.returncode, "storage that all its servers share" in done.stderr) == (2, True)
+
+
+def test_a_job_resumes_from_object_storage(program, undisturbed):
+    import s3fs
+
+    key, secret, port = "key-of-a-test", "secret-of-a-test", free_port()
+    words = [program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", "certs", "bucket"]
+    quiet = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
+    minio = Daemon(words, ".", MINIO_ROOT_USER=key, MINIO_ROOT_PASSWORD=secret, **quiet)
+    minio.port, url = port, f"http://127.0.0.1:{port}"
+    keys = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret, "AWS_EC2_METADATA_DISABLED": "true"}
+    (slow := Path("slow")).touch()
+    with minio, Server("--runs", "s3://team/runs", AWS_ENDPOINT_URL=url, **keys) as server:
+        job_id = server.client.submit(HELD_JOB)
+        os.kill(server.in_mid_job(job_id)["runner"]["pid"], signal.SIGKILL)
+        slow.unlink()
+        job = server.client.wait(job_id)
+        assert job["run_folder"] == f"s3://team/runs/{job_id}/attempt-2", job
+        found = summary(server.client.download(job_id, "run"))
+        assert (found["weights_sha256"], found["restarts"]) == (undisturbed[0], 1)
+        bucket = s3fs.S3FileSystem(key=key, secret=secret, endpoint_url=url, use_listings_cache=False)
+        assert bucket.cat(f"{job['run_folder']}/summary.json") == Path("run/summary.json").read_bytes()
+        server.client.delete(job_id)
+        assert bucket.find(f"team/runs/{job_id}") == []

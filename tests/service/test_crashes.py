@@ -1,0 +1,143 @@
+"""Whatever dies, an acknowledged job ends with the weights of an undisturbed run."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from rig import rows, summary, wait_until
+from servers import HELD_JOB, QUICK_JOB, Server
+
+import trouper
+
+
+@pytest.fixture
+def slow(undisturbed):
+    (file := Path("slow")).touch()
+    return file
+
+
+@pytest.fixture
+def require_undisturbed(undisturbed):
+    def require(server, job_id):
+        job = server.client.wait(job_id, timeout=200)
+        assert job["state"] == "SUCCEEDED", job
+        run = server.client.download(job_id, job_id)
+        assert (summary(run)["weights_sha256"], [row["env_steps"] for row in rows(run)]) == undisturbed
+        assert summary(run)["exact"]
+        assert min(event["env_steps"] for event in rows(run, "events") if event["event"] == "resumed") > 0
+        return job
+
+    return require
+
+
+def ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_job_outlives_its_runner_and_its_server_and_a_watcher_misses_nothing(slow, undisturbed, require_undisturbed):
+    with Server("--cpus", "1") as server, ThreadPoolExecutor() as pool:
+        job_id, waiting = server.client.submit(HELD_JOB), server.client.submit(QUICK_JOB)
+        watched = pool.submit(list, server.client.watch(job_id))
+        os.kill(server.in_mid_job(job_id)["runner"]["pid"], signal.SIGKILL)
+        orphan = server.in_mid_job(job_id, attempt=2)["runner"]["pid"]
+        server.client.pause(waiting)
+        server.kill()
+        wait_until(lambda: ended(orphan), 30)
+        server.start().in_mid_job(job_id, attempt=3)
+        assert server.stop() == 0
+        slow.unlink()
+        job = require_undisturbed(server.start(), job_id)
+        assert (job["attempts"], server.client.get(waiting)["state"]) == (4, "PAUSED")
+        events = watched.result(60)
+        assert [event["row"]["env_steps"] for event in events if "row" in event] == undisturbed[1]
+        reasons = " ".join(event["change"]["reason"] for event in events if "change" in event)
+        assert ("signal 9; retry 1" in reasons, "server died; retry 2" in reasons) == (True, True)
+        wait_until(lambda: os.listdir(f"data/runs/{job_id}") == ["attempt-4"], 30)
+
+
+def test_replicas_share_a_queue_that_outlives_redis_and_either_of_them(slow, redis_server, require_undisturbed):
+    flags = "--redis", redis_server.url, "--lease-seconds", "4", "--cpus", "1"
+    with Server(*flags) as first:
+        job_id = first.client.submit(HELD_JOB)
+        first.in_mid_job(job_id)
+        with Server(*flags, data="other") as second:
+            health = health_pb2_grpc.HealthStub(second.channel).Check
+            serving = lambda: health(health_pb2.HealthCheckRequest()).status == 1  # noqa: E731
+            last = second.client.submit(QUICK_JOB)
+            redis_server.kill()
+            wait_until(lambda: not serving())
+            redis_server.start()
+            wait_until(serving)
+            runner = second.until(job_id, lambda job: job["runner"])["runner"]["pid"]
+            owner, survivor = (first, second) if psutil.Process(runner).ppid() == first.process.pid else (second, first)
+            owner.kill()
+            slow.unlink()
+            require_undisturbed(survivor, job_id)
+            assert survivor.client.wait(last)["state"] == "SUCCEEDED"
+
+
+def test_a_server_and_runner_that_wake_after_their_lease_change_nothing(slow, redis_server, require_undisturbed):
+    flags = "--redis", redis_server.url, "--lease-seconds", "4"
+    with Server(*flags) as sleeper:
+        job_id = sleeper.client.submit(HELD_JOB)
+        stopped = [psutil.Process(sleeper.in_mid_job(job_id)["runner"]["pid"]), sleeper.process]
+        with Server(*flags) as other:
+            for process in stopped:
+                process.suspend()
+            slow.unlink()
+            job = require_undisturbed(other, job_id)
+
+            def seen():
+                files = {path: path.read_bytes() for path in Path(job["run_folder"]).rglob("*") if path.is_file()}
+                events = [event for event in other.client.watch(job_id) if "progress" not in event]
+                return other.client.get(job_id), events, list(other.client.logs(job_id)), files
+
+            before = seen()
+            for process in stopped:
+                process.resume()
+            wait_until(lambda: "lost its lease" in sleeper.log and ended(stopped[0].pid))
+            assert seen() == before
+
+
+def test_a_job_that_keeps_losing_its_runner_fails_and_can_be_resumed(slow, require_undisturbed):
+    with Server("--retries", "0", "--lease-seconds", "3") as server:
+        job_id = server.client.submit(HELD_JOB)
+        os.kill(frozen := server.in_mid_job(job_id)["runner"]["pid"], signal.SIGSTOP)
+        job = server.client.wait(job_id)
+        assert (job["state"], "lease ran out" in job["reason"]) == ("FAILED", True)
+        wait_until(lambda: ended(frozen))
+        slow.unlink()
+        assert server.command("jobs", "resume", job_id).returncode == 0
+        require_undisturbed(server, job_id)
+
+
+def test_jobs_run_side_by_side_then_by_priority_and_can_be_paused_and_cancelled(slow, require_undisturbed):
+    with Server("--cpus", "2", "--max-queued", "2") as server:
+        client = server.client
+        paused, cancelled = client.submit(HELD_JOB), client.submit(HELD_JOB)
+        server.in_mid_job(paused), server.in_mid_job(cancelled)
+        old, urgent = client.submit(HELD_JOB), client.submit(HELD_JOB, priority=5)
+        server.until(urgent, lambda job: "needs 1 CPU" in job["reason"] and "0 of 2 free" in job["reason"])
+        server.until(old, lambda job: "its turn" in job["reason"])
+        with pytest.raises(trouper.JobError, match="limit of 2 jobs"):
+            client.submit(HELD_JOB)
+        with pytest.raises(trouper.JobError, match="cancel` it first"):
+            client.delete(paused)
+        assert trouper.load_policy(client.download(paused, "mid-job")).act([0.0]).shape == (1,)
+
+        assert server.command("jobs", "pause", paused).stdout == f"job {paused} is PAUSED\n"
+        server.until(urgent, lambda job: job["state"] == "RUNNING")
+        assert client.get(old)["state"] == "QUEUED"
+        assert [client.cancel(job_id)["state"] for job_id in (old, urgent, cancelled)] == ["CANCELLED"] * 3
+        assert summary(client.download(cancelled, "cancelled"))["status"] == "interrupted"
+        assert server.command("jobs", "watch", cancelled).returncode == 1
+        slow.unlink()
+        client.resume(paused)
+        require_undisturbed(server, paused)
