@@ -15,8 +15,10 @@ import trouper
 from trouper.v1.job_service_pb2_grpc import JobServiceStub
 
 QUICK_JOB = small_job("CartPole-v1")
-# A minute long while the file `slow` exists, and a second without it.
-HELD_JOB = small_job(toy("Held"), length=16, steps=6400, checkpoint={"every_steps": 128}, network={"hidden": [16]})
+# Minutes long while the file `slow` exists, and a second without it.
+HELD_JOB = small_job(
+    toy("Held"), length=4, steps=2560, checkpoint={"every_steps": 256}, algorithm={"epochs": 1, "minibatches": 1}
+)
 
 
 def free_port():
@@ -111,7 +113,7 @@ class Server(Daemon):
     def in_mid_job(self, job_id, attempt=1):
         """Waits until that attempt has trained, and stored a checkpoint."""
         first = self.until(job_id, lambda job: job["attempts"] == attempt and job["runner"])
-        before = (first["summary"] or {}).get("env_steps", 0)
+        before = (first["summary"] or {}).get("env_steps", 0) * (attempt > 1)
         return self.until(job_id, lambda job: job["summary"] and job["summary"]["env_steps"] > before)
 
     def stop(self):

@@ -285,9 +285,12 @@ gym.register("ToyCounter-v0", entry_point=Counter)
 
 
 class Held(Wanderer):
-    """Crawls for as long as the working folder has a file named `slow`, so that a test can catch it in mid-job."""
+    """While a file named `slow` exists, it crawls after a process's first steps, to be caught in mid-job."""
+
+    steps = 0
 
     def step(self, action):
-        if os.path.exists("slow"):
-            time.sleep(0.01)
+        Held.steps += 1
+        if Held.steps > 450 and os.path.exists("slow"):
+            time.sleep(0.05)
         return super().step(action)

@@ -3,6 +3,7 @@ import pytest
 from trouper.algorithms.settings import ALGORITHMS
 from trouper.jobs.errors import NotAllowed
 from trouper.jobs.permissions import Permissions
+from trouper.league.settings import PolicySettings
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job
 
@@ -86,7 +87,7 @@ def test_every_recipe_is_allowed():
 
 def test_every_key_that_takes_free_text_has_been_judged():
     """A new one may import code or name a path. Judge it in `permissions.py`, and then add it here."""
-    schemas = [Job.model_json_schema(), *(settings.model_json_schema() for settings in ALGORITHMS.values())]
+    schemas = [model.model_json_schema() for model in (Job, PolicySettings, *ALGORITHMS.values())]
     sections = {
         name: s for schema in schemas for name, s in {schema["title"]: schema, **schema.get("$defs", {})}.items()
     }
@@ -99,5 +100,11 @@ def test_every_key_that_takes_free_text_has_been_judged():
     found = {
         f"{name}.{key}" for name, s in sections.items() for key, v in s.get("properties", {}).items() if is_free(v)
     }
-    print(sorted(found))
-    assert found == set()
+    assert found == {
+        *("EnvSettings.factory", "EnvSettings.id", "EnvSettings.kwargs", "WrapperSettings.name", "OwnSettings.name"),
+        *("WrapperSettings.kwargs", "NetworkSettings.encoder", "NetworkSettings.encoder_kwargs", "InitSettings.run"),
+        *("EvaluationSettings.opponent", "Job.module_paths", "LeagueSettings.sides", "NetworkSettings.critic_only"),
+        *(f"WandbSettings.{key}" for key in ("entity", "group", "name", "project", "tags")),
+        *("TrackingSettings.info", "FrozenSettings.run", "FrozenSettings.policy"),
+        *(f"PolicySettings.{key}" for key in ("agents", "kwargs", "scripted")),
+    }

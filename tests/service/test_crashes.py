@@ -99,6 +99,7 @@ def test_a_server_and_runner_that_wake_after_their_lease_change_nothing(slow, re
                 events = [event for event in other.client.watch(job_id) if "progress" not in event]
                 return other.client.get(job_id), events, list(other.client.logs(job_id)), files
 
+            wait_until(lambda: not list(Path(job["run_folder"]).glob(".*")))  # the files of earlier commits
             before = seen()
             for process in stopped:
                 process.resume()

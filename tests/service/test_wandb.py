@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rig import rows, small_job, train
+from rig import TENSOR_CARTPOLE, rows, small_job, train
 from servers import free_port
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -49,7 +49,7 @@ def read_back(file):
 
 
 def test_an_offline_run_holds_the_config_metrics_video_and_policy_and_goes_on_after_a_resume():
-    job = small_job("CartPole-v1", shards=1, envs=1, length=10, steps=150, checkpoint={"every_steps": 100})
+    job = small_job(TENSOR_CARTPOLE, shards=1, envs=1, length=10, steps=150, checkpoint={"every_steps": 100})
     train(job, **{"tracking.wandb": {"project": "tests", "video": False}})
     shutil.rmtree(max(Path("run/checkpoints").glob("step-*")))
     trouper.resume("run", overrides={"tracking.wandb.video": True}, progress=False)
