@@ -287,10 +287,10 @@ gym.register("ToyCounter-v0", entry_point=Counter)
 class Held(Wanderer):
     """While a file named `slow` exists, it crawls after a process's first steps, to be caught in mid-job."""
 
-    steps = 0
+    FILE, steps = "slow", 0
 
     def step(self, action):
         Held.steps += 1
-        if Held.steps > 450 and os.path.exists("slow"):
+        if Held.steps > 450 and os.path.exists(self.FILE):
             time.sleep(0.05)
         return super().step(action)

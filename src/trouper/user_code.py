@@ -27,7 +27,7 @@ class UserCode:
 
     @contextmanager
     def importing(self, module: str) -> Iterator[None]:
-        _search_first(self._folders, module)
+        _search_first([os.path.abspath(folder) for folder in self._folders], module)
         sys.path += [folder for folder in self._fallback_folders if folder not in sys.path]
         # What a module draws at random as it loads must be the same in every process.
         with GlobalGenerators(0, "import").active():

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+from rig import small_job, train
 
 from trouper.algorithms.settings import ALGORITHMS
 from trouper.jobs.errors import NotAllowed
@@ -22,7 +25,6 @@ IMPORTING = {
 }
 NAMING_A_PATH = {
     "network.init_from": lambda path: {"env": ENV, "network": {"init_from": path}},
-    "module_paths": lambda path: {"env": ENV, "module_paths": [path]},
     "policies.foe": lambda path: {"env": GAME, "policies": {"me": {}, "foe": {"agents": ["b"], "frozen": path}}},
     "env.kwargs.xml_file": lambda path: {"env": {"id": "Ant-v5", "kwargs": {"xml_file": path}}},
     "env.kwargs.deep": lambda path: {"env": {**ENV, "kwargs": {"deep": [{"er": path}]}}},
@@ -68,6 +70,18 @@ def test_what_an_allowed_module_only_imports_is_refused():
     permissions.require_definitions(Draft.of({"env": {"factory": "toy_envs:Counter"}}).job())
     with pytest.raises(NotAllowed, match="is defined in gymnasium"):
         permissions.require_definitions(Draft.of({"env": {"factory": "toy_envs:SyncVectorEnv"}}).job())
+
+
+def test_an_allowed_path_is_no_way_to_import_code(tmp_path):
+    with pytest.raises(NotAllowed, match="--allow-code"):
+        require({"env": ENV, "module_paths": [str(tmp_path)]}, paths=(str(tmp_path),))
+    Path("lib").mkdir()
+    Path("lib/smuggled.py").write_text("from own_code import *")
+    train(small_job("CartPole-v1", steps=1, network={"encoder": "smuggled:Habits"}, module_paths=["lib"]))
+    job = Draft.of({"env": ENV, "network": {"init_from": str(tmp_path / "run")}}).job()
+    for modules, words in (((), "--allow-module smuggled"), (("smuggled", "own_code"), "other folders")):
+        with pytest.raises(NotAllowed, match=words):
+            Permissions(paths=(str(tmp_path),), modules=modules).require_definitions(job)
 
 
 def test_code_needs_the_operators_consent():

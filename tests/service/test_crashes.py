@@ -8,10 +8,11 @@ from pathlib import Path
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from rig import rows, summary, wait_until
+from rig import command, rows, summary, wait_until
 from servers import HELD_JOB, QUICK_JOB, Server
 
 import trouper
+from trouper.v1 import job_service_pb2 as pb
 
 
 @pytest.fixture
@@ -142,3 +143,32 @@ def test_jobs_run_side_by_side_then_by_priority_and_can_be_paused_and_cancelled(
         slow.unlink()
         client.resume(paused)
         require_undisturbed(server, paused)
+
+
+def test_a_resumed_job_keeps_to_the_code_that_it_brought(slow, require_undisturbed):
+    Path("code/lib").mkdir(parents=True)
+    held = f"import toy_envs\n\nclass Held(toy_envs.Held):\n    FILE = {str(slow.absolute())!r}"
+    Path("code/lib/brought.py").write_text(held)
+    Path("brought.py").write_text("raise ImportError('this one is the server\\'s')")
+    with Server("--allow-code") as server:
+        overrides = {"env.factory": "brought:Held", "module_paths": ["lib"]}
+        server.in_mid_job(job_id := server.client.submit(HELD_JOB, overrides=overrides, code="code"))
+        server.client.pause(job_id)
+        slow.unlink()
+        server.client.resume(job_id)
+        require_undisturbed(server, job_id)
+    done = command("eval", f"../{job_id}", "--episodes=1", cwd="code")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_trial_that_hangs_holds_up_no_one_and_ends_with_its_caller_or_its_server():
+    Path("hanging.py").write_text("import time\n\ndef make():\n    time.sleep(3600)")
+    request = pb.SubmitJobRequest(job="env: {factory: 'hanging:make'}", validate_only=True)
+    with Server("--allow-module", "hanging") as server:
+        calls = [server.stub.SubmitJob.future(request) for _ in range(2)]
+        trials = wait_until(lambda: len(children := server.process.children()) == 2 and children)
+        assert server.client.cancel(server.client.submit(QUICK_JOB))["state"] in ("CANCELLED", "SUCCEEDED")
+        calls[0].cancel()
+        wait_until(lambda: sum(ended(trial.pid) for trial in trials) == 1, 20)
+        server.kill()
+        wait_until(lambda: all(ended(trial.pid) for trial in trials), 20)

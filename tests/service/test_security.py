@@ -14,11 +14,18 @@ from trouper.v1 import job_service_pb2 as pb
 TOKEN = "token-of-a-test"
 TELLTALE = """
 import os, toy_envs
+from pathlib import Path
 
 class Telltale(toy_envs.Counter):
     def __init__(self):
         super().__init__()
         print("environment:", dict(os.environ))
+
+    def step(self, action):
+        if os.path.exists("data") and any(Path("data").rglob("checkpoints/step-*")) and not os.path.exists("raised"):
+            Path("raised").touch()
+            raise RuntimeError(f"refused the key {os.environ['WANDB_API_KEY']}")
+        return super().step(action)
 """
 
 
@@ -33,6 +40,7 @@ class Telltale(toy_envs.Counter):
         (["--tls-cert", __file__], "", "go together"),
         (["--tls-cert", __file__, "--tls-key", __file__], "", "PEM certificate"),
         (["--redis", "http://:hunter22@127.0.0.1"], "", "--redis takes a URL"),
+        (["--redis", "redis://:hunter22@127.0.0.1:1?foo=1"], "", "--redis takes a URL"),
         (["--runs", "s3://key:hunter22@bucket"], "", "no password"),
         (["--allow-module", "my_envs:make"], "", "a module's name"),
     ],
@@ -61,12 +69,13 @@ def test_every_call_but_health_needs_the_token_and_no_secret_is_stored_or_logged
             done = server.command("jobs", "list", TROUPER_TOKEN=token)
             assert (done.returncode, words in done.stderr) == (2, True)
 
-        job_id = server.client.submit(small_job({"factory": "telltale:Telltale"}))
+        job_id = server.client.submit(small_job({"factory": "telltale:Telltale"}, checkpoint={"every_steps": 64}))
         assert server.client.wait(job_id)["state"] == "SUCCEEDED"
         logs = server.command("jobs", "logs", job_id, TROUPER_TOKEN=f"{TOKEN}\n").stdout
         assert ("'WANDB_API_KEY': '[hidden]'" in logs, "TROUPER_TOKEN" in logs) == (True, False)
         written = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
         assert b"environment:" in written  # in Redis's log
+        assert "refused the key [hidden]" in (server.client.download(job_id, "run") / "events.jsonl").read_text()
         for secret in (TOKEN, redis_server.PASSWORD, secrets["WANDB_API_KEY"]):
             assert secret.encode() not in written
 

@@ -129,7 +129,8 @@ def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch
         return _run(plan, placement, runtime, folder, None, stop, watchers, launch)
 
 
-def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch) -> Result:
+def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch, home: Path | None = None) -> Result:
+    """`home` is the folder that the job's relative paths start from, if that isn't the working folder."""
     with stop_requests() as stop, ExitStack() as exits:
         exits.enter_context(folder.claimed())
         draft = Draft.from_file(folder.job_file)
@@ -148,9 +149,9 @@ def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch) -> Re
 
             def planned(purpose: Purpose, capacity: Capacity) -> Plan:
                 if not start:
-                    return starting_plan(job, None, purpose, capacity)
+                    return starting_plan(job, home, purpose, capacity)
                 carry_over(
-                    start, trained, plan := make_plan(job, None, purpose, saved_stacks(start), capacity, start.policy)
+                    start, trained, plan := make_plan(job, home, purpose, saved_stacks(start), capacity, start.policy)
                 )
                 return plan
 

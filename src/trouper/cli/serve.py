@@ -70,11 +70,10 @@ def serve(
             redis=redis,
             ray=ray,
             runs=runs,
-            cpus=cpus,
             token_file=token_file,
             tls_cert=tls_cert,
             tls_key=tls_key,
             permissions=Permissions(modules=modules, paths=paths, code=allow_code),
-            limits=Limits(max_queued, max_job_cpus, max_job_gpus, retries, lease_seconds),
+            limits=Limits(cpus, max_queued, max_job_cpus, max_job_gpus, retries, lease_seconds),
         )
         server.serve(settings, lambda text: print(text, file=results, flush=True))

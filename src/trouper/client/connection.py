@@ -119,11 +119,14 @@ class Connection:
         if code in (*_PASSING, _Code.DEADLINE_EXCEEDED):
             if info:
                 return ConnectionError(message)
-            tls = "give --ca the authority of its certificate" if self._secure else f"for TLS, use {_SECURE} or --ca"
-            return ConnectionError(
-                f"no job service answers at {self._address} ({message.rpartition('last error: ')[2]}).\n"
-                f"Start one with `trouper serve`, or name it by --server or TROUPER_SERVER; {tls}."
-            )
+            cause = message.rpartition("last error: ")[2]
+            if "refused" in cause or "resolv" in cause:
+                advice = "Start one with `trouper serve`, or name it by --server or TROUPER_SERVER."
+            elif self._secure:
+                advice = f"It must use TLS, with a certificate for {self._address.host} from an authority in --ca."
+            else:
+                advice = f"Check --server or TROUPER_SERVER. If it uses TLS, put {_SECURE} before it, or give --ca."
+            return ConnectionError(f"no job service answers at {self._address} ({cause}).\n{advice}")
         if code == _Code.UNIMPLEMENTED:
             return ConnectionError(f"what answers at {self._address} is no Trouper job service; check --server")
         if code in _FAILURES:

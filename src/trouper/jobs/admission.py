@@ -6,6 +6,7 @@ import secrets
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,8 @@ from trouper import bundles
 from trouper.errors import JobError
 from trouper.jobs.archive import code_key
 from trouper.jobs.errand import Crashed, NoAnswer, ask
-from trouper.jobs.errors import Full, NotAllowed, Outage, RequestReused
+from trouper.jobs.errors import BadField, Full, NotAllowed, Outage, RequestReused
+from trouper.jobs.permissions import starts_from_runs
 from trouper.jobs.pool import Pool, demand_of
 from trouper.jobs.record import Record
 from trouper.jobs.site import Site
@@ -51,21 +53,30 @@ class Findings:
 class Admission:
     def __init__(self, site: Site, pool: Pool) -> None:
         self._site, self._pool = site, pool
-        self._places = threading.Semaphore(_TRIALS_AT_ONCE)
+        self._trials, self._validations = (threading.Semaphore(_TRIALS_AT_ONCE) for _ in range(2))
         self._tried: dict[str, tuple[float, Findings]] = {}  # replaced, never changed
 
-    def validate(self, submission: Submission) -> Findings:
+    def validate(self, submission: Submission, wanted: Callable[[], bool]) -> Findings:
+        """`wanted` says whether the caller still waits."""
         job = self._read(submission)
-        with self._places:
-            return self._try(submission, job, thorough=True)
+        if not self._validations.acquire(timeout=_SECONDS_TO_VALIDATE):
+            raise Full("the server is busy validating other jobs; try again later")
+        try:
+            return self._try(submission, job, wanted, thorough=True)
+        except NoAnswer:
+            raise JobError(
+                f"its env took over {_SECONDS_TO_VALIDATE} s to build and step; try `trouper check`"
+            ) from None
+        finally:
+            self._validations.release()
 
-    def submit(self, submission: Submission) -> tuple[Record, bool, list[str]]:
+    def submit(self, submission: Submission, wanted: Callable[[], bool]) -> tuple[Record, bool, list[str]]:
         """Gives the job, whether it is new, and any warnings."""
         site, limits = self._site, self._site.limits
         if earlier := site.store.repeat_of(submission.request_id, submission.digest):
             return earlier, False, []
         job = self._read(submission)
-        findings, demand = self._try_once(submission, job), demand_of(job)
+        findings, demand = self._try_once(submission, job, wanted), demand_of(job)
         demand = demand.but(gpus=min(demand.gpus, limits.job_gpus))
         record = Record(
             id=f"j{secrets.token_hex(6)}",
@@ -95,11 +106,11 @@ class Admission:
 
     def _read(self, submission: Submission) -> Job:
         """All that can be checked without running anything."""
-        for option, text in (("a name", submission.name), ("a request id", submission.request_id)):
+        for option, text in (("name", submission.name), ("request_id", submission.request_id)):
             if len(text) > LONGEST_NAME or not text.isprintable():
-                raise JobError(f"{option} may have {LONGEST_NAME} characters, all of them printable")
+                raise BadField(option, f"may have {LONGEST_NAME} characters, all of them printable")
         if abs(submission.priority) > MOST_PRIORITY:
-            raise JobError(f"a priority must be from {-MOST_PRIORITY} to {MOST_PRIORITY}")
+            raise BadField("priority", f"must be from {-MOST_PRIORITY} to {MOST_PRIORITY}")
         if len(submission.text.encode()) > MOST_JOB_BYTES:
             raise JobError(f"a submitted job may be {MOST_JOB_BYTES // 2**10} KiB at most; keep data in files")
         job = Draft.from_text(submission.text.removeprefix("\ufeff"), "job").job()
@@ -121,27 +132,32 @@ class Admission:
             raise JobError(message, ("resources",))
         return job
 
-    def _try_once(self, submission: Submission, job: Job) -> Findings:
-        """Jobs that differ only in their seed or length share a trial."""
+    def _try_once(self, submission: Submission, job: Job, wanted: Callable[[], bool]) -> Findings:
+        """Jobs that differ only in their seed or length share a trial, unless they need runs that may have gone."""
         kind = _digest(job.model_dump_json(exclude={"seed", "steps"}, exclude_unset=True), submission.code)
         if findings := self._recall(kind):
             return findings
-        if not self._places.acquire(timeout=_SECONDS_TO_TRY):
-            raise Full("the server is busy trying other submissions; submit again with the same request id")
+        if not self._trials.acquire(timeout=_SECONDS_TO_TRY):
+            return Findings(warnings=["the server is busy trying other submissions, so this one's env went untried"])
         try:
-            if not (findings := self._recall(kind)):
-                findings = self._try(submission, job, thorough=False)
+            try:
+                findings = self._recall(kind) or self._try(submission, job, wanted, thorough=False)
+            except NoAnswer:
+                if not wanted():
+                    raise Outage("the call ended before its job was stored") from None
+                findings = Findings(warnings=[f"its env took over {_SECONDS_TO_TRY} s to start, so it went untried"])
+            if not (starts_from_runs(job) or self._recall(kind)):
                 newest = list(self._tried.items())[1 - _REMEMBERED_TRIALS :]
                 self._tried = {**dict(newest), kind: (time.monotonic(), findings)}
             return findings
         finally:
-            self._places.release()
+            self._trials.release()
 
     def _recall(self, kind: str) -> Findings | None:
         when, findings = self._tried.get(kind, (0, None))
         return findings if time.monotonic() - when < _REMEMBERED_SECONDS else None
 
-    def _try(self, submission: Submission, job: Job, thorough: bool) -> Findings:
+    def _try(self, submission: Submission, job: Job, wanted: Callable[[], bool], thorough: bool) -> Findings:
         site, stock, seconds = self._site, self._pool.stock, _SECONDS_TO_VALIDATE if thorough else _SECONDS_TO_TRY
         # A cluster may be down, or yet to grow.
         cluster = {"cpus": max(1, stock.cpus), "gpus": max(stock.gpus, demand_of(job).least_gpus)}
@@ -156,9 +172,7 @@ class Admission:
                 "thorough": thorough,
             }
             try:
-                found = ask(site, "trouper.jobs.trial", question, seconds)
-            except NoAnswer:
-                return Findings(warnings=[f"its env took over {seconds} s to build and step, so it went untried"])
+                found = ask(site, "trouper.jobs.trial", question, seconds, wanted)
             except Crashed as crash:
                 raise JobError(f"the process that tried this job {crash}") from None
         if "error" in found:

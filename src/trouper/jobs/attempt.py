@@ -37,6 +37,7 @@ class _Inbox:
         self._secrets, self._lock, self._numbers = site.secrets, threading.Lock(), count(job.lines + 1)
         self._news, self._lines = News(), deque[tuple[int, str]](maxlen=_LINES_A_REPORT)
         self.reading = JobReading(job.name, job.env, job.algorithm)
+        self.reading.restarted((job.summary or {}).get("restarts", 0))
         self.heard_until = time.monotonic() + _SECONDS_TO_START
         self.outcome: tuple[Outcome, str] | None = None
 
@@ -141,7 +142,7 @@ class Attempt(threading.Thread):
             archive=site.archive.url,
             ray=site.ray,
             permissions=site.permissions,
-            most_cpus=site.limits.job_cpus,
+            most_cpus=min(site.limits.job_cpus, site.limits.cpus or site.limits.job_cpus),
             lease_seconds=site.limits.lease_seconds,
         )
         self._keys = task.commit.keys

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,14 +16,16 @@ from trouper.jobs.site import Site, python
 
 
 class NoAnswer(Exception):
-    """It took too long."""
+    """It took too long, or is no longer wanted."""
 
 
 class Crashed(Exception):
     """Its message is the last that the process printed."""
 
 
-def ask(site: Site, module: str, question: dict[str, Any], seconds: float) -> dict[str, Any]:
+def ask(
+    site: Site, module: str, question: dict[str, Any], seconds: float, wanted: Callable[[], bool] = lambda: True
+) -> dict[str, Any]:
     with (
         tempfile.TemporaryFile("w+") as given,
         tempfile.TemporaryFile("w+") as answer,
@@ -37,10 +41,12 @@ def ask(site: Site, module: str, question: dict[str, Any], seconds: float) -> di
             env=site.secrets.environment(),
             start_new_session=True,
         )
+        deadline = time.monotonic() + seconds
         try:
-            process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            raise NoAnswer from None
+            while process.poll() is None:
+                if time.monotonic() > deadline or not wanted():
+                    raise NoAnswer
+                time.sleep(0.02)
         finally:
             kill_group(process)
         answer.seek(0)
@@ -52,10 +58,17 @@ def ask(site: Site, module: str, question: dict[str, Any], seconds: float) -> di
 
 def answer(work: Callable[..., dict[str, Any]]) -> None:
     """The other side. What an env prints stays out of the answer."""
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)
         json.dump(work(**json.load(sys.stdin)), output)
     os._exit(0)  # without waiting for an env's threads
+
+
+def _end_with(server: int) -> None:
+    while os.getppid() == server:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
 
 
 def kill_group(process: "subprocess.Popen[bytes]") -> None:

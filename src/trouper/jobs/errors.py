@@ -12,6 +12,14 @@ class NoSuchFile(JobError):
     """In a job's run folder."""
 
 
+class BadField(JobError):
+    """Of a request, outside its job."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field} {problem}")
+        self.field = field
+
+
 class WrongState(JobError):
     """The job's state doesn't allow it."""
 

@@ -4,15 +4,19 @@ import inspect
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trouper.envs.settings import EnvSettings
-from trouper.errors import Key
+from trouper.errors import JobError, Key, RunError
 from trouper.jobs.errors import NotAllowed
 from trouper.jobs.record import Data
+from trouper.networks.settings import InitSettings
+from trouper.spec.draft import Draft
 from trouper.spec.explain import dotted
 from trouper.spec.job import Job
+from trouper.storage.run_folder import RunFolder
 from trouper.user_code import UserCode
 
 _RECIPES = "trouper.recipes"
@@ -42,10 +46,15 @@ class Permissions(Data):
             if not self.code:
                 raise NotAllowed("this server takes no code with a job; its operator can start it with --allow-code")
             return
+        if job.module_paths and not self.code:
+            raise NotAllowed(
+                "module_paths chooses the code that is imported; leave it out, or have the operator add --allow-code",
+                ("module_paths",),
+            )
         for key, name in (*_callables(job), *_registering(job)):
             self._require_module(key, name)
-        for key, path in _paths(job):
-            self._require_path(key, path)
+        for key, origin in _origins(job):
+            self._require_path(key, origin.run)
         for key, value in _arguments(job):
             for inner, text in _texts(key, value):
                 if _CODE_TEXT.fullmatch(text):
@@ -55,7 +64,15 @@ class Permissions(Data):
 
     def require_definitions(self, job: Job) -> None:
         """Imports the job's modules. What one of them only imports, as by `from os import system`, isn't allowed."""
-        for key, name in _callables(job):
+        named = list(_callables(job))
+        for key, old in _jobs_of_origins(job):  # Their encoders come with their weights.
+            if old.network.own_encoder:
+                self._require_module(key, old.network.encoder)
+                if not self.code and set(old.module_paths) - {os.getcwd()}:
+                    message = "was trained with modules from other folders than the server's, which needs --allow-code"
+                    raise NotAllowed(f"{dotted(key)} {message}", key)
+                named.append((key, old.network.encoder))
+        for key, name in named:
             found = UserCode([os.getcwd()]).find(name, key)
             if (inspect.isclass(found) or inspect.isroutine(found)) and not self._allows(home := found.__module__):
                 raise NotAllowed(f"{dotted(key)}: {name} is defined in {home}, {_ask_for(home)}", key)
@@ -120,11 +137,25 @@ def _callables(job: Job) -> Iterator[tuple[Key, str]]:
     return ((key, name) for key, name in named if name and ":" in name)
 
 
-def _paths(job: Job) -> Iterator[tuple[Key, str]]:
-    yield from ((("module_paths", i), path) for i, path in enumerate(job.module_paths))
+def starts_from_runs(job: Job) -> bool:
+    return any(_origins(job))
+
+
+def _origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
     if job.network.init_from:
-        yield ("network", "init_from"), job.network.init_from.run
-    yield from ((("policies", name, "frozen"), p.frozen.run) for name, p in _policies(job).items() if p.frozen)
+        yield ("network", "init_from"), job.network.init_from
+    yield from ((("policies", name, "frozen"), p.frozen) for name, p in _policies(job).items() if p.frozen)
+
+
+def _jobs_of_origins(job: Job) -> Iterator[tuple[Key, Job]]:
+    for key, origin in _origins(job):
+        texts: list[str | None] = []
+        with suppress(
+            JobError, RunError
+        ):  # The plan reports a run that can't be read, unless a resume has no need of it.
+            saved = RunFolder.existing(origin.run).checkpoints.policy(origin.checkpoint)
+            texts = [saved.job, *(role.frozen_job for role in (saved.roles or {}).values())]
+        yield from ((key, Draft.from_text(text, origin.run).job()) for text in texts if text)
 
 
 def _arguments(job: Job) -> Iterator[tuple[Key, Any]]:

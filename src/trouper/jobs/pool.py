@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from trouper.jobs.errand import Crashed, NoAnswer, ask
 from trouper.jobs.record import Demand, Grant
 from trouper.jobs.site import Site
+from trouper.machine import usable_cpus
 from trouper.spec.job import Job
 
 _FRESH_SECONDS, _SECONDS_TO_COUNT = 10, 60
@@ -17,7 +18,10 @@ _FRESH_SECONDS, _SECONDS_TO_COUNT = 10, 60
 def demand_of(job: Job) -> Demand:
     """Before its memory is known."""
     resources, groups = job.resources, job.rollout.groups
-    shards, threads = sum(group.count for group in groups), 1 if resources.threads == "auto" else resources.threads
+    shards, threads = (
+        sum(group.count for group in groups),
+        usable_cpus() if resources.threads == "auto" else resources.threads,
+    )
     actors = shards if resources.actors == "auto" else min(resources.actors, shards)
     gpu_shards = sum(group.count for group in groups if group.device == "cuda")
     return Demand(
@@ -64,8 +68,8 @@ class Stock:
 class Pool:
     """This machine is counted once. A cluster is counted again and again, while jobs wait for it."""
 
-    def __init__(self, site: Site, cpus: int | None) -> None:
-        self._site, self._cpus = site, cpus
+    def __init__(self, site: Site) -> None:
+        self._site = site
         self._name = "the cluster" if site.ray else socket.gethostname()
         self._stock, self._counted, self._counting = Stock(self._name), 0.0, threading.Lock()
         self._count()
@@ -88,7 +92,7 @@ class Pool:
             except (NoAnswer, Crashed, OSError) as error:
                 found = {"problem": f"{self._name} could not be counted: {str(error) or 'it gave no answer'}"}
             stock = Stock(self._name, **found)
-            self._stock, self._counted = replace(stock, cpus=self._cpus or stock.cpus), time.monotonic()
+            self._stock, self._counted = replace(stock, cpus=self._site.limits.cpus or stock.cpus), time.monotonic()
 
 
 def _some(count: int, unit: str) -> str:

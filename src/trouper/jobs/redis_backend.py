@@ -37,6 +37,7 @@ class RedisBackend:
                 socket_connect_timeout=_SECONDS_TO_ANSWER,
                 retry=Retry(NoBackoff(), 1),  # for a connection from before a restart
             )
+            self._redis.connection_pool.make_connection()  # which takes the URL's options, and connects to nothing
         except (ValueError, TypeError):  # Its message could hold the password.
             raise JobError("--redis takes a URL such as redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS") from None
 

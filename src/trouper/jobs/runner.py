@@ -109,9 +109,8 @@ def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, repor
         if task.ray and job.resources.actors != 0:
             exits.enter_context(existing_runtime(task.ray, zipped))
         if task.commit.files:
-            # These were resolved for the runner before.
-            anew = {"resources.actors": job.resources.actors} | ({"module_paths": job.module_paths} if code else {})
-            resume_folder(run, anew, launch)
+            # The actors were resolved for the runner before.
+            resume_folder(run, {"resources.actors": job.resources.actors}, launch, draft.folder)
         else:
             train_draft(draft, run.path, launch)
 

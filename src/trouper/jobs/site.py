@@ -14,14 +14,15 @@ from filelock import FileLock, Timeout
 
 from trouper.jobs.archive import Archive
 from trouper.jobs.permissions import Permissions
-from trouper.jobs.secrecy import Secrets
 from trouper.jobs.store import Store
+from trouper.secrecy import Secrets
 
 _LOCK = ".lock"
 
 
 @dataclass(frozen=True)
 class Limits:
+    cpus: int | None  # for all jobs together, in place of those that there are
     queued: int
     job_cpus: int
     job_gpus: int

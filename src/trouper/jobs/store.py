@@ -111,8 +111,9 @@ class Store:
     def counts(self) -> dict[State, int]:
         return {state: self._backend.count(_index(state)) for state in State}
 
-    def events(self, job_id: str, after: int) -> list[Event]:
-        return [Event.model_validate_json(item) for _, item in self._backend.scan(f"events/{job_id}", after, _PAGE)]
+    def events(self, job_id: str, after: int, until: int = LAST) -> list[Event]:
+        found = self._backend.scan(f"events/{job_id}", after, _PAGE)
+        return [Event.model_validate_json(item) for sequence, item in found if sequence <= until]
 
     def lines(self, job_id: str, after: int) -> list[Line]:
         return [Line.model_validate_json(item) for _, item in self._backend.scan(f"lines/{job_id}", after, _PAGE)]

@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from trouper.errors import JobError
-from trouper.jobs.secrecy import Secrets
+from trouper.secrecy import Secrets
 from trouper.service.metrics import ServerMetrics
 from trouper.service.statuses import BadToken, status_of
 from trouper.v1 import job_service_pb2 as pb

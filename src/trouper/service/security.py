@@ -10,7 +10,7 @@ import grpc
 
 from trouper.addresses import Address
 from trouper.errors import JobError
-from trouper.jobs.secrecy import Secrets
+from trouper.secrecy import Secrets
 from trouper.service.settings import Settings
 from trouper.tokens import clean_token
 

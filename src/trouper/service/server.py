@@ -20,8 +20,8 @@ from trouper.jobs.admission import Admission
 from trouper.jobs.errors import Outage
 from trouper.jobs.pool import Pool
 from trouper.jobs.scheduler import Scheduler
-from trouper.jobs.secrecy import Secrets
 from trouper.jobs.site import Site, work_folder
+from trouper.secrecy import Secrets
 from trouper.service.gate import SERVICE, Gate
 from trouper.service.metrics import ServerMetrics
 from trouper.service.security import credentials_of, secrets_of, token_of
@@ -55,7 +55,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     with ExitStack() as exits:
         stop = exits.enter_context(_stop_signal())
         site, dead = _open_site(exits, settings, secrets)
-        pool, exported, metrics = Pool(site, settings.cpus), RunningJobs(), ServerMetrics(site.store)
+        pool, exported, metrics = Pool(site), RunningJobs(), ServerMetrics(site.store)
         server = grpc.server(
             ThreadPoolExecutor(_THREADS),
             interceptors=[Gate(token, secrets, metrics)],

@@ -50,9 +50,9 @@ class JobService(JobServiceServicer):
         submission = Submission(request.job, request.request_id, request.name, request.priority, request.code)
         with self._submissions.taken():
             if request.validate_only:
-                findings = self._admission.validate(submission)
+                findings = self._admission.validate(submission, context.is_active)
                 return pb.SubmitJobResponse(resolved_job=findings.resolved, warnings=findings.warnings)
-            job, created, warnings = self._admission.submit(submission)
+            job, created, warnings = self._admission.submit(submission, context.is_active)
         return pb.SubmitJobResponse(job=self._changed(job), created=created, warnings=warnings)
 
     def GetJob(self, request: pb.GetJobRequest, context: ServicerContext) -> pb.GetJobResponse:
@@ -75,11 +75,13 @@ class JobService(JobServiceServicer):
         with self._streams.taken():
             for job in self._following(request.id, context):
                 _require_sequence(request.after_sequence, job.events)
-                if job.progress and job.progress != shown:
-                    yield messages.progress(shown := job.progress, after, self._store.now())
-                while after < job.events and (events := self._store.events(job.id, after)):
-                    yield from map(messages.event, events)
-                    after = events[-1].sequence
+                # The change that ends a job is its last message.
+                for until in (job.events - job.state.ended, job.events):
+                    while after < until and (events := self._store.events(job.id, after, until)):
+                        yield from map(messages.event, events)
+                        after = events[-1].sequence
+                    if job.progress and job.progress != shown:
+                        yield messages.progress(shown := job.progress, after, self._store.now())
 
     def ReadJobLogs(self, request: pb.ReadJobLogsRequest, context: ServicerContext) -> Iterator[pb.ReadJobLogsResponse]:
         after = request.after_sequence

@@ -18,7 +18,6 @@ class Settings:
     redis: str | None = field(repr=False)
     ray: str | None
     runs: str | None
-    cpus: int | None
     token_file: Path | None
     tls_cert: Path | None
     tls_key: Path | None

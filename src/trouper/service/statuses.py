@@ -9,7 +9,7 @@ from grpc_status import rpc_status
 
 from trouper.errors import JobError
 from trouper.jobs import errors
-from trouper.jobs.secrecy import Secrets
+from trouper.secrecy import Secrets
 from trouper.spec.explain import dotted
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,8 @@ def status_of(error: Exception, method: str, secrets: Secrets) -> grpc.Status:
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason, domain="trouper", metadata=metadata))
     if method == "SubmitJob" and code in (_Code.INVALID_ARGUMENT, _Code.PERMISSION_DENIED):
         violations = error_details_pb2.BadRequest()
-        violations.field_violations.add(field=f"job.{dotted(key)}" if key else "job", description=message)
+        field = error.field if isinstance(error, errors.BadField) else dotted(("job", *key))
+        violations.field_violations.add(field=field, description=message)
         status.details.add().Pack(violations)
     return rpc_status.to_status(status)
 

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trouper.errors import JobError, RunError
+from trouper.secrecy import Secrets
 from trouper.storage.checkpoints import Checkpoints
 from trouper.storage.files import append_row, read_rows, replace_file, sync
 
@@ -61,7 +62,7 @@ class RunFolder:
         replace_file(self.job_file, text)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        text = json.dumps({**summary, "format_version": FORMAT_VERSION}, indent=2, allow_nan=False)
+        text = json.dumps({**_without_secrets(summary), "format_version": FORMAT_VERSION}, indent=2, allow_nan=False)
         try:
             replace_file(self.path / "summary.json", text + "\n")
         except OSError:
@@ -78,7 +79,7 @@ class RunFolder:
             return {}
 
     def add_event(self, event: str, **details: Any) -> None:
-        append_row(self._events, {"event": event, **details, "time": round(time.time(), 3)})
+        append_row(self._events, {"event": event, **_without_secrets(details), "time": round(time.time(), 3)})
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
         return [row for row in read_rows(self._events) if row.get("event") in kinds]
@@ -117,3 +118,8 @@ class RunFolder:
             yield
         except OSError as error:
             raise JobError(f"can't use {self.path} as a run folder: {error.strerror}; choose another") from None
+
+
+def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
+    """A reason may quote an env's error."""
+    return fields | {"reason": Secrets().hidden(reason)} if (reason := fields.get("reason")) else fields

@@ -81,7 +81,7 @@ def wandb_feed(settings: WandbSettings, run: Path, name: str, config: dict[str, 
         raise
     finally:
         feed.send(end=status)
-        _await(process, _SECONDS_TO_FINISH.get(status, _SECONDS_TO_FINISH_OTHERWISE), run)
+        _await(process, _SECONDS_TO_FINISH.get(status, _SECONDS_TO_FINISH_OTHERWISE))
 
 
 def _run_id(file: Path) -> str:
@@ -94,11 +94,11 @@ def _run_id(file: Path) -> str:
     return fresh
 
 
-def _await(process: "subprocess.Popen[bytes]", seconds: float, run: Path) -> None:
+def _await(process: "subprocess.Popen[bytes]", seconds: float) -> None:
     try:
         process.wait(seconds)
     except subprocess.TimeoutExpired:
-        log.warning(f"W&B did not finish within {seconds} s; `wandb sync` can send what is in {run / 'wandb'}")
+        log.warning(f"W&B did not finish within {seconds} s; `wandb sync` can send what is in the run folder's wandb/")
     finally:
         if process.poll() is None:
             with suppress(psutil.Error):

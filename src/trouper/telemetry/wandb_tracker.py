@@ -36,7 +36,7 @@ class Tracker:
         try:
             self._run = self._start(options, {**quiet, "init_timeout": _SECONDS_TO_CONNECT})
         except Exception as error:
-            _warn(f"W&B can't be used now ({error}). The run is kept in {run}/wandb, for `wandb sync`")
+            _warn(f"W&B can't be used now ({error}). The run is kept in the run folder's wandb/, for `wandb sync`")
             wandb.teardown()
             self._run = self._start({**options, "mode": "offline"}, quiet)
         if not self._run.offline and self._run.url:
@@ -71,6 +71,12 @@ class Tracker:
             limit.start()
             self._run.finish(exit_code=int(status != "succeeded"))
 
+    def abandon(self) -> None:
+        """The runner has died. Its successor may be logging to the same run by now, so W&B is told nothing."""
+        if self._run.offline:
+            self._run.finish()
+        os.killpg(0, signal.SIGKILL)
+
     def _send_policy(self) -> None:
         """As a run folder with one checkpoint, which `load_policy` opens."""
         summary = json.loads((self._folder / "summary.json").read_text())
@@ -96,7 +102,7 @@ class Tracker:
             _warn(f"W&B gets no video ({problem}); tracking.wandb.video=false skips it")
 
     def _give_up(self) -> None:
-        _warn(f"W&B did not take all of the run; `wandb sync` can send what is in {self._folder / 'wandb'}")
+        _warn("W&B did not take all of the run; `wandb sync` can send what is in the run folder's wandb/")
         os.killpg(0, signal.SIGKILL)
 
 
@@ -111,16 +117,16 @@ def main() -> None:
     )  # A scheduler may signal every process, and the runner has more to say.
     messages = (json.loads(line) for line in sys.stdin if line.endswith("\n"))
     try:
-        tracker, status = Tracker(**next(messages)), "lost"
+        tracker = Tracker(**next(messages))
         for message in messages:
             if "begin" in message:
                 tracker.begin(message["begin"])
             elif "row" in message:
                 tracker.row(message["row"])
             else:
-                status = message["end"]
-                break
-        tracker.end(status)
+                tracker.end(message["end"])
+                return
+        tracker.abandon()
     except Exception as error:
         _warn(f"W&B failed: {type(error).__name__}: {error}")
 

@@ -33,6 +33,9 @@ from trouper.workers.setup import LearnerPlan, Setup, ShardPlan
 
 log = logging.getLogger(__name__)
 
+SHIPPED = Path()
+"""The folder of a job that came with its code. That is every process's working folder, so its paths stay relative."""
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -182,7 +185,8 @@ def make_plan(
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
     if job.names_modules:
         bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
-        folders = dict.fromkeys(os.path.abspath(path) for path in (*filter(None, [folder]), *bases, Path()))
+        resolved = os.path.normpath if folder == SHIPPED else os.path.abspath
+        folders = dict.fromkeys(resolved(path) for path in (*filter(None, [folder]), *bases, Path()))
         job = job.model_copy(update={"module_paths": tuple(folders)})
     if job.resources.learners > 1 and kind_of(job.algorithm) == OWN:
         message = (

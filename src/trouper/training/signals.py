@@ -28,7 +28,8 @@ class StopRequest:
         if repeated or not self.patient:
             raise KeyboardInterrupt
         with suppress(OSError):  # unbuffered, because the signal may have landed inside a print
-            os.write(2, b"\nStopping after a checkpoint. Press Ctrl-C again to stop without one.\n")
+            advice = b" Press Ctrl-C again to stop without one." * (signal_number == signal.SIGINT)
+            os.write(2, b"\nStopping after a checkpoint." + advice + b"\n")
 
 
 @contextmanager

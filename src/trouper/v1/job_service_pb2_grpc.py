@@ -103,7 +103,8 @@ class JobServiceServicer:
         """Checks a job and queues it. Once this has returned, the job is stored.
 
         INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed.
-        ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full.
+        ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full, too many
+        submissions are under way, or the message is over 9 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

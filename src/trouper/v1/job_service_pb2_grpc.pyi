@@ -25,7 +25,8 @@ class JobServiceStub:
     """Checks a job and queues it. Once this has returned, the job is stored.
 
     INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed.
-    ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full.
+    ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full, too many
+    submissions are under way, or the message is over 9 MiB.
     """
     GetJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_service_pb2.GetJobResponse]
     """Gives one job."""
@@ -85,7 +86,8 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         """Checks a job and queues it. Once this has returned, the job is stored.
 
         INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed.
-        ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full.
+        ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full, too many
+        submissions are under way, or the message is over 9 MiB.
         """
 
     @_abc_1.abstractmethod

@@ -1,4 +1,4 @@
-"""Keeping the server's secrets out of jobs' processes, logs and errors."""
+"""Keeping secrets out of logs, errors and run folders, and a server's out of its jobs' processes."""
 
 import os
 import re
