@@ -78,7 +78,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         log.info("stopping: running jobs save and go back in the queue. A second signal stops at once")
         checks.enter_graceful_shutdown()
         scheduler.stop()
-        service.leaving.set()
+        service.follower.leaving.set()
         server.stop(_SECONDS_TO_DRAIN).wait()
 
 

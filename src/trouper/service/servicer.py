@@ -1,6 +1,7 @@
 """The calls of JobService."""
 
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +15,12 @@ from trouper.jobs.errors import Full, Outage, PastTheEnd
 from trouper.jobs.record import Record, State
 from trouper.jobs.site import Site
 from trouper.service import messages
+from trouper.service.following import Follower
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceServicer
 
 MOST_STREAMS, MOST_SUBMISSIONS = 500, 100  # at once. Each holds a thread.
 _PAGE, _LARGEST_PAGE = 50, 500
-_PAUSE_SECONDS = 0.25
 
 
 class _Places:
@@ -44,7 +45,7 @@ class JobService(JobServiceServicer):
         self._site, self._store, self._admission, self._queued = site, site.store, admission, queued
         self._streams = _Places(MOST_STREAMS, "open streams")
         self._submissions = _Places(MOST_SUBMISSIONS, "submissions at once")
-        self.leaving = threading.Event()
+        self.follower = Follower(site.store)
 
     def SubmitJob(self, request: pb.SubmitJobRequest, context: ServicerContext) -> pb.SubmitJobResponse:
         submission = Submission(request.job, request.request_id, request.name, request.priority, request.code)
@@ -73,20 +74,19 @@ class JobService(JobServiceServicer):
     def WatchJob(self, request: pb.WatchJobRequest, context: ServicerContext) -> Iterator[pb.WatchJobResponse]:
         after, shown = request.after_sequence, None
         with self._streams.taken():
-            for job in self._following(request.id, context):
+            for job in self.follower.states(request.id, context.is_active):
                 _require_sequence(request.after_sequence, job.events)
                 # The change that ends a job is its last message.
                 for until in (job.events - job.state.ended, job.events):
-                    while after < until and (events := self._store.events(job.id, after, until)):
-                        yield from map(messages.event, events)
-                        after = events[-1].sequence
+                    yield from self.follower.events(job.id, after, until)
+                    after = max(after, until)
                     if job.progress and job.progress != shown:
-                        yield messages.progress(shown := job.progress, after, self._store.now())
+                        yield messages.progress(shown := job.progress, after, time.time())
 
     def ReadJobLogs(self, request: pb.ReadJobLogsRequest, context: ServicerContext) -> Iterator[pb.ReadJobLogsResponse]:
         after = request.after_sequence
         with self._streams.taken():
-            for job in self._following(request.id, context):
+            for job in self.follower.states(request.id, context.is_active):
                 _require_sequence(request.after_sequence, job.lines)
                 while after < job.lines and (lines := self._store.lines(job.id, after)):
                     yield from map(messages.line, lines)
@@ -122,15 +122,6 @@ class JobService(JobServiceServicer):
     def _changed(self, job: Record) -> pb.Job:
         self._queued.set()
         return self._message(job)
-
-    def _following(self, job_id: str, context: ServicerContext) -> Iterator[Record]:
-        """The job again and again, until it has ended or the client has gone."""
-        while context.is_active():
-            yield (job := self._store.get(job_id))
-            if job.state.ended:
-                return
-            if self.leaving.wait(_PAUSE_SECONDS):
-                raise Outage("the server is stopping; call again with after_sequence")
 
 
 def _require_sequence(after: int, last: int) -> None:
