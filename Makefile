@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m pytest
 
-.PHONY: install demo test lint benchmark gpu stubs
+.PHONY: install demo test test-long lint benchmark gpu stubs
 
 install: .venv/installed
 
@@ -14,10 +15,12 @@ install: .venv/installed
 demo: install
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/trouper train ppo-cartpole --out $$run && $(BIN)/trouper eval $$run --episodes 100
 
-# The system tests have time-outs and start many processes, so they run alone.
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --ignore tests/system
-	$(BIN)/python -m pytest tests/system
+	$(PYTEST) --numprocesses 2 --dist worksteal -m 'not long'
+
+# Whole learning runs, heavy simulators, and more cases of the tests on Ray.
+test-long: install
+	$(PYTEST) --numprocesses 2 --dist worksteal -m long
 
 # Both skip where torch sees no GPU.
 gpu: install
@@ -44,3 +47,4 @@ benchmark: install .venv-sb3/installed
 	$(BIN)/python benchmarks/speed.py sac_halfcheetah --sb3-python .venv-sb3/bin/python
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/collect.py
+	$(BIN)/python benchmarks/service.py

@@ -30,6 +30,7 @@ def test_the_guides_own_tensor_env_learns():
     assert train("job.yaml", **{"resources.actors": 0}).mean_return > -5  # standing still gives -15
 
 
+@pytest.mark.long
 def test_the_guides_own_agents_learn():
     write_files_of("agents.md")
     assert train("job.yaml", **{"resources.actors": 0}).mean_return > 0.9  # guessing gives 0.5

@@ -25,6 +25,7 @@ def test_the_pong_recipes_run_on_real_frames(recipe):
 
 
 @pytest.mark.parametrize("env", ["ALE/Pong-v5", {"source": "envpool", "id": "Pong-v5"}])
+@pytest.mark.long_after_the_first
 def test_an_atari_step_takes_under_8_kb_of_replay(env):
     rig = Rig(replay_job("dqn", env, shards=1, envs=1, length=100, replay={"capacity": 300}))
     (plan,) = rig.plan.replay_shards

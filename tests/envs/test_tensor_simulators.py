@@ -9,6 +9,7 @@ import trouper
 from trouper.api.evaluation import evaluate_run
 
 
+@pytest.mark.long
 def test_ppo_learns_braxs_inverted_pendulum():
     pytest.importorskip("brax")
     env = {"source": "brax", "id": "inverted_pendulum", "kwargs": {"episode_length": 100}}
@@ -20,6 +21,7 @@ def test_ppo_learns_braxs_inverted_pendulum():
     assert evaluate_run("run", ["evaluation.episodes=128"]).mean_return > 90
 
 
+@pytest.mark.long
 def test_a_playground_env_keeps_its_final_observations_and_starts_each_episode_anew():
     pytest.importorskip("mujoco_playground")
     env = {"source": "brax", "id": "CartpoleBalance", "kwargs": {"episode_length": 5}}

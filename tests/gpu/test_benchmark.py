@@ -9,6 +9,7 @@ from rig import TESTS, environment
     ("words", "expected"),
     [([], "Skipped"), (["--device=cpu", "--scale=0.001", "--repeats=1"], "| SAC, updates/s | 1,500 |")],
 )
+@pytest.mark.long
 def test_the_benchmark_skips_without_a_gpu_and_its_code_runs(words, expected):
     words = [sys.executable, TESTS.parent / "benchmarks/gpu.py", *words]
     done = subprocess.run(words, env=environment(CUDA_VISIBLE_DEVICES=""), capture_output=True, text=True)

@@ -141,6 +141,7 @@ def test_an_update_on_the_gpu_is_the_cpus(gpu, name):
     torch.testing.assert_close(*(rig.learner.weights().unpack() for rig in rigs), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_a_gpu_checkpoint_opens_and_resumes_on_a_cpu(gpu):
     train(JOBS["sac"])
     assert trouper.load_policy("run").act(np.zeros(3)).shape == (1,)

@@ -67,6 +67,7 @@ def test_a_game_keeps_its_players_to_its_end_and_the_home_player_changes_sides(m
         (game("Crowd"), {"algorithm": {"name": "mappo", "epochs": 1}}),  # two runners against a pilot
     ],
 )
+@pytest.mark.long_after_the_first
 def test_a_league_resumes_with_its_pool(env, keys):
     job = small_job(env, 2, 4, 4, steps=512, league=BUSY, evaluation=False, **keys)
     train(job, steps=320)

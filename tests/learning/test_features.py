@@ -15,6 +15,7 @@ def score(run="run", episodes=100):
 @pytest.mark.parametrize(
     ("name", "memory", "mode"), [("ppo", "lstm", None), ("ppo", "gru", "NEXT_STEP"), ("impala", "lstm", "SAME_STEP")]
 )
+@pytest.mark.long_after_the_first
 def test_a_cue_is_remembered_across_rollouts(name, memory, mode):
     algorithm = {"name": name, "minibatches": 1, "lr": 3e-3}
     train(
@@ -38,6 +39,7 @@ def test_a_cue_is_remembered_across_rollouts(name, memory, mode):
 
 
 @pytest.mark.parametrize(("name", "memory"), [("ppo", "none"), ("impala", "none"), ("ppo", "lstm")])
+@pytest.mark.long_after_the_first
 def test_an_asymmetric_critic_fits_what_a_plain_one_cannot_and_the_policy_does_without_it(name, memory):
     def fit(run):
         return np.mean([row["explained_variance"] for row in rows(run)[-10:]])
@@ -70,6 +72,7 @@ def test_critics_that_learn_from_replay_see_the_privileged_keys_too(name, box):
         ("sac", {"shape": (8, 8, 2), "dtype": "float64", "high": 9}, "nature"),
     ],
 )
+@pytest.mark.long_after_the_first
 def test_pictures_are_learned_through_a_cnn(name, kwargs, encoder):
     env = task("Spot", **kwargs)
     job = (
@@ -96,6 +99,7 @@ def test_masked_ppo_never_takes_an_illegal_action_on_taxi():
 
 
 @pytest.mark.parametrize(("example", "target"), [("encoder", 300), ("algorithm", 200), ("wrappers", 150)])
+@pytest.mark.long
 def test_an_example_learns(example, target):
     job = TESTS.parent / "examples" / example / "job.yaml"
     train(job, **{"resources.actors": 0, "steps": 100_000})

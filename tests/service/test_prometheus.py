@@ -63,7 +63,9 @@ def test_prometheus_scrapes_a_running_job_whose_series_go_when_it_ends(program, 
 
         with prometheus:
             job_id, waiting = server.client.submit(HELD_JOB, name=NAME), server.client.submit(HELD_JOB)
-            wait_until(lambda: query(f'trouper_loss{{job_id="{job_id}", kind="value"}} and on() trouper_episode_return'))
+            wait_until(
+                lambda: query(f'trouper_loss{{job_id="{job_id}", kind="value"}} and on() trouper_episode_return')
+            )
             assert [series["metric"]["name"] for series in query("trouper_job_info")] == [NAME]
             assert query("trouper_queue_depth")[0]["value"][1] == "1"
             assert query('trouper_rpc_duration_seconds_count{method="SubmitJob", code="OK"}')[0]["value"][1] == "2"

@@ -86,6 +86,7 @@ def test_training_goes_on_when_the_tracker_is_killed():
     assert (result.weights_sha256, killer.killed > 0) == (train(job, "untracked").weights_sha256, True)
 
 
+@pytest.mark.long
 def test_with_wandb_out_of_reach_the_run_is_kept_offline(capfd):
     result = train(small_job("CartPole-v1"), **{"tracking.wandb": {"mode": "online", "video": False}})
     (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")

@@ -40,6 +40,7 @@ def scratch_folder(runner):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.long_after_the_first
 def test_it_listens_on_loopback_only_and_leaves_nothing_behind(ending):
     with endless_run() as runner:
         wait_until(lambda: rows("run"))

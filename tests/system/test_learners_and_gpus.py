@@ -62,6 +62,7 @@ def test_gloo_learners_stay_identical_match_one_learner_and_equal_threads(caplog
     torch.testing.assert_close(arrays("gloo"), arrays("one"), atol=1e-5, rtol=0)
 
 
+@pytest.mark.long
 def test_three_learners_share_a_prioritised_replay_as_threads_do():
     job = replay_job("sac", "Pendulum-v1", {"updates_per_step": 0.2}, envs=3, replay={"prioritized": True})
     hashes = {train(job, str(n), **{"resources.learners": 3, "resources.actors": n}).weights_sha256 for n in (0, 1)}
@@ -86,12 +87,14 @@ def test_learners_listen_on_loopback_and_the_loss_of_one_rolls_the_run_back():
     assert (process.returncode, summary("run")["restarts"]) == (143, 1)
 
 
+@pytest.mark.long
 def test_an_env_that_fails_beside_one_learner_fails_the_run():
     groups = [{}, {"env": toy("Faulty", fault="raise")}]
     with pytest.raises(trouper.RunError, match="Faulty, shard 1"):
         train(small_job(toy("Faulty", fault=None), groups, steps=1000, resources={"actors": 1, "learners": 2}))
 
 
+@pytest.mark.long
 def test_placement_on_a_ray_with_logical_gpus(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])

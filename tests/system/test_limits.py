@@ -11,6 +11,7 @@ from trouper.runtime.embedded import embedded_head
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads proportional set sizes")
 @pytest.mark.parametrize("order", ["fixed", "arrival"])
+@pytest.mark.long_after_the_first
 def test_many_one_step_episodes_and_a_slow_learner_leave_memory_flat_and_spill_nothing(order, monkeypatch):
     monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
     from soak import watch

@@ -15,12 +15,14 @@ ON_RAY = {"resources.actors": 2}
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it adopts orphans, to find what is left")
 @pytest.mark.parametrize(("job", "kills"), [("sac", 6), ("league", 3)])
+@pytest.mark.long_after_the_first
 def test_kills_at_random_moments_change_nothing(job, kills):
     chaos = [sys.executable, TESTS.parent / "benchmarks/chaos.py", f"--only=^{job}$", f"--kills={kills}"]
     assert "| same |" in subprocess.check_output(chaos, text=True)
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit", "hang"])
+@pytest.mark.long_after_the_first
 def test_an_env_that_fails_once_costs_only_its_actor(fault, capfd):
     keys = {"algorithm": "impala", "rollout": {"timeout_s": 1}, "evaluation": {"every_steps": 48, "episodes": 1}}
     result = train(small_job(toy("Faulty", fault=fault, heals=True), 3, steps=400, **keys), **ON_RAY)
@@ -33,6 +35,7 @@ def test_an_env_that_fails_once_costs_only_its_actor(fault, capfd):
     assert "raylet" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.long
 def test_an_env_that_keeps_ending_its_process_fails_the_run_and_keeps_its_checkpoints():
     job = small_job(toy("Faulty", fault="exit"), shards=1, seed=3, checkpoint={"every_steps": 16})
     with pytest.raises(trouper.RunError, match=r"actor 0 was lost.*shard 0 \(toy_envs:Faulty, seed 3\)\n.* 9 times"):
@@ -42,6 +45,7 @@ def test_an_env_that_keeps_ending_its_process_fails_the_run_and_keeps_its_checkp
 
 
 @pytest.mark.parametrize(("role", "order"), [("actor", "fixed"), ("actor", "arrival"), ("parameter_server", "fixed")])
+@pytest.mark.long_after_the_first
 def test_a_frozen_worker_is_replaced(role, order):
     def pids():
         return [event["pid"] for event in rows("run", "events") if event.get("role") == role]

@@ -30,6 +30,7 @@ def started(run):
 
 
 @pytest.mark.parametrize(("algorithm", "env"), [("ppo", "CartPole-v1"), ("impala", "Pendulum-v1")])
+@pytest.mark.long_after_the_first
 def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
     job = small_job(env, shards=3, envs=5, length=37, steps=8000, algorithm=algorithm, evaluation={"every_steps": 4000})
     settings = os.environ.get("RAY_AUTH_TOKEN"), signal.getsignal(signal.SIGTERM)
@@ -52,6 +53,7 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
         ("dqn", "CartPole-v1", {"prioritized": True, "shards": 4}),
     ],
 )
+@pytest.mark.long_after_the_first
 def test_any_number_of_actors_gives_the_same_weights_and_rows_with_a_replay(name, env, replay):
     keys = {"replay": {**replay, "capacity": 300}, "algorithm": {"batch_size": 130}, "network": {"hidden": [160, 160]}}
     job = replay_job(name, env, envs=3, length=11, steps=500, **keys)
@@ -70,6 +72,7 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows_with_a_replay(name
         {"network": {"memory": "gru", "encoder": "own_code:Habits"}, "algorithm": "own_code:Jitter"},
     ],
 )
+@pytest.mark.long_after_the_first
 def test_networks_that_act_in_torch_give_the_same_weights_on_actors(keys):
     job = small_job(task("Console", picture=True), shards=3, evaluation={"episodes": 2}, **keys)
     assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
@@ -83,6 +86,7 @@ def test_a_league_gives_the_same_weights_and_rows_on_two_actors():
     assert timeless_rows("2") == timeless_rows("0")
 
 
+@pytest.mark.long
 def test_a_killed_run_with_a_replay_of_several_segments_resumes_to_the_same_weights():
     keys = {"replay": {"prioritized": True, "capacity": 1500}, "checkpoint": {"every_steps": 400}}
     job = replay_job("dqn", toy("stacked", side=2000), length=25, network={"hidden": [2], "encoder": "flat"}, **keys)
@@ -101,11 +105,13 @@ def test_a_killed_run_with_a_replay_of_several_segments_resumes_to_the_same_weig
 
 
 @pytest.mark.parametrize("source", ["numpy", "torch"])
+@pytest.mark.long_after_the_first
 def test_an_env_that_uses_global_generators_gives_the_same_weights_too(source):
     job = small_job(toy("Wanderer", source=source), shards=3)
     assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
 
 
+@pytest.mark.long
 def test_a_learner_with_two_threads_and_a_wide_network_gives_the_same_weights_too():
     keys = {"network": {"hidden": [256, 256]}, "resources": {"actors": 0, "threads": 2}}
     job = small_job("CartPole-v1", envs=32, length=64, steps=9000, **keys)
@@ -120,6 +126,7 @@ def test_a_learner_with_two_threads_and_a_wide_network_gives_the_same_weights_to
         ("impala", "CartPole-v1", signal.SIGKILL, -9),
     ],
 )
+@pytest.mark.long_after_the_first
 def test_a_stopped_run_resumes_on_other_actors_to_the_same_weights(algorithm, env, ending, status):
     job = small_job(env, shards=3, envs=4, length=32, algorithm=algorithm, checkpoint={"every_steps": 2000})
     words = ["train", write_job(job), "resources.actors=2", "steps=1e9", "--out", "run"]
@@ -140,6 +147,7 @@ def test_a_stopped_run_resumes_on_other_actors_to_the_same_weights(algorithm, en
     assert timeless_rows("run") == timeless_rows("straight")
 
 
+@pytest.mark.long
 def test_an_env_that_a_script_defines_and_registers_reaches_the_actors():
     Path("script.py").write_text("""
 import gymnasium, toy_envs, trouper
