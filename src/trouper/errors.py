@@ -20,6 +20,10 @@ class RunError(RuntimeError):
     """The run failed. Its checkpoints are intact."""
 
 
+class ClusterLost(RunError):
+    """Ray's head, or the runner's own node, has gone. The run is sound, and can be resumed."""
+
+
 class EvaluationFailed(RunError):
     """The training so far is sound."""
 

@@ -188,7 +188,7 @@ def _prepare(
         capacity = Capacity(cluster.cpus(), gpus, cluster=True)
     else:
         capacity = Capacity.here(job)
-    capacity = replace(capacity, cpus=min(capacity.cpus, launch.most_cpus or capacity.cpus))
+    capacity = replace(capacity, most_actors=launch.most_cpus or capacity.most_actors)
     plan = planned("elsewhere", capacity)
     for source in plan.sources.distinct:
         source.require_portable()

@@ -15,7 +15,7 @@ from grpc_status import rpc_status
 
 from trouper.addresses import DEFAULT_SERVER, Address
 from trouper.errors import JobError, RunError
-from trouper.tokens import clean_token
+from trouper.tokens import clean_token, read_token
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceStub
 
@@ -46,7 +46,7 @@ class Connection:
     def __init__(self, server: str | None, token: str | None, ca: str | os.PathLike[str] | None) -> None:
         server = (server or os.environ.get("TROUPER_SERVER") or DEFAULT_SERVER).strip()
         self._address = address = Address.parse(server.removeprefix(_SECURE), "--server")
-        token = clean_token(token or os.environ.get("TROUPER_TOKEN", ""), "the token")
+        token = clean_token(token, "the token") if token else read_token()
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         options = list((_OPTIONS | {"grpc.enable_http_proxy": int(not address.is_loopback)}).items())
         ca = ca or os.environ.get("TROUPER_CA")

@@ -5,8 +5,8 @@ from typing import Literal
 from trouper.jobs.permissions import Permissions
 from trouper.jobs.record import Commit, Data
 
-Outcome = Literal["succeeded", "failed", "stopped", "lost"]
-"""Only a job that was lost is tried again."""
+Outcome = Literal["succeeded", "failed", "stopped", "lost", "postponed"]
+"""A job that was lost uses up a retry. One that is postponed couldn't join its cluster, and uses up none."""
 
 
 class Assignment(Data):

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 LONGEST_LINE, LONGEST_REASON = 4000, 4000
 _LINES_A_REPORT = 1000  # Older ones are dropped.
 _PAUSE_SECONDS = 0.5
+_SECONDS_TO_POSTPONE = 5
 _SECONDS_TO_START = 60  # before its first message
 
 
@@ -214,6 +215,8 @@ class Attempt(threading.Thread):
                 return job.finished(now, State(outcome.upper()), reason)
             if self._stop_by:
                 return job.stopped(now)
+            if outcome == "postponed":
+                return job.stopped(now).waiting(reason).but(not_before=now + _SECONDS_TO_POSTPONE)
             return job.lost(now, reason or "its runner was told to stop", site.limits.retries)
 
         if outcome == "lost":

@@ -58,14 +58,15 @@ def ask(
 
 def answer(work: Callable[..., dict[str, Any]]) -> None:
     """The other side. What an env prints stays out of the answer."""
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    threading.Thread(target=end_with, args=[os.getppid()], daemon=True).start()
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)
         json.dump(work(**json.load(sys.stdin)), output)
     os._exit(0)  # without waiting for an env's threads
 
 
-def _end_with(server: int) -> None:
+def end_with(server: int) -> None:
+    """For a thread of a process that leads a session."""
     while os.getppid() == server:
         time.sleep(0.5)
     os.killpg(0, signal.SIGKILL)

@@ -1,18 +1,23 @@
 """The CPUs, GPUs and memory that jobs share, and whether one more job fits."""
 
+import json
+import selectors
 import socket
+import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
-from trouper.jobs.errand import Crashed, NoAnswer, ask
-from trouper.jobs.record import Demand, Grant
-from trouper.jobs.site import Site
+from trouper.jobs.errand import kill_group
+from trouper.jobs.record import Demand, Grant, Record
+from trouper.jobs.site import Site, python
 from trouper.machine import usable_cpus
 from trouper.spec.job import Job
 
-_FRESH_SECONDS, _SECONDS_TO_COUNT = 10, 60
+_SECONDS_AT_FIRST, _SECONDS_OF_SILENCE, _LONGEST_PAUSE_SECONDS = 30, 10, 10
 
 
 def demand_of(job: Job) -> Demand:
@@ -37,6 +42,7 @@ class Stock:
     cpus: int = 0
     gpus: int = 0
     memory: int = 0
+    nodes: int = 0  # with CPUs
     problem: str = ""  # why it can't be counted
 
     def lack(self, demand: Demand) -> str:
@@ -49,9 +55,13 @@ class Stock:
             return f"it needs {_gibibytes(demand.memory)} of memory, and {self.name} has {_gibibytes(self.memory)}"
         return ""
 
-    def grant(self, demand: Demand, given: Sequence[Grant]) -> Grant | str:
+    def in_use(self, running: Sequence[Record]) -> list[Grant]:
+        """A running job spreads onto the CPUs that join, as far as it has use for them, before another job gets any."""
+        own = (job for job in running if job.lease and job.lease.grant.pool == self.name)
+        return [job.lease.grant.but(cpus=min(job.demand.cpus, self.cpus)) for job in own if job.lease]
+
+    def grant(self, demand: Demand, own: Sequence[Grant]) -> Grant | str:
         """Or else why it must wait. A job that would use more than there is takes all of it."""
-        own = [grant for grant in given if grant.pool == self.name]
         cpus, free_cpus = min(demand.cpus, self.cpus), max(0, self.cpus - sum(grant.cpus for grant in own))
         gpus, taken = min(demand.gpus, self.gpus), {gpu for grant in own for gpu in grant.gpus}
         free_gpus = [gpu for gpu in range(self.gpus) if gpu not in taken]
@@ -66,33 +76,48 @@ class Stock:
 
 
 class Pool:
-    """This machine is counted once. A cluster is counted again and again, while jobs wait for it."""
+    """This machine is counted once. A process of its own follows a cluster, and starts again if it ends."""
 
     def __init__(self, site: Site) -> None:
-        self._site = site
-        self._name = "the cluster" if site.ray else socket.gethostname()
-        self._stock, self._counted, self._counting = Stock(self._name), 0.0, threading.Lock()
-        self._count()
+        """Waits a while for the first count."""
+        self._site, self._name = site, "the cluster" if site.ray else socket.gethostname()
+        self.stock = Stock(self._name, problem=f"{self._name} has yet to answer")
+        self._counted = threading.Event()
+        threading.Thread(target=self._follow, name="census", daemon=True).start()
+        self._counted.wait(_SECONDS_AT_FIRST)
 
-    @property
-    def stock(self) -> Stock:
-        """The last count."""
-        return self._stock
+    def _follow(self) -> None:
+        pause = 1.0
+        while self._site.ray or self.stock.problem:
+            heard = None
+            with suppress(OSError):
+                for heard in self._counts():
+                    self._note(heard)
+            if not heard or (self._site.ray and "problem" not in heard):
+                self._note({"problem": f"{self._name} gives no answer"})
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if not heard or "problem" in heard else 1
+            time.sleep(pause)
 
-    def refresh(self) -> None:
-        """Returns at once."""
-        stale = time.monotonic() - self._counted > _FRESH_SECONDS and (self._site.ray or self._stock.problem)
-        if stale and not self._counting.locked():
-            threading.Thread(target=self._count, daemon=True).start()
-
-    def _count(self) -> None:
-        with self._counting:
+    def _counts(self) -> Iterator[dict[str, Any]]:
+        command, seconds = python("trouper.jobs.census", *filter(None, [self._site.ray])), _SECONDS_AT_FIRST
+        quiet, environment = subprocess.DEVNULL, self._site.secrets.environment()
+        with subprocess.Popen(
+            command, 0, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, env=environment, start_new_session=True
+        ) as process:
+            assert process.stdout
             try:
-                found = ask(self._site, "trouper.jobs.census", {"ray": self._site.ray}, _SECONDS_TO_COUNT)
-            except (NoAnswer, Crashed, OSError) as error:
-                found = {"problem": f"{self._name} could not be counted: {str(error) or 'it gave no answer'}"}
-            stock = Stock(self._name, **found)
-            self._stock, self._counted = replace(stock, cpus=self._site.limits.cpus or stock.cpus), time.monotonic()
+                with selectors.DefaultSelector() as selector:
+                    selector.register(process.stdout, selectors.EVENT_READ)
+                    while selector.select(seconds) and (line := process.stdout.readline()).endswith(b"\n"):
+                        yield json.loads(line)
+                        seconds = _SECONDS_OF_SILENCE
+            finally:
+                kill_group(process)
+
+    def _note(self, count: dict[str, Any]) -> None:
+        stock = Stock(self._name, **count)
+        self.stock = replace(stock, cpus=self._site.limits.cpus or stock.cpus) if stock.cpus else stock
+        self._counted.set()
 
 
 def _some(count: int, unit: str) -> str:

@@ -20,7 +20,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from trouper import bundles
-from trouper.errors import JobError, NoCluster, RunError
+from trouper.errors import ClusterLost, JobError, NoCluster, RunError
 from trouper.jobs.archive import Archive, attempt_key, code_key
 from trouper.jobs.assignment import Assignment, Outcome
 from trouper.jobs.errors import Missing, Outage
@@ -128,7 +128,9 @@ def _attempt(task: Assignment, work: Path, link: _Link) -> tuple[Outcome, str, C
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
     except (SystemExit, KeyboardInterrupt):
         outcome = "succeeded" if reporter.begun and run.summary().get("status") == "succeeded" else "stopped"
-    except (NoCluster, Outage) as error:
+    except NoCluster as error:
+        outcome, reason = "postponed", str(error)
+    except (ClusterLost, Outage) as error:
         outcome, reason = "lost", str(error)
     except (JobError, RunError, Missing) as error:
         outcome, reason = "failed", str(error)

@@ -82,7 +82,6 @@ class Scheduler:
         site, store, stock = self._site, self._site.store, self._pool.stock
         running, now, behind = store.running(), store.now(), 0
         for job in store.queue():
-            self._pool.refresh()
             if behind > _EXPLAINED or self._leaving.is_set():
                 return
             if lack := stock.lack(job.demand):
@@ -92,7 +91,7 @@ class Scheduler:
                 self._explain(job, ITS_TURN)
                 behind += 1
             elif job.not_before <= now:
-                grant = stock.grant(job.demand, [other.lease.grant for other in running.jobs if other.lease])
+                grant = stock.grant(job.demand, stock.in_use(running.jobs))
                 if isinstance(grant, str):
                     self._explain(job, grant)
                     behind = 1

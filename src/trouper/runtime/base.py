@@ -19,14 +19,27 @@ class Process:
     gpus: str | None  # its CUDA_VISIBLE_DEVICES
     address: str  # by which the cluster knows its node
     scratch: str | None  # the cluster's own temporary folder there
+    node_id: str  # as in `Node`
 
     @staticmethod
-    def current(address: str = "127.0.0.1", scratch: str | None = None) -> "Process":
-        return Process(os.getpid(), socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), address, scratch)
+    def current(address: str = "127.0.0.1", scratch: str | None = None, node_id: str = "") -> "Process":
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return Process(os.getpid(), socket.gethostname(), gpus, address, scratch, node_id)
 
     @property
     def shown(self) -> dict[str, Any]:
         return {"pid": self.pid, "node": self.node} | ({"gpus": self.gpus} if self.gpus is not None else {})
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    cpus: float
+    free_cpus: float
+
+
+ANY_NODE, EACH_NODE = "any", "each"
+"""Where a worker may start, besides on a node that is named. Those for `EACH_NODE` are dealt out in turn."""
 
 
 class Worker(Protocol):
@@ -34,6 +47,7 @@ class Worker(Protocol):
 
     name: str
     ready: Future  # of its `Process`
+    reserved: bool  # whether CPUs are set aside for it
 
     def call(self, method: str, *args: Any) -> Future:
         """`method` may be dotted, to reach a part of the worker."""
@@ -46,12 +60,21 @@ class Runtime(Protocol):
     def cpus(self) -> int:
         """How many the workers can share."""
 
-    def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> Worker:
+    def nodes(self) -> list[Node]:
+        """Those that have CPUs."""
+
+    def start(
+        self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
+    ) -> Worker:
         """Builds `target`, given as `module:Class` so that only the worker's process imports it.
 
         It runs where this many CPUs, GPUs and bytes are free, and waits until they are. In a process of its own, it
-        sees only the GPUs that it was given.
+        sees only the GPUs that it was given. While the cluster is smaller than it has been, no CPUs are reserved, since
+        the workers that are left may hold them all.
         """
+
+    def is_stranded(self, worker: Worker) -> bool:
+        """Whether the cluster has shrunk since it asked for its CPUs, so that it might wait for ever."""
 
     def stop(self, workers: Sequence[Worker] | None = None) -> None:
         """Ends these, or all. Each has a moment to close, if it still can."""

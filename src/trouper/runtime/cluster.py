@@ -5,6 +5,7 @@ import os
 import pkgutil
 import signal
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from operator import attrgetter
@@ -13,26 +14,31 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray._private.state import available_resources_per_node
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.exceptions import (
+    ActorUnschedulableError,
     AuthenticationError,
+    LocalRayletDiedError,
     NodeDiedError,
     ObjectLostError,
     OutOfMemoryError,
     RayActorError,
     RayError,
     RayTaskError,
+    RpcError,
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trouper.devices.settings import usable_gpus
 from trouper.envs.watchdog import exit_if_stuck
-from trouper.errors import EnvFault, JobError, NoCluster, RunError, Setback, WorkerLost
-from trouper.runtime.base import Future, Process, Worker
+from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RunError, Setback, WorkerLost
+from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Node, Process, Worker
 
 _CLOSE_SECONDS, _STOP_SECONDS = 5, 1  # at the end of a run, and before a replacement
 _POLL_SECONDS = 0.001
-_LOSSES = RayActorError, ObjectLostError, NodeDiedError, OutOfMemoryError
+_LEAST_CPUS = 0.001  # which only a node with CPUs has
+_LOSSES = RayActorError, ActorUnschedulableError, ObjectLostError, NodeDiedError, OutOfMemoryError
 
 
 class Host:
@@ -45,7 +51,8 @@ class Host:
             os.chdir(folder)
         exit_if_stuck()
         self._worker = pkgutil.resolve_name(target)(*args)
-        return Process.current(ray.util.get_node_ip_address(), ray.get_runtime_context().get_temp_dir())
+        context = ray.get_runtime_context()
+        return Process.current(ray.util.get_node_ip_address(), context.get_temp_dir(), context.get_node_id())
 
     def call(self, method: str, *args: Any) -> Any:
         return attrgetter(method)(self._worker)(*args)
@@ -58,6 +65,7 @@ class Host:
 class _RayWorker:
     def __init__(self, name: str, handle: Any, has_gpu: bool, target: str, args: Sequence[Any]) -> None:
         self.name, self.handle = name, handle
+        self.reserved, self.node, self.cluster_cpus = False, ANY_NODE, 0  # as it was asked for
         self.ready: Future = handle.build.remote(os.getcwd(), has_gpu, target, *args)
 
     def call(self, method: str, *args: Any) -> Future:
@@ -84,9 +92,17 @@ class RayRuntime:
     def __init__(self) -> None:
         self._host: Any = ray.remote(Host)
         self._workers: list[_RayWorker] = []
+        self._most_cpus = 0
 
     def cpus(self) -> int:
-        return int(ray.cluster_resources().get("CPU", 0))
+        self._most_cpus = max(self._most_cpus, cpus := int(ray.cluster_resources().get("CPU", 0)))
+        return cpus
+
+    def nodes(self) -> list[Node]:
+        free = available_resources_per_node()
+        cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+        self._most_cpus = max(self._most_cpus, int(sum(cpus.values())))
+        return [Node(name, count, free.get(name, {}).get("CPU", 0)) for name, count in cpus.items() if count]
 
     def gpus(self, usable: bool) -> int:
         """A node may declare GPUs that torch can't use. If they must be `usable`, one such node is asked."""
@@ -102,11 +118,37 @@ class RayRuntime:
         """The bytes that each node has for workers."""
         return [int(node["Resources"].get("memory", 0)) for node in ray.nodes() if node["Alive"]]
 
-    def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> _RayWorker:
-        options = {"num_cpus": cpus, "max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
-        handle = self._host.options(**options, num_gpus=gpus, memory=memory or None).remote()
-        self._workers.append(_RayWorker(name, handle, gpus > 0, target, args))
-        return self._workers[-1]
+    def start(
+        self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
+    ) -> _RayWorker:
+        cluster_cpus, named = self.cpus(), node not in (ANY_NODE, EACH_NODE)
+        if not (cpus or gpus or memory):  # Beside this process, it is never lost with another node.
+            node = ray.get_runtime_context().get_node_id()
+        elif cpus and not named and (cluster_cpus < self._most_cpus or not cluster_cpus):
+            cpus, node = (0, ANY_NODE) if gpus else self._least_crowded()
+        strategy: Any = {ANY_NODE: "DEFAULT", EACH_NODE: "SPREAD"}.get(node)
+        handle = self._host.options(
+            num_cpus=cpus,
+            num_gpus=gpus,
+            memory=memory or None,
+            scheduling_strategy=strategy or NodeAffinitySchedulingStrategy(node, soft=not named),
+            max_restarts=0,
+            max_task_retries=0,
+            enable_task_events=False,
+        ).remote()
+        self._workers.append(worker := _RayWorker(name, handle, gpus > 0, target, args))
+        worker.reserved, worker.node, worker.cluster_cpus = cpus > _LEAST_CPUS, node, cluster_cpus
+        return worker
+
+    def _least_crowded(self) -> tuple[float, str]:
+        """For a worker that reserves nothing, which Ray would put on any node, even one with no CPUs."""
+        unreserved = Counter(worker.node for worker in self._workers if not worker.reserved)
+        best = max(self.nodes(), key=lambda node: (node.free_cpus - unreserved[node.id]) / node.cpus, default=None)
+        return (0, best.id) if best else (_LEAST_CPUS, ANY_NODE)
+
+    def is_stranded(self, worker: Worker) -> bool:
+        assert isinstance(worker, _RayWorker)
+        return self.cpus() < worker.cluster_cpus
 
     def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
         return ray.wait(list(futures), num_returns=count, timeout=timeout, fetch_local=False)[0]
@@ -128,6 +170,8 @@ class RayRuntime:
             return (EnvFault if isinstance(cause, EnvFault) else WorkerLost)(str(cause), cause.culprit)
         if isinstance(cause, RunError):
             return RunError(str(cause))
+        if isinstance(cause, LocalRayletDiedError | RpcError):
+            return ClusterLost(f"this machine has lost its Ray cluster; resume once that is back ({cause})")
         if isinstance(cause, _LOSSES):
             name = next((w.name for w in self._workers if w.handle._actor_id.hex() in str(cause)), "a worker")
             return WorkerLost(

@@ -9,7 +9,7 @@ from typing import Any
 
 from trouper.errors import RunError
 from trouper.machine import one_thread, usable_cpus
-from trouper.runtime.base import Future, Process, Worker
+from trouper.runtime.base import ANY_NODE, Future, Node, Process, Worker
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class _Done:
 class _InlineWorker:
     def __init__(self, name: str, instance: Any) -> None:
         self.name, self._instance = name, instance
+        self.reserved = False
         self.ready: Future = _Done(Process.current())
 
     def call(self, method: str, *args: Any) -> _Done:
@@ -59,7 +60,15 @@ class InlineRuntime:
     def cpus(self) -> int:
         return usable_cpus()
 
-    def start(self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0) -> _InlineWorker:
+    def nodes(self) -> list[Node]:
+        return []
+
+    def is_stranded(self, worker: Worker) -> bool:
+        return False
+
+    def start(
+        self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
+    ) -> _InlineWorker:
         build = pkgutil.resolve_name(target)
         self._exits.enter_context(one_thread())  # after the import, to undo it for what that loaded too
         self._workers.append(worker := _InlineWorker(name, build(*args)))

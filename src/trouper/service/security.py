@@ -1,7 +1,6 @@
 """A server's token and certificate."""
 
 import logging
-import os
 import ssl
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -12,25 +11,19 @@ from trouper.addresses import Address
 from trouper.errors import JobError
 from trouper.secrecy import Secrets
 from trouper.service.settings import Settings
-from trouper.tokens import clean_token
+from trouper.tokens import MAKE_ONE, read_token
 
 log = logging.getLogger(__name__)
 
-_MAKE_ONE = "python -c 'import secrets; print(secrets.token_hex())'"
-
 
 def token_of(settings: Settings, address: Address) -> str | None:
-    if file := settings.token_file:
-        if not (token := clean_token(_read(file, "--token-file").decode(errors="replace"), str(file))):
-            raise JobError(f"{file} is empty; fill it by: {_MAKE_ONE}")
-    else:
-        token = clean_token(os.environ.get("TROUPER_TOKEN", ""), "TROUPER_TOKEN")
+    token = read_token(settings.token_file)
     if address.is_loopback:
         return token
     if not token:
         raise JobError(
             f"other machines can reach {address}, so it needs a token; set TROUPER_TOKEN or --token-file to what this "
-            f"prints: {_MAKE_ONE}"
+            f"prints: {MAKE_ONE}"
         )
     if not settings.tls_cert:
         log.warning("without --tls-cert and --tls-key, the token crosses the network as plain text")

@@ -55,7 +55,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     with ExitStack() as exits:
         stop = exits.enter_context(_stop_signal())
         site, dead = _open_site(exits, settings, secrets)
-        pool, exported, metrics = Pool(site), RunningJobs(), ServerMetrics(site.store)
+        exported, metrics = RunningJobs(), ServerMetrics(site.store, pool := Pool(site))
         server = grpc.server(
             ThreadPoolExecutor(_THREADS),
             interceptors=[Gate(token, secrets, metrics)],

@@ -126,6 +126,7 @@ class ResourceSettings(Section):
     colocate: BoolOrAuto = "auto"
     gpus_per_actor: ShareOrAuto = "auto"
     threads: CountOrAuto = 1
+    move_shards: bool = True
 
 
 def algorithm_long_form(value: Any) -> Any:

@@ -12,6 +12,7 @@ from trouper.training.feeds import start_feed
 from trouper.training.hosts import Hosts, Request
 from trouper.training.incidents import Incidents
 from trouper.training.learners import Learners
+from trouper.training.mover import Mover
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
 from trouper.training.starting import come_up
@@ -39,6 +40,7 @@ class Crew:
             bool(job.league),
             cpus=0,
         )
+        self._mover = Mover(self.hosts, runtime, placement.most_actors) if placement.most_actors else None
         self._published: dict[int, Future] = {}
         self.version = 0  # the newest, which the learner may still be making
 
@@ -88,6 +90,11 @@ class Crew:
 
     def finish(self, reports: Sequence[Future]) -> Report:
         return self._feed.finish(self._learners.report(reports))
+
+    def spread(self) -> None:
+        """Puts the cluster's spare CPUs to use. Call it between rounds."""
+        if self._mover:
+            self._mover.between_rounds()
 
     def evaluate(self, trial: Trial) -> Score:
         return self.hosts.evaluate(trial, self._published[self.version])

@@ -1,5 +1,6 @@
 """Resolving a job's devices and precision, which its result depends on."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ class Capacity:
     cpus: int
     gpus: int
     cluster: bool = False
+    most_actors: int = sys.maxsize  # for `actors: auto`
 
     @staticmethod
     def here(job: Job) -> "Capacity":

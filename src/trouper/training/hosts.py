@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 from trouper.arrays import State
 from trouper.envs.watchdog import SECONDS_TO_BUILD
 from trouper.errors import EnvFault, EvaluationFailed, RunError, Setback, WorkerLost
-from trouper.runtime.base import Future, Runtime, Worker
+from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker
 from trouper.training.incidents import Incidents
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
+from trouper.training.spreading import Seat
 from trouper.training.starting import come_up
 from trouper.workers.evaluation import Score, Trial
 from trouper.workers.journal import Journal
 
+_ACTOR = "trouper.workers.actor:Actor"
 _FEW = 4
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
 
@@ -32,23 +35,64 @@ class Request:
 
 
 class Hosts:
-    """They are the actors, and then the learners, whose shards are lost with them."""
+    """They are the first actors, the learners, whose shards are lost with them, and any later actors."""
 
     def __init__(
         self, plan: Plan, placement: Placement, runtime: Runtime, learners: Sequence[Worker], incidents: Incidents
     ) -> None:
         self._plan, self._placement, self._runtime, self._incidents = plan, placement, runtime, incidents
         self._workers = dict(enumerate(learners, placement.actors))
+        self._learners = set(self._workers)
+        self.of_shards = list(placement.hosts)
+        self._numbers, self._recruits = count(placement.actors + len(learners)), dict[Worker, int]()
         self._timeout = plan.job.rollout.timeout_s
         self._journals: list[Journal] = []  # each shard as it was after `learned` fragments
         self.learned: list[int] = []  # how many of each shard's fragments the learner has been given
         self._open: list[Request] = []  # those that it hasn't, oldest first
         self._cold: set[int] = set()  # hosts that have yet to build their policy
-        self._cpus, self._cluster_cpus = 0.0, 0
+        self._cpus = 0.0
 
     def start(self, cpus: float) -> list[Worker]:
-        self._cpus, self._cluster_cpus = cpus, self._runtime.cpus()
-        return [self._start(actor, cpus) for actor in range(self._placement.actors)]
+        self._cpus = cpus
+        return [self._start(actor) for actor in range(self._placement.actors)]
+
+    @property
+    def actors(self) -> int:
+        return len(self._workers) - len(self._learners)
+
+    def seats(self) -> list[Seat]:
+        """Only the shards of actors with no GPU can move, and none that needs a process to itself."""
+        sources, seats = self._plan.sources.by_shard, []
+        for host, worker in self._workers.items():
+            shards = self._shards_of(host)
+            fixed = host in self._learners or self._gpus(host) or any(sources[shard].own_process for shard in shards)
+            seats.append(Seat(self._runtime.get(worker.ready).node_id, worker.reserved, () if fixed else shards))
+        return seats
+
+    def recruit(self, node: str) -> Worker:
+        """An actor to `move` shards to."""
+        host = next(self._numbers)
+        self._recruits[actor := self._runtime.start(f"actor {host}", _ACTOR, self._plan.setup, cpus=1, node=node)] = (
+            host
+        )
+        return actor
+
+    def move(self, shards: Sequence[int], actor: Worker) -> str:
+        """Raises, or gives a reason, if they can't be rebuilt exactly. Their hosts then keep them."""
+        host, process = self._recruits.pop(actor), self._runtime.get(actor.ready)
+        building = {actor.call("host", self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
+        if reason := next(filter(None, self._reasons(building)), ""):
+            return reason
+        self._incidents.started("actor", process)
+        self._incidents.moved(shards, process)
+        self._workers[host], leaving = actor, {self._host(shard) for shard in shards}
+        self._cold.add(host)
+        for shard in shards:
+            self._call(shard, "drop", shard)
+            self.of_shards[shard] = host
+        self._runtime.stop([self._workers.pop(old) for old in leaving if not self._shards_of(old)])
+        self._send_again(shards)
+        return ""
 
     def build(self, snapshots: Sequence[State | None], learned: Sequence[int]) -> dict[Future, int]:
         """Starts on every shard. Pass the result to `built`."""
@@ -56,13 +100,16 @@ class Hosts:
         return self._build(range(self._plan.shards))
 
     def built(self, building: dict[Future, int]) -> None:
+        self._incidents.rebuilt(self._reasons(building))
+
+    def _reasons(self, building: dict[Future, int]) -> list[str]:
         # A replay takes no longer than the run has, but it may be on a slower node. This is for a frozen process only.
         reasons, patience = [], 3 * self._incidents.seconds + 2 * (self._timeout + SECONDS_TO_BUILD)
         for future, shard in building.items():
             if not self._runtime.wait([future], 1, patience):
                 raise self._silence(shard)
             reasons.append(self._runtime.get(future))
-        self._incidents.rebuilt(reasons)
+        return reasons
 
     def ask(self, shard: int, version: int, weights: Future) -> Request:
         self._open.append(request := Request(shard, version, weights))
@@ -136,32 +183,37 @@ class Hosts:
 
     def _replace(self, host: int, setback: Setback) -> None:
         """Raises the setback if a new actor is no cure for it."""
-        shards = [shard for shard in range(self._plan.shards) if self._host(shard) == host]
+        shards = self._shards_of(host)
         while True:
             if self._plan.job.resources.actors == 0 and any(s.own_process for s in self._plan.sources.by_shard):
                 raise RunError(str(setback)) from setback.__cause__  # This process can't build its simulator again.
             name = self._workers[host].name
-            if host >= self._placement.actors or not (isinstance(setback, EnvFault) or setback.culprit == name):
+            if host in self._learners or not (isinstance(setback, EnvFault) or setback.culprit == name):
                 raise setback
             if isinstance(setback, WorkerLost):
                 setback = WorkerLost(f"{setback}. It had {', '.join(map(self._describe, shards))}", name)
             self._incidents.forgive(setback, f"replacing {name}")
             self._runtime.stop([self._workers[host]])
-            # If the cluster has shrunk, the others' reservations may leave no room.
-            actor = self._start(host, self._cpus * (self._runtime.cpus() >= self._cluster_cpus))
+            actor = self._start(host)
             try:
                 come_up(self._runtime, {actor: "actor"}, self._incidents)
                 self.built(self._build(shards))
                 break
             except Setback as next_setback:
                 setback = next_setback
+        self._send_again(shards)
+
+    def _send_again(self, shards: Sequence[int]) -> None:
         for request in self._open:
             if request.shard in shards:
                 self._send(request)
 
-    def _start(self, actor: int, cpus: float) -> Worker:
-        target, gpus = "trouper.workers.actor:Actor", self._placement.actor_gpus[actor]
-        self._workers[actor] = self._runtime.start(f"actor {actor}", target, self._plan.setup, cpus=cpus, gpus=gpus)
+    def _start(self, actor: int) -> Worker:
+        """Spread out, fewer are lost with a node. Those with a share of a GPU are packed."""
+        node = ANY_NODE if (gpus := self._gpus(actor)) else EACH_NODE
+        self._workers[actor] = self._runtime.start(
+            f"actor {actor}", _ACTOR, self._plan.setup, cpus=self._cpus, gpus=gpus, node=node
+        )
         return self._workers[actor]
 
     def _build(self, shards: Sequence[int]) -> dict[Future, int]:
@@ -189,10 +241,16 @@ class Hosts:
         return f"shard {shard} ({self._plan.sources.by_shard[shard].settings.name}, seed {self._plan.job.seed})"
 
     def _host(self, shard: int) -> int:
-        return self._placement.hosts[shard]
+        return self.of_shards[shard]
+
+    def _shards_of(self, host: int) -> tuple[int, ...]:
+        return tuple(shard for shard, own in enumerate(self.of_shards) if own == host)
+
+    def _gpus(self, actor: int) -> float:
+        return self._placement.actor_gpus[actor] if actor < self._placement.actors else 0
 
     def _is_resident(self, shard: int) -> bool:
-        return self._host(shard) >= self._placement.actors
+        return self._host(shard) in self._learners
 
     def _call(self, shard: int, method: str, *args: object) -> Future:
         """Calls the `Actor` that has a shard, which may be the one inside a learner."""

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trouper.errors import EnvFault, RunError, Setback, WorkerLost
@@ -40,6 +41,9 @@ class Incidents:
 
     def started(self, role: str, process: Process) -> None:
         self._folder.add_event("started", role=role, **process.shown)
+
+    def moved(self, shards: Sequence[int], to: Process) -> None:
+        self._folder.add_event("moved", env_steps=self._env_steps, shards=list(shards), node=to.node)
 
     def rebuilt(self, reasons: list[str]) -> None:
         """Takes the reasons why what was rebuilt may differ from what was lost."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from trouper.errors import JobError
@@ -20,6 +20,7 @@ class Placement:
     hosts: tuple[int, ...]  # of each shard, among the actors and then the learners
     actor_gpus: tuple[float, ...]  # An actor with none can see none.
     learner_gpus: float
+    most_actors: int = field(default=0, compare=False)  # that it may grow to on a cluster. With 0, no shard moves.
 
     @property
     def actors(self) -> int:
@@ -35,7 +36,7 @@ def place(plan: Plan, capacity: Capacity) -> Placement:
     on_gpu, on_cpu = ([shard for shard in others if sources[shard].on_gpu == kind] for kind in (True, False))
     if resources.actors == "auto":
         least = sum(sources[shard].own_process for shard in on_cpu)
-        gpu_actors, cpu_actors = len(on_gpu), min(len(on_cpu), max(1, capacity.cpus, least))
+        gpu_actors, cpu_actors = len(on_gpu), min(len(on_cpu), max(1, min(capacity.cpus, capacity.most_actors), least))
     else:
         actors = min(len(others), max(1, resources.actors))
         gpu_actors = min(len(on_gpu), max(1, actors - bool(on_cpu)))
@@ -59,7 +60,9 @@ def place(plan: Plan, capacity: Capacity) -> Placement:
         (0.0, 0.0) if resources.actors == 0 else _shares(plan, gpu_actors, gpu_learners, capacity.gpus)
     )
     ordered = tuple(hosts[shard] for shard in range(plan.shards))
-    return Placement(ordered, (actor_share,) * gpu_actors + (0.0,) * cpu_actors, learner_share)
+    most = min(len(others), capacity.most_actors) if resources.actors == "auto" else gpu_actors + cpu_actors
+    gpus = (actor_share,) * gpu_actors + (0.0,) * cpu_actors
+    return Placement(ordered, gpus, learner_share, most * (capacity.cluster and resources.move_shards))
 
 
 def _require_gpus(plan: Plan, gpu_learners: int, capacity: Capacity) -> None:

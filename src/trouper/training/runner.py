@@ -115,7 +115,7 @@ class Runner:
             before = tally.env_steps
             report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            self._smooth(tally.add(report, clock - previous, warm, self._placement.hosts), clock - previous)
+            self._smooth(tally.add(report, clock - previous, warm, crew.hosts.of_shards), clock - previous)
             self._incidents.at(tally.env_steps, tally.seconds)
             warm, self._ratings = warm or report.updates > 0, report.ratings or self._ratings
             if not report.env_steps:  # Every env spent the round on resetting.
@@ -135,6 +135,7 @@ class Runner:
                 return reason
             if stopping:
                 self._stop.raise_if_made()
+            crew.spread()
 
     def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
         try:

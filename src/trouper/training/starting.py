@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 
+from trouper.errors import WorkerLost
 from trouper.runtime.base import Runtime, Worker
 from trouper.training.incidents import Incidents
 
@@ -14,11 +15,13 @@ _PATIENCE_SECONDS = 15
 
 def come_up(runtime: Runtime, roles: Mapping[Worker, str], incidents: Incidents) -> None:
     """Records each worker's process as it starts."""
-    waiting = {worker.ready: role for worker, role in roles.items()}
+    waiting = {worker.ready: worker for worker in roles}
     started, warned = time.monotonic(), False
     while waiting:
         for ready in runtime.wait(list(waiting), 1, timeout=1):
-            incidents.started(waiting.pop(ready), runtime.get(ready))
+            incidents.started(roles[waiting.pop(ready)], runtime.get(ready))
+        if (worker := next(iter(waiting.values()), None)) and runtime.is_stranded(worker):
+            raise WorkerLost(f"a node left the cluster while {worker.name} was starting", worker.name)
         if waiting and time.monotonic() - started > _PATIENCE_SECONDS:
             if not warned:
                 log.warning(

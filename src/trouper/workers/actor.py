@@ -89,11 +89,16 @@ class Actor:
     def evaluate(self, trial: Trial, weights: Weights) -> Score:
         return evaluate_anywhere(self._setup, trial, weights)
 
+    def drop(self, index: int) -> None:
+        """Another actor has the shard now."""
+        self._snapshots.pop(index, None)
+        # A broken env may fail to close, which must not hide what broke it.
+        with suppress(Exception, SystemExit, Hang), watchdog(self._setup.timeout_s):
+            self._shards.pop(index).close()
+
     def close(self) -> None:
-        for shard in self._shards.values():
-            # A broken env may fail to close, which must not hide what broke it.
-            with suppress(Exception, SystemExit, Hang), watchdog(self._setup.timeout_s):
-                shard.close()
+        for index in list(self._shards):
+            self.drop(index)
 
 
 def _kind(plan: ShardPlan) -> "type[Shard | TensorShard | GameShard]":
