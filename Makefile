@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m pytest
 
-.PHONY: install demo test test-long lint benchmark gpu stubs
+.PHONY: install demo test test-long test-compose test-k8s dashboards lint benchmark gpu stubs
 
 install: .venv/installed
 
@@ -21,6 +21,15 @@ test: install
 # Whole learning runs, heavy simulators, and more cases of the tests on Ray.
 test-long: install
 	$(PYTEST) --numprocesses 2 --dist worksteal -m long
+
+# Each brings a cluster up under the name trouper-test, on the current Docker engine or kubectl context, and removes it.
+# LOAD_IMAGE is what gives IMAGE to Kubernetes, such as `kind load docker-image` or `docker push`. GRAFANA=0 leaves that out.
+export IMAGE LOAD_IMAGE GRAFANA
+test-compose test-k8s: test-%: install
+	TROUPER_TEST_DEPLOYMENT=$* $(PYTEST) tests/deployed --exitfirst --capture=no --verbose
+
+dashboards: install
+	$(BIN)/python deploy/monitoring/make_dashboards.py deploy/monitoring/dashboards
 
 # Both skip where torch sees no GPU.
 gpu: install

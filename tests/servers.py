@@ -6,6 +6,7 @@ import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import grpc
 import psutil
@@ -30,6 +31,13 @@ def free_port():
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def fetch(url):
+    try:
+        return build_opener(ProxyHandler({})).open(url, timeout=30).read().decode()
+    except OSError:
+        return ""
 
 
 class Daemon:

@@ -2,13 +2,12 @@ import json
 import re
 import subprocess
 from pathlib import Path
-from urllib.error import URLError
 from urllib.parse import quote
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
+from dashboards import MONITORING, every_query, queries
 from rig import KUHN, TESTS, replay_job, small_job, toy, wait_until
-from servers import HELD_JOB, Daemon, Server, free_port, listens
+from servers import HELD_JOB, Daemon, Server, fetch, free_port, listens
 
 import trouper
 from trouper.api.training import Launch, train_draft
@@ -16,13 +15,6 @@ from trouper.spec.draft import Draft
 from trouper.telemetry.observer import Observer
 
 NAME = 'a "name" with \\ and {x="y"}'
-
-
-def fetch(url):
-    try:
-        return build_opener(ProxyHandler({})).open(url, timeout=30).read().decode()
-    except URLError:
-        return ""
 
 
 @pytest.fixture
@@ -77,24 +69,32 @@ def test_prometheus_scrapes_a_running_job_whose_series_go_when_it_ends(program, 
             wait_until(lambda: not query('{job_id!=""}') and query('trouper_jobs{state="CANCELLED"} == 2'))
 
 
-@pytest.mark.parametrize(
-    ("job", "expected"),
-    [
-        (replay_job("sac", toy("Wanderer")), {"replay_size", "replay_samples_per_insert", "q_value", "loss"}),
-        (small_job(KUHN, league={}, evaluation={"every_steps": 64}), {"league_rating", "league_win_ratio", "loss"}),
-    ],
-)
-def test_a_run_serves_its_own_metrics_while_it_trains(job, expected, names_in):
-    port, scrapes = free_port(), []
+def test_runs_serve_their_own_metrics_and_with_a_servers_those_are_all_that_dashboards_and_alerts_name(names_in):
+    port, scrapes, evaluation = free_port(), {}, {"every_steps": 64, "episodes": 1}
 
     class Scraper(Observer):
         def saved(self):
-            scrapes.append(fetch(f"http://127.0.0.1:{port}/metrics"))
+            scrapes[name] = fetch(f"http://127.0.0.1:{port}/metrics")
 
-    train_draft(Draft.of(job), "run", Launch(progress=False, metrics=f"127.0.0.1:{port}", observer=Scraper()))
-    assert names_in(scrapes[-1]) >= expected
-    assert 'trouper_env_steps{job_id="run"}' in scrapes[-1]
-    assert not listens(port)
+    jobs = {
+        "job": small_job(toy("Wanderer"), evaluation=evaluation),
+        "replay": replay_job("sac", toy("Wanderer"), checkpoint={"every_steps": 64}),
+        "league": small_job(KUHN, league={}, evaluation=evaluation),
+    }
+    for name, job in jobs.items():
+        train_draft(Draft.of(job), name, Launch(progress=False, metrics=f"127.0.0.1:{port}", observer=Scraper()))
+        assert f'trouper_env_steps{{job_id="{name}"}}' in scrapes[name]
+        assert not listens(port)
+    with Server("--metrics", "127.0.0.1:0") as server:
+        server.client.list()
+        scrapes["cluster"] = scrapes["alerts"] = scrapes["job"] + fetch(f"http://{server.metrics_address}/metrics")
+
+    assert scrapes.keys() == {"alerts", *(page for page, _ in every_query())}
+    for page, scrape in scrapes.items():
+        text = (MONITORING / "alerts.yml").read_text() if page == "alerts" else " ".join(queries(page).values())
+        named = set(re.findall(r"trouper_(\w+?)(?:_bucket|_count)?\b", text))
+        assert len(named) > 5
+        assert named - names_in(scrape) == set(), page
 
 
 def test_a_metrics_port_that_is_taken_is_refused_before_anything_is_written():

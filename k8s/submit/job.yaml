@@ -1,0 +1,2 @@
+env: CartPole-v1
+steps: 100k
