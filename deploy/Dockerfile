@@ -10,6 +10,7 @@ WORKDIR /opt/trouper
 COPY constraints.txt ./
 # cpu, cuda (PyPI's build), or the name of another of PyTorch's indexes.
 ARG TORCH=cpu
+# What torch needs comes from PyPI first, since those indexes may lack the pinned versions.
 RUN if [ "$TORCH" = cuda ]; then index=; else index="--index-url https://download.pytorch.org/whl/$TORCH"; fi \
  && pip install --constraint constraints.txt filelock fsspec jinja2 networkx sympy typing-extensions \
  && pip install --constraint constraints.txt $index torch

@@ -3,6 +3,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: ray-worker}
 spec:
+  strategy: {type: Recreate} # Old and new versions must not share a cluster, and there may be no room for both.
   selector: {matchLabels: {app: ray-worker}}
   template:
     metadata: {labels: {app: ray-worker}}

@@ -3,12 +3,17 @@
 import os
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from rig import command, small_job, summary, train
 from servers import HELD_JOB, QUICK_JOB, Daemon, Server, free_port
 
 import trouper
+from trouper.errors import NoCluster
+from trouper.jobs.assignment import Assignment
+from trouper.jobs.runner import _on_the_cluster
+from trouper.runtime.cluster import connected
 from trouper.runtime.embedded import embedded_head
 
 SHIPPED = """
@@ -45,6 +50,29 @@ def test_jobs_wait_for_a_cluster_that_is_down_and_say_so():
     with Server("--ray", f"127.0.0.1:{free_port()}") as server:
         job = server.until(server.client.submit(QUICK_JOB), lambda job: "no Ray cluster answers" in job["reason"])
         assert (job["state"], job["attempts"]) == ("QUEUED", 0)
+
+
+def test_a_job_is_put_off_and_not_failed_if_its_cluster_shrinks_as_it_starts():
+    with (
+        embedded_head(workers=1, gpus=0, bytes_in_flight=0) as head,
+        connected(head.address(), loopback=True, token=head.token) as cluster,
+    ):
+        task = Assignment.model_construct(ray="auto", pool_gpus=0, pool_memory=sum(cluster.memories()))
+        counted = task.model_copy(update={"pool_gpus": 1})
+        with (
+            pytest.raises(NoCluster, match="a node left"),
+            _on_the_cluster(counted, None, SimpleNamespace(begun=False)),
+        ):
+            pytest.fail("it began without its GPU")
+
+        def refuse(begun, lost_bytes):
+            with _on_the_cluster(own := task.model_copy(), None, SimpleNamespace(begun=begun)):
+                vars(own)["pool_memory"] += lost_bytes
+                raise trouper.JobError("no room")
+
+        for begun, lost_bytes, expected in [(False, 1, "a node left"), (False, 0, "no room"), (True, 1, "no room")]:
+            with pytest.raises(trouper.JobError, match=expected):
+                refuse(begun, lost_bytes)
 
 
 def test_servers_that_share_a_store_must_share_their_run_folders():

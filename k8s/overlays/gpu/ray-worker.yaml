@@ -2,7 +2,6 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: ray-worker, namespace: trouper}
 spec:
-  strategy: {rollingUpdate: {maxSurge: 0, maxUnavailable: 1}} # There may be no spare GPU for a new pod.
   template:
     spec:
       tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]

@@ -6,7 +6,7 @@ from trouper.jobs.permissions import Permissions
 from trouper.jobs.record import Commit, Data
 
 Outcome = Literal["succeeded", "failed", "stopped", "lost", "postponed"]
-"""A job that was lost uses up a retry. One that is postponed couldn't join its cluster, and uses up none."""
+"""A job that was lost uses up a retry. One that is postponed found its cluster gone or smaller, and uses up none."""
 
 
 class Assignment(Data):
@@ -20,4 +20,6 @@ class Assignment(Data):
     ray: str | None
     permissions: Permissions
     most_cpus: int
+    pool_gpus: int  # as counted when the job was found to fit, like the next
+    pool_memory: int
     lease_seconds: float

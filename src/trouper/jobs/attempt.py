@@ -16,6 +16,7 @@ from typing import IO, Any
 from trouper.jobs.assignment import Assignment, Outcome
 from trouper.jobs.errand import ending, kill_group
 from trouper.jobs.errors import Fenced, Outage
+from trouper.jobs.pool import Stock
 from trouper.jobs.record import Commit, Record, State
 from trouper.jobs.site import Site, python
 from trouper.jobs.store import News, Rule
@@ -87,12 +88,12 @@ class _Inbox:
 
 
 class Attempt(threading.Thread):
-    def __init__(self, site: Site, job: Record, exported: RunningJobs, on_end: threading.Event) -> None:
+    def __init__(self, site: Site, job: Record, stock: Stock, exported: RunningJobs, on_end: threading.Event) -> None:
         super().__init__(name=f"attempt-{job.id}", daemon=True)
         assert job.lease
         self._site, self._job, self._lease, self._exported, self._on_end = site, job, job.lease, exported, on_end
         self._inbox, self._work = _Inbox(site, job), site.work / f"{job.id}-{job.attempts}"
-        self._renewed = time.monotonic()
+        self._stock, self._renewed = stock, time.monotonic()
         self._stop_by: float | None = None
         self._keys, self._doomed = set[str](), set[str]()  # of the last commit; of the one before it alone
         self._remover = threading.Thread()
@@ -144,6 +145,8 @@ class Attempt(threading.Thread):
             ray=site.ray,
             permissions=site.permissions,
             most_cpus=min(site.limits.job_cpus, site.limits.cpus or site.limits.job_cpus),
+            pool_gpus=self._stock.gpus,
+            pool_memory=self._stock.memory,
             lease_seconds=site.limits.lease_seconds,
         )
         self._keys = task.commit.keys

@@ -14,7 +14,8 @@ import socket
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -94,9 +95,28 @@ class _Reporter(Observer):
         self._publisher.publish()
 
 
+@contextmanager
+def _on_the_cluster(task: Assignment, zipped: Path | None, reporter: _Reporter) -> Iterator[None]:
+    """A job that began on a smaller cluster than it was given might be refused, or go without its GPU."""
+    from trouper.runtime.launch import existing_runtime
+
+    with existing_runtime(task.ray, zipped) as cluster:
+
+        def require_every_node() -> None:
+            if cluster.gpus(usable=False) < task.pool_gpus or sum(cluster.memories()) < task.pool_memory:
+                raise NoCluster("a node left the cluster as the job was starting")
+
+        require_every_node()
+        try:
+            yield
+        except (JobError, RunError) as error:
+            if not (reporter.begun or isinstance(error, ClusterLost)):
+                require_every_node()
+            raise
+
+
 def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, reporter: _Reporter) -> None:
     from trouper.api.training import Launch, resume_folder, train_draft
-    from trouper.runtime.launch import existing_runtime
 
     code, zipped = (work / "code", work / "code.zip") if task.has_code else (None, None)
     if code and zipped:
@@ -107,7 +127,7 @@ def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, repor
     launch = Launch(observer=reporter, name=task.name or task.job_id, most_cpus=task.most_cpus)
     with ExitStack() as exits:
         if task.ray and job.resources.actors != 0:
-            exits.enter_context(existing_runtime(task.ray, zipped))
+            exits.enter_context(_on_the_cluster(task, zipped, reporter))
         if task.commit.files:
             # The actors were resolved for the runner before.
             resume_folder(run, {"resources.actors": job.resources.actors}, launch, draft.folder)

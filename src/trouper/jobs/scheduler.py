@@ -102,7 +102,7 @@ class Scheduler:
                     self.wake.set()
                     return
                 log.info(f"job {job.id} is {job.state}: attempt {job.attempts}")
-                self._attempts.append(attempt := Attempt(site, job, self._exported, self.wake))
+                self._attempts.append(attempt := Attempt(site, job, stock, self._exported, self.wake))
                 attempt.start()
                 running = store.running()
 
