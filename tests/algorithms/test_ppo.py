@@ -3,21 +3,28 @@ import torch
 from rig import Rig, rows, small_job, toy, train
 
 from trouper.algorithms import lanes
-from trouper.algorithms.ppo import adapt_rate, policy_losses, value_losses
+from trouper.algorithms.dealing import _order
+from trouper.algorithms.ppo import adapt_rate, policy_losses, value_errors
 
 
 def test_clipping_removes_the_gradient_only_where_the_ratio_has_gone_far_enough_the_right_way():
-    ratios = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0], requires_grad=True)
-    losses = policy_losses(ratios, torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0]), clip=torch.tensor(0.2))
-    losses.sum().backward()
+    ratios, advantages = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0]), torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0])
+    losses, of_log_probs = policy_losses(ratios, ratios.clamp(0.8, 1.2), -advantages)
     assert losses.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6, -2.0])
-    assert ratios.grad.tolist() == [0, 2, -2, 0, -2]
+    assert (of_log_probs / ratios).tolist() == [0, 2, -2, 0, -2]
 
 
 def test_value_clipping_keeps_the_worse_of_the_two_errors():
-    arguments = (torch.tensor([1.0, -1.0]), torch.zeros(2), torch.ones(2))
-    assert value_losses(*arguments, clip=0.5).tolist() == [0.25, 4]
-    assert value_losses(*arguments, clip=None).tolist() == [0, 4]
+    predictions, old, targets = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
+    errors, slopes = value_errors(predictions, old, targets, 0.5)
+    clipped = old + (predictions.requires_grad_() - old).clamp(-0.5, 0.5)
+    losses = torch.maximum((predictions - targets) ** 2, (clipped - targets) ** 2)
+    torch.testing.assert_close((errors**2, 2 * slopes), (losses, *torch.autograd.grad(losses.sum(), predictions)))
+
+
+def test_a_cpu_shuffles_as_a_gpu_would():
+    keys = torch.rand(2, 3, 20_000, generator=torch.Generator().manual_seed(0))  # enough for some ties
+    assert torch.equal(_order(keys), keys.argsort(dim=-1, stable=True))
 
 
 @pytest.mark.parametrize(

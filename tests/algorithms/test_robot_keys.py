@@ -9,7 +9,7 @@ import torch
 from rig import Rig, rows, small_job, tensor, toy, train
 
 import trouper
-from trouper.algorithms.ppo import bounds_losses
+from trouper.algorithms.regularisers import bounds_losses
 from trouper.api.export import export_onnx
 from trouper.networks.mlp import Mlp
 

@@ -116,6 +116,6 @@ def explained_variance(values: Tensor, returns: Tensor, shares: Tensor, team: Te
     return torch.where(spread > 1e-12, 1 - error / spread, 0)
 
 
-def approximate_kl(log_ratios: Tensor) -> Tensor:
+def approximate_kl(ratios: Tensor, log_ratios: Tensor) -> Tensor:
     """For each sample, an unbiased, non-negative estimate of KL(acting policy, learner's policy)."""
-    return log_ratios.exp() - 1 - log_ratios
+    return (ratios - 1).sub_(log_ratios)

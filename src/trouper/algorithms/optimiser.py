@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from trouper.arrays import ALIGNMENT, State, on_host
 from trouper.devices.team import ALONE, Team
@@ -17,7 +16,7 @@ _FLUSH_INTERVAL, _NEGLIGIBLE = 64, 1e-28
 class FlatAdam:
     """Takes over the storage of a module's parameters.
 
-    It calls torch's functional Adam, because `torch.optim.Adam` spends two seconds on importing the compiler.
+    It calls torch's kernel itself, because `torch.optim.Adam` spends two seconds on importing the compiler.
     """
 
     def __init__(
@@ -32,6 +31,7 @@ class FlatAdam:
         for parameter, values, gradients in slots:
             parameter.data = values[: parameter.numel()].view_as(parameter).copy_(parameter.data)
             self._gradient_views[parameter] = gradients[: parameter.numel()].view_as(parameter)
+        self._one = self._values.new_ones(())
         self._state = {
             "first_moments": torch.zeros_like(self._values),
             "second_moments": torch.zeros_like(self._values),
@@ -39,11 +39,14 @@ class FlatAdam:
         }
 
     def differentiate(
-        self, loss: Tensor, parameters: Sequence[Tensor] | None = None, gradient: Tensor | None = None
+        self,
+        loss: Tensor | Sequence[Tensor],
+        parameters: Sequence[Tensor] | None = None,
+        gradient: Tensor | Sequence[Tensor] | None = None,
     ) -> None:
         """Sets the gradients of `parameters`, or of all. Threads may do so at once for different parameters.
 
-        In place of a loss, it takes any tensor with the loss's `gradient` there.
+        In place of a loss, it takes any tensors with the loss's `gradient` there.
         """
         parameters = parameters or self._parameters
         gradients = torch.autograd.grad(loss, parameters, gradient, materialize_grads=True)
@@ -58,25 +61,25 @@ class FlatAdam:
         if self._team.size > 1:
             self._gradients.copy_(self._team.mean(self._gradients))
         norm = self._gradients.dot(self._gradients).sqrt_()
-        if self._max_grad_norm is not None:
-            self._gradients /= (norm / self._max_grad_norm).clamp_(min=1)
+        excess = None if self._max_grad_norm is None else (norm / self._max_grad_norm).clamp_(min=1)
         state = self._state
-        adam(
+        state["steps"].add_(self._one if skip is None else self._one - skip)
+        torch._fused_adam_(
             [self._values],
             [self._gradients],
             [state["first_moments"]],
             [state["second_moments"]],
             [],
             [state["steps"]],
-            fused=True,
-            found_inf=skip,
-            amsgrad=False,
+            lr=lr,
             beta1=0.9,
             beta2=0.999,
-            lr=lr,
             weight_decay=0,
             eps=self._epsilon,
+            amsgrad=False,
             maximize=False,
+            grad_scale=excess,
+            found_inf=skip,
         )
         if self._values.is_cpu and state["steps"].item() % _FLUSH_INTERVAL == 0:
             for moments in (state["first_moments"], state["second_moments"]):

@@ -1,18 +1,18 @@
 """Proximal policy optimisation (Schulman et al., 2017, arXiv:1707.06347)."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trouper.algorithms.backward import Backward
 from trouper.algorithms.base import Metrics, Round, Update, approximate_kl, explained_variance, values_around_steps
 from trouper.algorithms.batch import Batch
 from trouper.algorithms.dealing import deal_envs, deal_steps
 from trouper.algorithms.lanes import Lanes
-from trouper.algorithms.magnet import Magnet
 from trouper.algorithms.optimiser import FlatAdam
+from trouper.algorithms.regularisers import Regularisers
 from trouper.algorithms.settings.on_policy import PpoSettings
 from trouper.arrays import State
 from trouper.devices.base import Device
@@ -20,13 +20,11 @@ from trouper.devices.team import Team
 from trouper.maths.moments import shares_of, weighted_moments
 from trouper.maths.returns import gae
 from trouper.networks.actor_critic import ActorCritic
-from trouper.networks.distributions import barriers
 from trouper.networks.encoder import Inputs
+from trouper.networks.scores import scores
 from trouper.spaces import MASK
 
-Loss = tuple[Tensor, Metrics]
-
-_SOFT_BOUND = 1.1  # rl_games', a little outside the actions' own
+_ROWS_AT_ONCE = 2048  # that the critic values on a CPU, so that its activations stay in the cache
 
 
 class _Dials(NamedTuple):
@@ -37,23 +35,22 @@ class _Dials(NamedTuple):
     barrier_weight: Tensor
 
 
-def policy_losses(ratios: Tensor, advantages: Tensor, clip: Tensor) -> Tensor:
-    """The clipped surrogate of each sample: no reward for moving a probability further than `clip`."""
-    losses = ratios * -advantages
-    return losses.clamp(min=ratios.detach().clamp(1 - clip, 1 + clip) * -advantages)
+def policy_losses(ratios: Tensor, clipped_ratios: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:
+    """Each sample's clipped surrogate, and its gradient in the log-probability. A cost is minus an advantage.
+
+    There is no reward for moving a probability further than the clip.
+    """
+    unclipped = ratios * costs
+    losses = (clipped_ratios * costs).clamp_(min=unclipped)
+    return losses, unclipped.mul_(unclipped == losses)
 
 
-def value_losses(predictions: Tensor, old_predictions: Tensor, targets: Tensor, clip: float | None) -> Tensor:
-    losses = torch.nn.functional.mse_loss(predictions, targets, reduction="none")
-    if clip is None:
-        return losses
-    clipped = old_predictions + (predictions - old_predictions).clamp(-clip, clip)
-    return torch.maximum(losses, (clipped - targets).square())
-
-
-def bounds_losses(means: Tensor) -> Tensor:
-    """A mean far outside the bounds gives the same clipped action whatever the noise, and so stops learning."""
-    return (means.abs() - _SOFT_BOUND).clamp(min=0).square().sum(1)
+def value_errors(predictions: Tensor, old_predictions: Tensor, targets: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """The worse of each sample's errors with and without the clip, and half the gradient of its square."""
+    moves, errors = predictions - old_predictions, predictions - targets
+    clipped = errors + (moves.clamp(-clip, clip) - moves)
+    held = clipped.abs() > errors.abs()
+    return torch.where(held, clipped, errors), errors.masked_fill(held, 0)
 
 
 def adapt_rate(lr: Tensor, kl: Tensor, wanted_kl: float) -> Tensor:
@@ -65,13 +62,13 @@ def adapt_rate(lr: Tensor, kl: Tensor, wanted_kl: float) -> Tensor:
 class Ppo:
     def __init__(self, model: ActorCritic, settings: PpoSettings, device: Device, team: Team) -> None:
         self._model, self._settings, self._team = model, settings, team
-        self._magnet = Magnet(model, settings.magnet_steps) if settings.magnet_weight else None
-        barrier = settings.barrier_weight
-        self._barred = sum(model.spaces.action.sizes) if barrier.start or barrier.end else 0  # options
+        self._regularisers = Regularisers(model, settings)
+        self._magnet = self._regularisers.magnet
         self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
+        self._backward = Backward(model, self._optimiser)
         self._lr = device.scalar(settings.lr.start)
         self._lanes = Lanes(device, team)
-        self._critic_size = sum(parameter.numel() for parameter in model.critic_parameters)
+        self._critic_size = sum(parameter.numel() for parameter in model.critic.in_order)
         self._learn = device.graphed(self._epochs)
 
     def update(self, batch: Batch, now: Round) -> Update:
@@ -83,27 +80,30 @@ class Ppo:
         dealt = deal_envs(now, *counts) if self._model.memory else deal_steps(now, len(batch.valid), *counts)
         return self._learn(batch, dealt, _Dials(*(now.scalar(getattr(settings, name)) for name in _Dials._fields)))
 
+    @torch.no_grad()
     def _epochs(self, batch: Batch, dealt: list[Tensor], dials: _Dials) -> Update:
         """A graph can't leave its loop, so after an early stop a GPU goes on with steps that change nothing."""
         settings, (inputs, samples, fit) = self._settings, self._prepare(batch)
         steps: list[Metrics] = []
         counted: list[Tensor] = []  # whether each step's metrics count
-        stopped = self._lr.new_zeros(())
+        stopped, going = self._lr.new_zeros(()), self._lr.new_ones(())
+        by_epoch = zip(*(chosen.unbind() for chosen in dealt), strict=True)
 
         def mean(name: str, first: int = 0) -> Tensor:
             weights = torch.stack(counted[first:])
             return torch.stack([step[name] for step in steps[first:]]) @ weights / weights.sum().clamp(min=1)
 
-        for epoch in range(settings.epochs):
+        for minibatches in by_epoch:
             first = len(steps)
-            for chosen in dealt:
-                if stopped.is_cpu and stopped:
+            for chosen in minibatches:
+                if settings.target_kl and stopped.is_cpu and stopped:
                     break
-                steps.append(metrics := self._differentiate(batch, inputs, samples, chosen[epoch], dials))
-                counted.append(1 - stopped)
+                steps.append(metrics := self._differentiate(batch, inputs, samples, chosen, dials))
+                counted.append(going)
                 # The first step always counts, or a lagging actor could stop all learning.
                 if settings.target_kl and len(steps) > 1:
                     stopped = stopped.maximum((self._team.mean(metrics["kl"]) > settings.target_kl).float())
+                    going = 1 - stopped
                 metrics["grad_norm"] = self._optimiser.step(self._lr, stopped if settings.target_kl else None)
             if settings.adaptive_kl and len(steps) > first:
                 adapted = adapt_rate(self._lr, self._team.mean(mean("kl", first)), settings.adaptive_kl)
@@ -111,14 +111,13 @@ class Ppo:
         means = {name: mean(name) for name in steps[0]}
         return Update(torch.stack(counted).sum() - stopped, {**means, "explained_variance": fit, "lr": self._lr})
 
-    @torch.no_grad()
     def _prepare(self, batch: Batch) -> tuple[Inputs, dict[str, Tensor], Tensor]:
         """The round as flat inputs and samples, and how well the critic predicted their returns."""
         model, settings, count, team = self._model, self._settings, batch.valid.numel(), self._team
         shares = shares_of(batch.valid.flatten(), team)
         observations = batch.all_observations()
         inputs = model.encode(observations)
-        predictions = model.predict(model.features(inputs, sequences := batch.sequences())[1])
+        predictions = self._predict(model.features(inputs, sequences := batch.sequences())[1])
         values, next_values = values_around_steps(batch, model.to_values(predictions))
         advantages = gae(
             batch.rewards, values, next_values, batch.terminated, batch.truncated, settings.gamma, settings.gae_lambda
@@ -131,7 +130,7 @@ class Ppo:
             "predictions": predictions[:count],
             "actions": batch.actions.flatten(0, 1),
             "log_probs": batch.log_probs.flatten(),
-            "advantages": advantages,
+            "costs": advantages * shares * -settings.minibatches,
             "targets": model.fit_targets(returns, batch.valid.flatten(), team),
             "shares": shares * settings.minibatches,
             **({MASK: observations[MASK][:count]} if MASK in observations else {}),
@@ -139,67 +138,77 @@ class Ppo:
         }
         return inputs, samples, explained_variance(values.flatten(), returns, shares, team)
 
+    def _predict(self, features: Tensor) -> Tensor:
+        def run(parts: tuple[Tensor, ...]) -> list[Tensor]:
+            with torch.no_grad():
+                return [self._model.critic.run(part).outputs for part in parts]
+
+        parts = features.tensor_split(max(1, len(features) // _ROWS_AT_ONCE) if features.is_cpu else 1)
+        beside = self._lanes.start(
+            partial(run, parts[: (half := len(parts) // 2)]), half * _ROWS_AT_ONCE * self._critic_size
+        )
+        own = run(parts[half:])
+        return torch.cat(beside.result() + own)[:, 0]
+
     def _differentiate(
         self, batch: Batch, inputs: Inputs, samples: dict[str, Tensor], chosen: Tensor, dials: _Dials
     ) -> Metrics:
         """`chosen` are rows, or for a policy with a memory, envs."""
-        model, rows, (length, envs) = self._model, chosen, batch.valid.shape
+        model, rows = self._model, chosen
         if model.memory:
+            length, envs = batch.valid.shape
             rows = (torch.arange(length, device=chosen.device)[:, None] * envs + chosen).flatten()
         inputs = {key: values.index_select(0, rows) for key, values in inputs.items()}
-        for_policy, for_critic = model.features(inputs, batch.sequences(chosen))
-        policy_loss = partial(self._policy_loss, for_policy, samples, rows, dials)
-        critic_loss = partial(self._critic_loss, for_critic, samples, rows)
-        if not model.separate:
-            (first, of_policy), (second, of_critic) = policy_loss(), critic_loss()
-            self._optimiser.differentiate(first + second)
-            return of_policy | of_critic
+        with torch.set_grad_enabled(True):
+            features = model.features(inputs, batch.sequences(chosen))
+        # The critic has less to do, so it is the one that waits for a thread to wake.
+        beside = self._lanes.start(partial(self._critic, features[1], samples, rows), len(rows) * self._critic_size)
+        (first, of_policy), (second, of_critic) = self._policy(features[0], samples, rows, dials), beside.result()
+        self._backward.trunk(features, (first, second))
+        return of_policy | of_critic
 
-        def alone(find_loss: Callable[[], Loss], parameters: Sequence[Tensor]) -> Metrics:
-            loss, metrics = find_loss()
-            self._optimiser.differentiate(loss, parameters)
-            return metrics
-
-        beside = self._lanes.start(partial(alone, critic_loss, model.critic_parameters), len(rows) * self._critic_size)
-        return alone(policy_loss, model.policy_parameters) | beside.result()
-
-    def _policy_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, dials: _Dials) -> Loss:
-        model, clip, bounds_weight = self._model, dials.clip, self._settings.bounds_weight
-        actions, old_log_probs, advantages, shares = (
-            samples[name].index_select(0, rows) for name in ("actions", "log_probs", "advantages", "shares")
+    def _policy(
+        self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, dials: _Dials
+    ) -> tuple[Tensor, Metrics]:
+        """The loss is the surrogate, less the weighted entropy."""
+        actions, old_log_probs, costs, shares = (
+            samples[name].index_select(0, rows) for name in ("actions", "log_probs", "costs", "shares")
         )
-        mask = samples[MASK].index_select(0, rows) if MASK in samples else None
-        log_probs, entropies = model.score(outputs := model.policy(features), mask, actions)
-        log_ratios = log_probs - old_log_probs
+        mask, of_magnet = (
+            samples[name].index_select(0, rows) if name in samples else None for name in (MASK, "magnet")
+        )
+        run = self._model.policy.run(features)
+        scored = scores(self._model, run.outputs, mask, actions)
+        log_ratios = scored.log_probs - old_log_probs
         ratios = log_ratios.exp()
-        surrogate, entropy = shares @ policy_losses(ratios, advantages, clip), shares @ entropies
-        loss, metrics = (
-            surrogate - dials.entropy_weight * entropy,
-            {
-                "policy_loss": surrogate.detach(),
-                "entropy": entropy.detach(),
-                "kl": shares @ approximate_kl(log_ratios.detach()),
-                "clip_fraction": shares @ (ratios.detach() - 1).abs_().gt_(clip),
-            },
-        )
-        if self._magnet:
-            pull = shares @ self._magnet.divergences(outputs, samples["magnet"].index_select(0, rows), mask)
-            loss, metrics = loss + self._settings.magnet_weight * pull, metrics | {"magnet_kl": pull.detach()}
-        if self._barred:
-            barrier = shares @ barriers(outputs, mask, model.table, self._barred)
-            loss, metrics = loss + dials.barrier_weight * barrier, metrics | {"barrier_kl": barrier.detach()}
-        if not bounds_weight or model.log_std is None:
-            return loss, metrics
-        bounds = shares @ bounds_losses(outputs[:, -len(model.log_std) :])
-        return loss + bounds_weight * bounds, metrics | {"bounds_loss": bounds.detach()}
+        clipped = ratios.clamp(1 - dials.clip, 1 + dials.clip)
+        losses, of_log_probs = policy_losses(ratios, clipped, costs)
+        gradient = scored.backward(of_log_probs, shares * -dials.entropy_weight)
+        metrics = {
+            "policy_loss": losses.sum(),
+            "entropy": shares.dot(scored.entropies),
+            "kl": shares.dot(approximate_kl(ratios, log_ratios)),
+            "clip_fraction": shares.dot(clipped.ne_(ratios)),
+        }
+        if self._regularisers.wanted:
+            more, terms = self._regularisers.differentiate(run.outputs, of_magnet, mask, shares, dials.barrier_weight)
+            gradient, metrics = gradient.plus(more), metrics | terms
+        return self._backward.policy(run, gradient), metrics
 
-    def _critic_loss(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor) -> Loss:
-        settings = self._settings
-        old_predictions, targets, shares = (
-            samples[name].index_select(0, rows) for name in ("predictions", "targets", "shares")
+    @torch.no_grad()
+    def _critic(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Metrics]:
+        """The loss is the weighted mean of the squared errors."""
+        settings, run = self._settings, self._model.critic.run(features)
+        predictions, targets, shares = (
+            run.outputs[:, 0],
+            *(samples[name].index_select(0, rows) for name in ("targets", "shares")),
         )
-        loss = shares @ value_losses(self._model.predict(features), old_predictions, targets, settings.value_clip)
-        return settings.value_weight * loss, {"value_loss": loss.detach()}
+        if clip := settings.value_clip:
+            errors, slopes = value_errors(predictions, samples["predictions"].index_select(0, rows), targets, clip)
+        else:
+            errors = slopes = predictions - targets
+        of_features = self._backward.critic(run, (slopes * shares).mul_(2 * settings.value_weight))
+        return of_features, {"value_loss": shares.dot(errors * errors)}
 
     def state(self) -> State:
         return {

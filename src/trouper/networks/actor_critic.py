@@ -1,7 +1,5 @@
 """The model of PPO and IMPALA: MLPs for the policy and the value, which share any encoder and memory."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor, nn
 
@@ -30,19 +28,6 @@ class ActorCritic(Model):
         self.log_std = nn.Parameter(torch.full((dimensions,), network.log_std)) if dimensions else None
         self.register_buffer("table", torch.tensor(option_table(action.sizes)), persistent=False)
         self.value_moments = Moments()
-
-    @cached_property
-    def critic_parameters(self) -> list[Tensor]:
-        return list(self.critic.parameters())
-
-    @cached_property
-    def policy_parameters(self) -> list[Tensor]:
-        return [*self.policy.parameters(), *([] if self.log_std is None else [self.log_std])]
-
-    @cached_property
-    def separate(self) -> bool:
-        """Whether those two lists hold every parameter, so that each loss has its own."""
-        return len(list(self.parameters())) == len(self.critic_parameters + self.policy_parameters)
 
     def features(self, inputs: Inputs, sequences: Unrolling | None) -> tuple[Tensor, Tensor]:
         """What `score` and `predict` take. A model with a memory needs to know the rows' `sequences`."""

@@ -7,23 +7,27 @@ from torch import Tensor, nn
 
 from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, PADDING_LOGIT, HeadSettings
 
-_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
     return scores if mask is None else scores.masked_fill(~mask, ILLEGAL_LOGIT)
 
 
+def logs_by_option(logits: Tensor, mask: Tensor | None) -> Tensor:
+    """Log-probabilities [options, N], so that CPU kernels vectorise over the many samples and not the few options."""
+    return masked(logits, mask).t().contiguous().log_softmax(0)
+
+
 def categorical(logits: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Log-probabilities of `actions`, and entropies, over the legal actions."""
-    # Samples go last, so that CPU kernels vectorise over the many samples and not the few actions.
-    log_probs = masked(logits, mask).t().contiguous().log_softmax(0)
+    log_probs = logs_by_option(logits, mask)
     return log_probs.gather(0, actions[None])[0], -(log_probs.exp() * log_probs).sum(0)
 
 
 def gaussian(means: Tensor, log_std: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Log-densities of `actions`, and entropies, for independent dimensions."""
-    log_volume = (log_std + _HALF_LOG_2PI).sum()
+    log_volume = (log_std + HALF_LOG_2PI).sum()
     distances = ((actions - means) * (-log_std).exp()).square().sum(-1)
     return -0.5 * distances - log_volume, (log_volume + 0.5 * len(log_std)).expand(len(means))
 
@@ -80,7 +84,7 @@ class SquashedGaussian:
         self._offsets = self._log_stds.exp().mul_(noise)
         samples = self._offsets + means
         terms = nn.functional.softplus(samples * -2).add_(samples).mul_(2).sub_(self._log_stds)
-        terms = terms.addcmul_(noise, noise, value=-0.5).sub_(_HALF_LOG_2PI + 2 * math.log(2))
+        terms = terms.addcmul_(noise, noise, value=-0.5).sub_(HALF_LOG_2PI + 2 * math.log(2))
         self.actions, self.log_probs = samples.tanh_(), terms.sum(1)
 
     def backward(self, of_actions: Tensor, of_log_probs: Tensor) -> Tensor:
