@@ -1,25 +1,23 @@
 """From the gradients of an actor-critic's outputs to those of its parameters."""
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
+from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.optimiser import FlatAdam
+from trouper.algorithms.trunk import Trunk
 from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.mlp import Pass
 from trouper.networks.scores import PolicyGradient
 
 
 class Backward:
-    """`policy` and `critic` may run at once. Each gives its features' gradient, which `trunk` then takes."""
+    """`policy` and `critic` may run at once. Each gives its features' gradient, for the `trunk`."""
 
-    def __init__(self, model: ActorCritic, optimiser: FlatAdam) -> None:
-        self._optimiser, log_std = optimiser, [] if model.log_std is None else [model.log_std]
+    def __init__(self, model: ActorCritic, optimiser: FlatAdam, lanes: Lanes) -> None:
+        self.trunk = Trunk(model, optimiser, lanes)
         self._policy, self._critic = (optimiser.gradients(mlp.in_order) for mlp in (model.policy, model.critic))
-        self._log_std = optimiser.gradients(log_std)
-        heads = {*model.policy.in_order, *model.critic.in_order, *log_std}
-        self._trunk = [p for p in model.parameters() if p.requires_grad and p not in heads]
-        self._columns = slice(None) if self._trunk else None
+        self._log_std = optimiser.gradients([] if model.log_std is None else [model.log_std])
+        self._columns = slice(None) if self.trunk.learns else None
 
     def policy(self, run: Pass, gradient: PolicyGradient) -> Tensor:
         if gradient.of_log_std is not None:
@@ -28,8 +26,3 @@ class Backward:
 
     def critic(self, run: Pass, of_predictions: Tensor) -> Tensor:
         return run.backward(of_predictions[:, None], self._critic, self._columns)
-
-    def trunk(self, features: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-        """Only encoders and the memory need autograd."""
-        if learned := [pair for pair in zip(features, gradients, strict=True) if pair[0].requires_grad]:
-            self._optimiser.differentiate([own for own, _ in learned], self._trunk, [own for _, own in learned])

@@ -14,6 +14,7 @@ from trouper.algorithms.base import (
     values_around_steps,
 )
 from trouper.algorithms.batch import Batch
+from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.on_policy import ImpalaSettings
 from trouper.arrays import State
@@ -30,7 +31,7 @@ class Impala:
     def __init__(self, model: ActorCritic, settings: ImpalaSettings, device: Device, team: Team) -> None:
         self._model, self._settings, self._team = model, settings, team
         self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
-        self._backward = Backward(model, self._optimiser)
+        self._backward = Backward(model, self._optimiser, Lanes(device, team))
         self._learn = device.graphed(self._pass)
 
     def update(self, batch: Batch, now: Round) -> Update:
@@ -50,10 +51,8 @@ class Impala:
         model, settings, team = self._model, self._settings, self._team
         valid, observations = batch.valid.flatten(), batch.all_observations()
         count, shares = len(valid), shares_of(valid, team)
-        with torch.set_grad_enabled(True):
-            for_policy, for_critic = model.features(model.encode(observations), batch.sequences())
-            features = for_policy[:count], for_critic
-        policy, critic = model.policy.run(features[0]), model.critic.run(features[1])
+        features = self._backward.trunk.run(model.encode(observations), batch.sequences())
+        policy, critic = model.policy.run(features.for_policy[:count]), model.critic.run(features.for_critic)
         mask = observations[MASK][:count] if MASK in observations else None
         scored, predictions = scores(model, policy.outputs, mask, batch.actions.flatten(0, 1)), critic.outputs[:, 0]
 
@@ -79,7 +78,7 @@ class Impala:
 
         backward = self._backward
         first = backward.policy(policy, scored.backward(costs, shares * -entropy_weight))
-        backward.trunk(features, (first, backward.critic(critic, of_predictions)))
+        backward.trunk.backward(features, first, backward.critic(critic, of_predictions))
         return {
             "policy_loss": costs.dot(scored.log_probs),
             "value_loss": weighted.dot(errors),

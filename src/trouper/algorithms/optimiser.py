@@ -40,13 +40,13 @@ class FlatAdam:
 
     def differentiate(
         self,
-        loss: Tensor | Sequence[Tensor],
+        loss: Tensor,
         parameters: Sequence[Tensor] | None = None,
-        gradient: Tensor | Sequence[Tensor] | None = None,
+        gradient: Tensor | None = None,
     ) -> None:
         """Sets the gradients of `parameters`, or of all. Threads may do so at once for different parameters.
 
-        In place of a loss, it takes any tensors with the loss's `gradient` there.
+        In place of a loss, it takes any tensor with the loss's `gradient` there.
         """
         parameters = parameters or self._parameters
         gradients = torch.autograd.grad(loss, parameters, gradient, materialize_grads=True)

@@ -65,9 +65,9 @@ class Ppo:
         self._regularisers = Regularisers(model, settings)
         self._magnet = self._regularisers.magnet
         self._optimiser = FlatAdam(model, settings.max_grad_norm, team)
-        self._backward = Backward(model, self._optimiser)
         self._lr = device.scalar(settings.lr.start)
         self._lanes = Lanes(device, team)
+        self._backward = Backward(model, self._optimiser, self._lanes)
         self._critic_size = sum(parameter.numel() for parameter in model.critic.in_order)
         self._learn = device.graphed(self._epochs)
 
@@ -117,7 +117,8 @@ class Ppo:
         shares = shares_of(batch.valid.flatten(), team)
         observations = batch.all_observations()
         inputs = model.encode(observations)
-        predictions = self._predict(model.features(inputs, sequences := batch.sequences())[1])
+        features = self._backward.trunk.run(inputs, sequences := batch.sequences(), learning=False)
+        predictions = self._predict(features.for_critic)
         values, next_values = values_around_steps(batch, model.to_values(predictions))
         advantages = gae(
             batch.rewards, values, next_values, batch.terminated, batch.truncated, settings.gamma, settings.gae_lambda
@@ -159,12 +160,16 @@ class Ppo:
             length, envs = batch.valid.shape
             rows = (torch.arange(length, device=chosen.device)[:, None] * envs + chosen).flatten()
         inputs = {key: values.index_select(0, rows) for key, values in inputs.items()}
-        with torch.set_grad_enabled(True):
-            features = model.features(inputs, batch.sequences(chosen))
+        features = self._backward.trunk.run(inputs, batch.sequences(chosen))
         # The critic has less to do, so it is the one that waits for a thread to wake.
-        beside = self._lanes.start(partial(self._critic, features[1], samples, rows), len(rows) * self._critic_size)
-        (first, of_policy), (second, of_critic) = self._policy(features[0], samples, rows, dials), beside.result()
-        self._backward.trunk(features, (first, second))
+        beside = self._lanes.start(
+            partial(self._critic, features.for_critic, samples, rows), len(rows) * self._critic_size
+        )
+        (first, of_policy), (second, of_critic) = (
+            self._policy(features.for_policy, samples, rows, dials),
+            beside.result(),
+        )
+        self._backward.trunk.backward(features, first, second)
         return of_policy | of_critic
 
     def _policy(

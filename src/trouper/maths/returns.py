@@ -8,13 +8,26 @@ import torch
 from torch import Tensor
 
 
-def discounted_sums(terms: Tensor, factors: Tensor) -> Tensor:
-    """Solves sums[t] = terms[t] + factors[t] * sums[t + 1], with nothing after the last step."""
-    sums = terms.clone()
-    rows, factor_rows = sums.unbind(), factors.unbind()
-    for t in range(len(rows) - 2, -1, -1):
-        rows[t].addcmul_(factor_rows[t], rows[t + 1])
+def _accumulate(sums: Tensor, factors: Tensor) -> Tensor:
+    """In place, adds factors[t] * sums[t + 1] to sums[t], from the last step back."""
+    if sums.is_cpu:  # NumPy has a third of torch's overhead for each row.
+        rows = sums.numpy()[::-1]
+        for later, row, factor in zip(rows, rows[1:], factors.numpy()[-2::-1], strict=False):
+            row += factor * later
+    else:
+        by_step, factor_rows = sums.unbind(), factors.unbind()
+        for t in range(len(by_step) - 2, -1, -1):
+            by_step[t].addcmul_(factor_rows[t], by_step[t + 1])
     return sums
+
+
+def _unless(flags: Tensor, value: float, like: Tensor) -> Tensor:
+    """`value`, and 0 where a flag is set. A CPU converts bytes far quicker than it does booleans or masks."""
+    return flags.view(torch.uint8).to(like.dtype).mul_(-value).add_(value)
+
+
+def _deltas(rewards: Tensor, values: Tensor, next_values: Tensor, terminated: Tensor, gamma: float) -> Tensor:
+    return (rewards - values).addcmul_(_unless(terminated, gamma, values), next_values)
 
 
 def gae(
@@ -27,9 +40,8 @@ def gae(
     lam: float,
 ) -> Tensor:
     """Generalised advantage estimates (Schulman et al., 2016)."""
-    deltas = rewards + gamma * next_values.masked_fill(terminated, 0) - values
-    goes_on = (~(terminated | truncated)).to(deltas.dtype)
-    return discounted_sums(deltas, gamma * lam * goes_on)
+    deltas = _deltas(rewards, values, next_values, terminated, gamma)
+    return _accumulate(deltas, _unless(terminated | truncated, gamma * lam, deltas))
 
 
 def vtrace(
@@ -50,8 +62,8 @@ def vtrace(
     """
     ratios = log_ratios.exp()
     rhos = ratios.clamp(max=rho_clip)
-    deltas = rewards + gamma * next_values.masked_fill(terminated, 0) - values
-    discounts = gamma * (~(terminated | truncated)).to(deltas.dtype)
-    corrections = discounted_sums(rhos * deltas, discounts * lam * ratios.clamp(max=c_clip))
+    deltas = _deltas(rewards, values, next_values, terminated, gamma)
+    discounts = _unless(terminated | truncated, gamma, deltas)
+    corrections = _accumulate(rhos * deltas, discounts * lam * ratios.clamp(max=c_clip))
     next_corrections = torch.cat([corrections[1:], torch.zeros_like(corrections[:1])])
     return values + corrections, rhos * (deltas + discounts * next_corrections)

@@ -29,9 +29,11 @@ class ActorCritic(Model):
         self.register_buffer("table", torch.tensor(option_table(action.sizes)), persistent=False)
         self.value_moments = Moments()
 
-    def features(self, inputs: Inputs, sequences: Unrolling | None) -> tuple[Tensor, Tensor]:
+    def features(
+        self, inputs: Inputs, sequences: Unrolling | None, encoded: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """What `score` and `predict` take. A model with a memory needs to know the rows' `sequences`."""
-        features = self.encoder.forward(inputs)
+        features = self.encoder.forward(inputs) if encoded is None else encoded
         if self.memory and sequences:
             features = sequences.unroll(self.memory, features)
         return features, self.for_critic(features, inputs)

@@ -19,6 +19,7 @@ from trouper.networks.settings import (
 from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
 
+_ROWS_AT_ONCE = 512  # so that their activations stay in the cache
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": lambda x: np.tanh(x, out=x),
     "relu": lambda x: np.maximum(x, 0, out=x),
@@ -53,6 +54,13 @@ class ArrayPolicy(ActingPolicy):
     def _forward(self, layers: list[tuple[Array, Array]], leaves: Sequence[Leaf], observations: Tree) -> Array:
         parts = [self._encoders[leaf.name](observations[leaf.name]) for leaf in leaves]
         x = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        if len(x) <= _ROWS_AT_ONCE:
+            return self._through(layers, x)
+        return np.concatenate(
+            [self._through(layers, x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)]
+        )
+
+    def _through(self, layers: list[tuple[Array, Array]], x: Array) -> Array:
         for depth, (weight, bias) in enumerate(layers):
             if depth:
                 x = self._activation(_layer_norm(x) if self._head_settings.layer_norm else x)

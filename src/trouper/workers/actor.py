@@ -9,7 +9,7 @@ from trouper.devices.settings import DeviceSettings
 from trouper.envs.watchdog import SECONDS_TO_BUILD, Hang, watchdog
 from trouper.errors import RunError
 from trouper.experience import Fragment, Play
-from trouper.machine import use_one_thread
+from trouper.machine import keep_freed_memory, use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.weights import Weights
 from trouper.workers.apart import evaluate_anywhere
@@ -34,6 +34,7 @@ class Actor:
         self._policies: dict[DeviceSettings | None, ActingPolicy | Stable] = {}
         self._delivered: set[int] = set()
         self._failure: RunError | None = None
+        keep_freed_memory()
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:

@@ -17,7 +17,7 @@ from trouper.envs.replaying import replayed
 from trouper.envs.tensor import meter
 from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
 from trouper.experience import RECENT_EPISODES, Episodes, Fragment
-from trouper.machine import keep_freed_memory, use_one_thread
+from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.tensor_head import tensor_head
 from trouper.networks.torch_policy import TorchPolicy
@@ -51,7 +51,6 @@ class TensorShard:
     _carry: _Carry
 
     def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
-        keep_freed_memory()
         use_one_thread()
         self._setup, self._plan, self._device = setup, plan, plan.source.device.open()
         self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
