@@ -9,7 +9,7 @@ from pathlib import Path
 
 import plain
 import torch
-from speed import spread
+from timing import spread
 
 import trouper
 

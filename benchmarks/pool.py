@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from speed import spread
+from timing import spread
 
 import trouper
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from chaos import HERE, rows
-from speed import spread
+from timing import spread
 
 import trouper
 

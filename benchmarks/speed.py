@@ -1,84 +1,84 @@
-"""Times the same work in Trouper and in Stable-Baselines3, one run at a time and in turns."""
+"""Times Trouper and its peers on the same works, one run at a time, and writes the tables in docs/benchmarks.md.
+
+A short heat picks each peer's best setting, and weighs its memory. Then everyone runs in turns.
+Each work's runs are kept as it ends, so some works can be run again alone.
+"""
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from trouper.machine import usable_cpus
+from limits import limit
+from peers.catalogue import PEERS, install
+from tables import SOLVING, WORKS, hardware, write_tables
+from timing import Failed, Timing, timed
 
 HERE = Path(__file__).parent
-STEPS = {"ppo_cartpole": 1_000_000, "sac_halfcheetah": 5000}  # each work is a job here, and a function of sb3.py
+HEAT_SECONDS = 3
 
 
-class Timing(NamedTuple):
-    whole: float  # steps/s from launch to exit
-    warm: float  # steps/s after the first round of updates
+class Contender(NamedTuple):
+    name: str
+    command: list[object]
+    settings: tuple[str, ...]
 
 
-def timed(command: list[str], summary: Callable[[str], str]) -> Timing:
-    started = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True)
-    seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(done.stderr)
-    result = json.loads(summary(done.stdout))
-    return Timing(result["env_steps"] / seconds, result["steps_per_second"])
+def contenders(work: str, venvs: Path) -> list[Contender]:
+    ours = {"Trouper": "ray"} | ({"Trouper in one process": "inline"} if work == SOLVING else {})
+    return [Contender(name, [sys.executable, HERE / "ours.py", work], (own,)) for name, own in ours.items()] + [
+        Contender(peer.name, [install(peer, venvs), peer.script, work], peer.settings[work])
+        for peer in PEERS
+        if work in peer.settings
+    ]
 
 
-def run_trouper(work: str, steps: int, *overrides: str) -> Timing:
-    with tempfile.TemporaryDirectory() as out:
-        words = ["train", str(HERE / f"{work}.yaml"), f"steps={steps}", *overrides, "--out", out]
-        return timed([sys.executable, "-m", "trouper", *words], lambda _: Path(out, "summary.json").read_text())
+def run(work: str, contender: Contender, setting: str, seconds: float, seed: int, weighed: bool = False) -> Timing:
+    timing = timed([*contender.command, setting, seed if work == SOLVING else seconds], weighed)
+    print(f"{work}, {contender.name}, {setting}: {timing.rate:,.0f}/s, {timing.whole_seconds:.1f} s", file=sys.stderr)
+    return timing
 
 
-def run_sb3(python: str, work: str, steps: int, threads: int) -> Timing:
-    return timed([python, str(HERE / "sb3.py"), work, str(steps), str(threads)], lambda output: output)
+def heats(work: str, contender: Contender) -> dict[str, Timing]:
+    """The best first."""
+    found = {}
+    for setting in contender.settings:
+        try:
+            found[setting] = run(work, contender, setting, HEAT_SECONDS, seed=0, weighed=True)
+        except Failed as failure:
+            print(failure, file=sys.stderr)
+    if not found:
+        sys.exit(f"{contender.name} ran {work} with none of its settings")
+    return dict(sorted(found.items(), key=lambda heat: heat[1].whole_seconds if work == SOLVING else -heat[1].rate))
 
 
-def spread(values: list[float], style: str) -> str:
-    return f"{median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
+def race(work: str, venvs: Path, seconds: float, repeats: int) -> dict[str, Any]:
+    field = contenders(work, venvs)
+    results: dict[str, Any] = {own.name: {"heats": heats(work, own), "runs": []} for own in field}
+    for seed in range(1, repeats + 1):
+        for own in field:
+            result = results[own.name]
+            result["runs"].append(run(work, own, next(iter(result["heats"])), seconds, seed))
+    return {"hardware": hardware(), "limit": limit(work), "contenders": results}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=STEPS)
-    parser.add_argument("--sb3-python", required=True, help="a Python that has stable-baselines3")
-    parser.add_argument("--steps", type=int)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"by default all: {', '.join(WORKS)}")
+    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--venvs", type=Path, default=HERE.parent / ".venv-peers", help="for the peers' environments")
+    parser.add_argument("--results", type=Path, default=HERE / "speed.json")
+    parser.add_argument("--page", type=Path, default=HERE.parent / "docs/benchmarks.md")
     options = parser.parse_args()
-    work = options.work, options.steps or STEPS[options.work]
-
-    ours = {
-        "Trouper on Ray": partial(run_trouper, *work),
-        "Trouper in one process": partial(run_trouper, *work, "resources.actors=0"),
-    }
-    theirs = {
-        f"SB3, threads: {threads}": partial(run_sb3, options.sb3_python, *work, threads)
-        for threads in (1, 2, 4, 8)
-        if threads <= usable_cpus()
-    }
-    timings: dict[str, list[Timing]] = {name: [] for name in ours | theirs}
-    for _ in range(options.repeats):
-        for name, run in (ours | theirs).items():
-            timings[name].append(run())
-            print(f"{name}: {timings[name][-1]}", file=sys.stderr)
-
-    best = max(theirs, key=lambda name: median(timing.whole for timing in timings[name]))
-    print("| | Launch to exit, steps/s | Ratio | After warm-up, steps/s | Ratio |\n|---|---|---|---|---|")
-    for name, runs in timings.items():
-        cells = []
-        for own, peer in zip(zip(*runs, strict=True), zip(*timings[best], strict=True), strict=True):
-            ratios = [a / b for a, b in zip(own, peer, strict=True)]
-            cells += [spread(list(own), ",.0f"), "1" if name == best else spread(ratios, ".2f")]
-        print(f"| {name} | {' | '.join(cells)} |")
+    if unknown := set(options.works) - WORKS.keys():
+        parser.error(f"there is no work {min(unknown)}; choose from {', '.join(WORKS)}")
+    results = json.loads(options.results.read_text()) if options.results.exists() else {}
+    for work in options.works or WORKS:
+        results[work] = race(work, options.venvs, options.seconds, options.repeats)
+        options.results.write_text(json.dumps(results) + "\n")
+        write_tables(options.page, json.loads(options.results.read_text()))
 
 
 if __name__ == "__main__":

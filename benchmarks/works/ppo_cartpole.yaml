@@ -1,4 +1,4 @@
-# The work that both libraries do in speed.py: 64 envs x 128 steps, 4 epochs x 4 minibatches, no early stop.
+# 64 envs x 128 steps, 4 epochs x 4 minibatches, no early stop.
 env: CartPole-v1
 algorithm: {name: ppo, epochs: 4, minibatches: 4, target_kl: null}
 network: {hidden: [64, 64], activation: tanh}

@@ -1,4 +1,4 @@
-# The work that both libraries do in speed.py: one update of the critics and one of the policy for each env step.
+# One update of the critics and one of the policy for each env step.
 env: HalfCheetah-v5
 algorithm: {name: sac, lr: 3e-4, batch_size: 256, updates_per_step: 1, warmup_steps: 500, critics: 2}
 network: {hidden: [256, 256], activation: relu}

@@ -1,0 +1,96 @@
+"""The works of speed.py, and its results as Markdown."""
+
+import platform
+import re
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from timing import Timing, spread
+
+from trouper.machine import usable_cpus
+
+START, END = "<!-- benchmarks/speed.py writes from here -->", "<!-- to here -->"
+SOLVING = "solve_cartpole"
+_SOLVING_TARGETS = {"Trouper": 15 / 10, "Trouper in one process": 15 / 5}  # 10 s and 5 s, where SB3 takes 15
+
+
+class Work(NamedTuple):
+    title: str
+    target: float | None  # times the fastest peer
+
+
+WORKS = {
+    "ppo_cartpole": Work("PPO, CartPole", 2.5),
+    "ppo_halfcheetah": Work("PPO, HalfCheetah", 2),
+    "impala_cartpole": Work("IMPALA, CartPole", 2.5),
+    "impala_pong": Work("IMPALA, Pong", 2),
+    "sac_halfcheetah": Work("SAC, HalfCheetah", 2.5),
+    "gae": Work("GAE", 3),
+    "collect_vmas": Work("Collection, VMAS", 1.2),
+    SOLVING: Work("Solving CartPole", None),
+}
+
+
+def hardware() -> str:
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = next(iter(re.findall(r"model name\s*: (.*)", info)), platform.machine())
+    features = [word for flag, word in (("avx2", "AVX2"), ("avx512f", "AVX-512"), ("bf16", "bf16")) if flag in info]
+    return f"{usable_cpus()} cores of {name} ({', '.join(features)})"
+
+
+def write_tables(page: Path, results: dict[str, Any]) -> None:
+    verdicts = ["| Work | Fastest peer | Times as fast | Target | Limit | Share of it |", "|---" * 6 + "|"]
+    details = [
+        "| Work | Library | Setting | Steps/s, or seconds | Updates for 1,000 steps | Peak MB |",
+        "|---" * 6 + "|",
+    ]
+    for work in filter(results.__contains__, WORKS):
+        verdicts += _verdicts(work, results[work])
+        details += _details(work, results[work])
+    where = f"Measured on {' and '.join(sorted({result['hardware'] for result in results.values()}))}."
+    before, rest = page.read_text().split(START)
+    page.write_text("\n".join([before + START, where, "", *verdicts, "", *details, END + rest.split(END)[1]]))
+
+
+def _speeds(work: str, contender: dict[str, Any]) -> list[float]:
+    return [1 / run.whole_seconds if work == SOLVING else run.rate for run in map(Timing._make, contender["runs"])]
+
+
+def _verdicts(work: str, result: dict[str, Any]) -> list[str]:
+    speeds = {name: _speeds(work, own) for name, own in result["contenders"].items()}
+    ours = [name for name in speeds if name.startswith("Trouper")]
+    peer, limit, rows = max(speeds.keys() - ours, key=lambda name: median(speeds[name])), result["limit"], []
+    for name in ours:
+        ratios = [own / other for own, other in zip(speeds[name], speeds[peer], strict=True)]
+        target = WORKS[work].target or _SOLVING_TARGETS[name]
+        share, shown = (limit, f"{limit:.1f} s") if work == SOLVING else (1 / limit, f"{_rounded(limit)}/s")
+        verdict = f"{target:g}" + ("" if median(ratios) >= target else ", **missed**")
+        cells = [WORKS[work].title + name.removeprefix("Trouper"), peer, spread(ratios, ".2f"), verdict, shown]
+        rows.append(f"| {' | '.join(cells)} | {median(speeds[name]) * share:.0%} |")
+    return rows
+
+
+def _details(work: str, result: dict[str, Any]) -> list[str]:
+    rows = list[str]()
+    for name, contender in result["contenders"].items():
+        runs, speeds = [Timing(*run) for run in contender["runs"]], _speeds(work, contender)
+        setting, heat = next(iter(contender["heats"].items()))
+        figure = f"{_rounded(median(speeds))} ({_rounded(min(speeds))} to {_rounded(max(speeds))})"
+        updates = 1000 * sum(run.updates for run in runs) / sum(run.env_steps for run in runs)
+        cells = [
+            "" if rows else WORKS[work].title,
+            name,
+            "" if name.startswith("Trouper") else f"`{setting}`",
+            spread([run.whole_seconds for run in runs], ".1f") + " s" if work == SOLVING else figure,
+            f"{updates:,.{0 if updates > 100 else 2}f}" if updates else "",
+            f"{Timing(*heat).peak_bytes / 1e6:,.0f}",
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows
+
+
+def _rounded(rate: float) -> str:
+    """To three figures."""
+    size, suffix = next(unit for unit in ((1e6, "M"), (1e3, "k"), (1, ""), (0, "")) if rate >= unit[0])
+    return f"{float(f'{rate / (size or 1):.3g}'):g}{suffix}"
