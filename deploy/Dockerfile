@@ -34,5 +34,5 @@ RUN chmod -R a+rX /opt/envs container
 # Numeric, so that Kubernetes can tell that it isn't root.
 USER 10001:10001
 WORKDIR /opt/envs
-ENV HOME=/tmp/home PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 SDL_VIDEODRIVER=dummy
+ENV HOME=/tmp/home PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" SDL_VIDEODRIVER=dummy
 CMD ["trouper", "--help"]

@@ -25,6 +25,7 @@ _SECRETS = "RAY_AUTH_TOKEN", "TROUPER_REDIS"
 _FOR_THE_COMMAND_ALONE = "TROUPER_", "AWS_", "WANDB_"
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # or the head would still report, once, that it is not to report
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_worker_niceness": "0",

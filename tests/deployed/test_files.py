@@ -128,3 +128,4 @@ def test_a_containers_ray_head_contacts_nothing_but_itself(program):
         trace = run(*closed, "timeout", "120", "sh", "-c", script, ROOT / "deploy/container/node.py", env=variables)
     addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace))
     assert {address.removeprefix("::ffff:") for address in addresses} - {"::1"} == {"127.0.0.1"}
+    assert "htons(53)" not in trace  # A name server may be on loopback.
