@@ -107,7 +107,8 @@ class Kubernetes:
 
     def down(self):
         self._stop_forwarding(self._forwards)
-        self.kubectl("delete", "deployments", "--all", "--cascade=foreground")
+        for which in ("api", "--all"):
+            self.kubectl("delete", "deployments", which, "--cascade=foreground")
 
     def remove(self):
         self._stop_forwarding(self._forwards)
