@@ -1,0 +1,127 @@
+"""The peers: what each needs, which works it runs, and the settings that could be its fastest on two cores.
+
+A setting's name is its switches, which the peer's script explains, and then `t` and the number of torch's threads.
+"""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    script: Path
+    venv: str  # Peers that name the same one share it, and have the same requirements.
+    requirements: tuple[str, ...]
+    settings: Mapping[str, tuple[str, ...]]  # by work
+
+
+class LeftOut(NamedTuple):
+    peer: str
+    work: str
+    reason: str
+
+
+TORCH = "torch==2.13.0"
+ENVPOOL = "envpool==1.2.5"
+MUJOCO = "mujoco==4.2.0"
+CURRENT = (
+    *(TORCH, ENVPOOL, MUJOCO, "numpy==2.4.6", "gymnasium[mujoco]==1.4.0", "vmas==1.5.2"),
+    *("stable-baselines3==2.9.2", "rl-games==1.6.5", "torchrl==0.15.0", "tensordict==0.15.7"),
+)
+
+PEERS = (
+    Peer(
+        "SB3",
+        HERE / "run_sb3.py",
+        "current",
+        CURRENT,
+        {
+            "ppo_cartpole": ("vector-t1", "vector-t2", "envpool-t2"),
+            "ppo_halfcheetah": ("envpool-t1", "envpool-t2"),
+            "sac_halfcheetah": ("t1", "t2"),
+            "solve_cartpole": ("zoo-vector-t1", "zoo-t1", "t1"),
+        },
+    ),
+    Peer(
+        "rl-games",
+        HERE / "run_rl_games.py",
+        "current",
+        CURRENT,
+        {
+            "ppo_cartpole": ("vector-compile-t1", "vector-compile-t2", "envpool-compile-t2"),
+            "ppo_halfcheetah": ("envpool-t1", "envpool-compile-t1", "envpool-compile-t2"),
+            "solve_cartpole": ("vector-t1", "envpool-t1"),
+        },
+    ),
+    Peer(
+        "Sample Factory",
+        HERE / "run_sample_factory.py",
+        "sample_factory",
+        (TORCH, ENVPOOL, "numpy==1.26.4", "gymnasium==0.29.1", "opencv-python==4.11.0.86", "sample-factory==2.1.1"),
+        {
+            "impala_cartpole": ("envpool-serial-t1", "envpool-serial-t2", "envpool-w1-t1"),
+            "impala_pong": ("envpool-serial-t2", "envpool-w1-t1", "envpool-w2-t1"),
+        },
+    ),
+    Peer(
+        "TorchRL",
+        HERE / "run_torchrl.py",
+        "current",
+        CURRENT,
+        {
+            "ppo_cartpole": ("vector-t2", "vector-compile-t1", "vector-compile-t2"),
+            "sac_halfcheetah": ("envpool-t1", "envpool-t2", "envpool-compile-t2"),
+            "gae": ("loop-t1", "loop-t2", "vectorised-t2"),
+            "collect_vmas": ("t1", "t2", "compile-t2"),
+        },
+    ),
+    Peer(
+        "RLlib",
+        HERE / "run_rllib.py",
+        "rllib",
+        (
+            TORCH,
+            MUJOCO,
+            "numpy==2.4.6",
+            "gymnasium[mujoco]==1.2.2",
+            "ale-py==0.12.1",
+            "psutil==7.2.2",
+            "ray[rllib]==2.61.0",
+        ),
+        {
+            "ppo_cartpole": ("t2", "w2-t1", "w2-t2"),
+            "impala_cartpole": ("w1-t1", "w2-t1"),
+            "impala_pong": ("w1-t1", "w1-t2", "w2-t2"),
+            "sac_halfcheetah": ("t1", "t2"),
+            "solve_cartpole": ("tuned-t1", "t1"),
+        },
+    ),
+)
+
+LEFT_OUT = (
+    LeftOut(
+        "PufferLib",
+        "ppo_cartpole",
+        "3.0.0 won't install unpatched from PyPI alone: its build downloads raylib and Box2D from GitHub, "
+        "and with NO_OCEAN=1, which skips them, its setup.py fails with a NameError",
+    ),
+)
+
+
+def install(peer: Peer, root: Path) -> Path:
+    """Makes the peer's environment under `root`, unless it is there with these requirements. Gives its Python."""
+    venv = root.absolute() / peer.venv
+    python, record = venv / "bin" / "python", venv / "requirements.txt"
+    wanted = "\n".join(peer.requirements) + "\n"
+    if not (python.exists() and record.exists() and record.read_text() == wanted):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *peer.requirements], check=True)
+        record.write_text(wanted)
+    return python
