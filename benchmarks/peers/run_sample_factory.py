@@ -1,4 +1,4 @@
-"""Sample Factory. Switches: `vector` or `envpool`; `serial` (one process), or `w1` or `w2` rollout workers.
+"""Sample Factory. Switches: `envpool`, always; `serial` (one process), or `w1` or `w2` rollout workers.
 
 Its V-trace switch crashes as released, so this is its APPO with one epoch and GAE: one gradient step a batch.
 Sampling is batched, and normalisation is off. Only a serial run uses the setting's threads: its workers take one each.
@@ -54,7 +54,9 @@ def appo(env_id: str, count: int, options: str, setting: Setting, seconds: float
     window = Window(seconds)
 
     def learned(runner: Any, report: dict[str, int], policy: int) -> None:
-        if window.finished(report[LEARNER_ENV_STEPS], int(runner.buffer_mgr.policy_versions[policy])):
+        # The report may be a batch or two old by now. The learner's count of updates is shared, and current.
+        updates = int(runner.buffer_mgr.policy_versions[policy])
+        if window.finished(updates * runner.cfg.batch_size, updates):
             runner.cfg.train_for_env_steps = 0
 
     runner.policy_msg_handlers[LEARNER_ENV_STEPS].append(learned)
