@@ -5,8 +5,9 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from trouper.envs.atari import AtariBatch, Games
 from trouper.envs.batch import ShardBatch
+from trouper.envs.cartpole import CartPoleBatch
 from trouper.envs.info_meter import InfoMeter
-from trouper.envs.vector import AnyVectorEnv, CartPoleBatch, VectorBatch
+from trouper.envs.vector import AnyVectorEnv, VectorBatch
 from trouper.spaces import Spaces
 
 

@@ -150,28 +150,6 @@ class VectorBatch(ShardBatch):
             self._checksum = crc32(array.data, self._checksum)
 
 
-class CartPoleBatch(VectorBatch):
-    """Gymnasium's vector CartPole, whose whole state is a few arrays."""
-
-    _FIELDS = ("state", "steps", "prev_done")
-
-    def step(self, actions: Array) -> Outcome:
-        return self._advance(actions, self._meter)
-
-    def snapshot(self) -> State:
-        arrays = {field: getattr(self._env, field).copy() for field in self._FIELDS}
-        return {**arrays, "generator": dict(self._env.np_random.bit_generator.state)}
-
-    def restore(self, snapshot: State) -> Rebuild:
-        self.reset()
-        for field in self._FIELDS:
-            setattr(self._env, field, np.array(snapshot[field]))
-        self._env.np_random.bit_generator.state = snapshot["generator"]
-        self._observe(snapshot["state"].T, {})
-        self.live = ~snapshot["prev_done"]
-        return Rebuild(np.zeros(self.size, bool))
-
-
 def _declared_mode(env: AnyVectorEnv) -> AutoresetMode | None:
     # The attribute comes first: vector envs of one class share a metadata dict, and overwrite it.
     return autoreset_mode(getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode"))

@@ -64,7 +64,7 @@ class ArrayPolicy(ActingPolicy):
         for depth, (weight, bias) in enumerate(layers):
             if depth:
                 x = self._activation(_layer_norm(x) if self._head_settings.layer_norm else x)
-            x = np.dot(x, weight)
+            x = x.dot(weight)
             x += bias
         return x
 
