@@ -45,15 +45,10 @@ lint: install
 stubs: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" proto/generate.sh src
 
-# The peer gets an environment of its own, so that it never constrains ours.
-.venv-sb3/installed: constraints.txt
-	$(PYTHON) -m venv .venv-sb3
-	.venv-sb3/bin/python -m pip install --quiet --constraint constraints.txt stable-baselines3 'gymnasium[mujoco]'
-	touch $@
-
-benchmark: install .venv-sb3/installed
-	$(BIN)/python benchmarks/speed.py ppo_cartpole --sb3-python .venv-sb3/bin/python
-	$(BIN)/python benchmarks/speed.py sac_halfcheetah --sb3-python .venv-sb3/bin/python
+benchmark: install
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scale.py actors
+	$(BIN)/python benchmarks/scale.py broadcast
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/collect.py
 	$(BIN)/python benchmarks/service.py

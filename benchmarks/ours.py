@@ -19,7 +19,7 @@ from trouper.runtime.base import Future, Runtime
 from trouper.telemetry.observer import Observer, Row
 
 WORKS = Path(__file__).parent / "works"
-OVERRIDES = {"ray": [], "inline": ["resources.actors=0"], "fp32": ["resources.precision=fp32"]}
+OVERRIDES = {"ray": [], "inline": ["resources.actors=0"]}
 
 
 class Stopper(Observer):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from rig import MODES, Rig, rows, small_job, toy, train
 
 from trouper.api.training import check
-from trouper.envs.serial import SerialBatch
 from trouper.envs.cartpole import CartPoleBatch
+from trouper.envs.serial import SerialBatch
 from trouper.errors import RunError
 from trouper.workers.episodes import EpisodeCounter
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +16,7 @@ from trouper.spaces import Leaf
 Inputs = dict[str, Tensor]
 """Observations [N, ...] after the steps that learn nothing. See `input_groups` for the keys."""
 
-_PICTURES_AT_ONCE = 256
+_PICTURES_AT_ONCE, _FEW_PLANES = 256, 8
 
 
 def input_groups(leaves: Sequence[Leaf], blueprint: Blueprint) -> dict[str, list[Leaf]]:
@@ -81,7 +82,7 @@ class _Picture(nn.Module):
             pictures = pictures.permute(0, 2, 3, 1, 4).flatten(3)
         # Convolutions are quicker with the channels last in memory, and bytes are quicker to move than floats.
         with _precision(self._bf16, pictures):
-            features: Tensor = self.layers(scaled(leaf, pictures.contiguous()).permute(0, 3, 1, 2))
+            features: Tensor = self.layers(scaled(leaf, _interleaved(pictures)).permute(0, 3, 1, 2))
         return features.float()
 
 
@@ -116,6 +117,14 @@ class _Own(nn.Module):
         with _precision(self._bf16, copies[self._leaves[0].name]):
             features: Tensor = self.module(copies)
         return features.float()
+
+
+def _interleaved(pictures: Tensor) -> Tensor:
+    """A contiguous [N, height, width, channels]. For a few planes of bytes, NumPy takes a third of torch's time."""
+    planar = not torch.compiler.is_exporting() and pictures.stride(2) == 1 and 1 < pictures.shape[3] <= _FEW_PLANES
+    if not (planar and pictures.is_cpu and pictures.dtype == torch.uint8):
+        return pictures.contiguous()
+    return torch.from_numpy(np.stack(list(np.moveaxis(pictures.numpy(), 3, 0)), 3))
 
 
 def _precision(bf16: bool, inputs: Tensor) -> AbstractContextManager[object]:
