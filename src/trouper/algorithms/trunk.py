@@ -51,7 +51,8 @@ class Trunk:
             return
         if missing := len(features.for_policy) - len(of_policy):
             of_policy = torch.nn.functional.pad(of_policy, (0, 0, 0, missing))
-        pairs = [pair for pair in zip(features, (of_policy, of_critic), strict=False) if pair[0].requires_grad]
+        both = (features.for_policy, of_policy), (features.for_critic, of_critic)
+        pairs = [pair for pair in both if pair[0].requires_grad]
         if not pairs:  # The user's encoder has parameters that it doesn't use.
             return
         outputs, gradients = zip(*pairs, strict=True)
