@@ -87,14 +87,16 @@ def test_runs_serve_their_own_metrics_and_with_a_servers_those_are_all_that_dash
         assert not listens(port)
     with Server("--metrics", "127.0.0.1:0") as server:
         server.client.list()
-        scrapes["cluster"] = scrapes["alerts"] = scrapes["job"] + fetch(f"http://{server.metrics_address}/metrics")
+        exported = {name: names_in(scrape) for name, scrape in scrapes.items()}
+        exported["cluster"] = exported["job"] | names_in(fetch(f"http://{server.metrics_address}/metrics"))
+        exported["alerts"] = exported["cluster"]
 
-    assert scrapes.keys() == {"alerts", *(page for page, _ in every_query())}
-    for page, scrape in scrapes.items():
+    assert exported.keys() == {"alerts", *(page for page, _ in every_query())}
+    for page, names in exported.items():
         text = (MONITORING / "alerts.yml").read_text() if page == "alerts" else " ".join(queries(page).values())
         named = set(re.findall(r"trouper_(\w+?)(?:_bucket|_count)?\b", text))
         assert len(named) > 5
-        assert named - names_in(scrape) == set(), page
+        assert named - names == set(), page
 
 
 def test_a_metrics_port_that_is_taken_is_refused_before_anything_is_written():

@@ -16,7 +16,7 @@ from trouper.errors import JobError, Key
 from trouper.recipes import recipes
 from trouper.settings import importable_name
 from trouper.spec import syntax
-from trouper.spec.explain import dotted, explain
+from trouper.spec.explain import dotted, explain, without_repeats
 from trouper.spec.job import Job
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
@@ -93,7 +93,7 @@ class Draft:
             # An unknown key comes first, because it is often why another is missing.
             errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
             explained = (explain(error, self._data) for error in errors[:_MOST_ERRORS])
-            raise JobError("\n".join(dict.fromkeys(self._at(*pair) for pair in explained))) from None
+            raise JobError("\n".join(without_repeats(self._at(*pair) for pair in explained))) from None
 
     @contextmanager
     def locating(self) -> Iterator[None]:

@@ -63,6 +63,7 @@ _VARIANTS = {
     "c51": "it is dqn with distributional: true",
     **dict.fromkeys(("apex", "ape-x"), "it is dqn with the settings of the recipe apex-cartpole"),
 }
+_LISTING = "The keys of"
 _WORDING = {
     "model_type": "must be a section of keys and values",
     "model_attributes_type": "must be a name, or a section of keys and values",
@@ -112,12 +113,21 @@ def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
     return key, f"{dotted(key)} {cause}, not {_show(given)}{hint}"
 
 
+def without_repeats(messages: Iterable[str]) -> Iterator[str]:
+    """Each message once, and each section's keys only in the first that lists them."""
+    listed = set[str]()
+    for message in dict.fromkeys(messages):
+        start, listing, keys = message.rpartition(f" {_LISTING} ")
+        yield start if listing and keys in listed else message
+        listed.add(keys)
+
+
 def _unknown_key(key: Key, algorithm: str) -> str:
     parent, name = key[:-1], str(key[-1])
     section = _section(parent, algorithm)
     valid = list(section.model_fields) if section else []
     owner = algorithm if parent == ("algorithm",) else dotted(parent) or "a job"
-    start, listing = f"unknown key {dotted(key)!r:.80}", f"The keys of {owner} are: {', '.join(valid)}"
+    start, listing = f"unknown key {dotted(key)!r:.80}", f"{_LISTING} {owner} are: {', '.join(valid)}"
     if "\u00a0" in name:
         return f"{start}; replace its no-break spaces with ordinary ones"
     if "." in name.strip("."):
