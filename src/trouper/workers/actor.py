@@ -34,12 +34,13 @@ class Actor:
         self._policies: dict[DeviceSettings | None, ActingPolicy | Stable] = {}
         self._delivered: set[int] = set()
         self._failure: RunError | None = None
-        keep_freed_memory()
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
         """Builds or rebuilds a shard. Gives the reason why a rebuild is inexact, if it is."""
         kind = _kind(plan)
+        if plan.source.tensors:  # Each step makes and frees large arrays.
+            keep_freed_memory()
         with watchdog(self._setup.timeout_s + SECONDS_TO_BUILD):
             shard = self._shards[plan.index] = kind(self._setup, plan, snapshot)
         self._plans[plan.index] = plan
