@@ -77,7 +77,7 @@ def try_job(name: str, with_learner: bool, steps: int, folder: Path) -> bool:
     (folder / "ray").mkdir()
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # Without it in HOME, Ray asks which cloud it is on.
     os.environ.update(HOME=str(folder), RAY_TMPDIR=str(folder), RAY_AUTH_TOKEN=secrets.token_hex(32))
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
     run("ip link add switch up type bridge")
     head, *others = nodes = [Node(number, folder) for number in (1, 2, 3)]
     for node in nodes:
@@ -89,6 +89,7 @@ def try_job(name: str, with_learner: bool, steps: int, folder: Path) -> bool:
     events, metrics = folder / "cut/events.jsonl", folder / "cut/metrics.jsonl"
     await_("mid-job", lambda: process.poll() is not None or any(r["env_steps"] > steps / 3 for r in rows(metrics)))
     roles = [[e["role"] for e in rows(events) if e.get("node") == node.address] for node in others]
+    assert not any("parameter_server" in held for held in roles), "it belongs on the runner's node"
     victim = next(i for i, held in enumerate(roles) if ("learner" in held) == with_learner)
     others[victim].cut_off()
     cut = time.time()

@@ -123,6 +123,8 @@ def test_three_jobs_fill_every_panel_outlive_each_fault_and_get_the_weights_of_o
         restarts = await_checkpoint(cluster, ids["job"], restarts + 1)
     for job_id in ids.values():
         cluster.client.wait(job_id, timeout=PATIENCE)
+        for event in events(cluster, job_id, "started"):
+            assert event["node"].startswith("api") == (event["role"] in ("runner", "parameter_server")), event
     for name, job_id in ids.items():
         require_weights_of_one_process(cluster, job_id, JOBS[name])
 

@@ -131,7 +131,8 @@ class RayRuntime:
             num_cpus=cpus,
             num_gpus=gpus,
             memory=memory or None,
-            scheduling_strategy=strategy or NodeAffinitySchedulingStrategy(node, soft=not named),
+            # Under a soft affinity, Ray would put an actor that reserves nothing on a node at random.
+            scheduling_strategy=strategy or NodeAffinitySchedulingStrategy(node, soft=False),
             max_restarts=0,
             max_task_retries=0,
             enable_task_events=False,
