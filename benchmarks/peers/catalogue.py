@@ -8,7 +8,6 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 
@@ -20,12 +19,6 @@ class Peer:
     venv: str  # Peers that name the same one share it, and have the same requirements.
     requirements: tuple[str, ...]
     settings: Mapping[str, tuple[str, ...]]  # by work
-
-
-class LeftOut(NamedTuple):
-    peer: str
-    work: str
-    reason: str
 
 
 TORCH = "torch==2.13.0"
@@ -102,15 +95,6 @@ PEERS = (
             "sac_halfcheetah": ("t1", "t2"),
             "solve_cartpole": ("tuned-t1", "t1"),
         },
-    ),
-)
-
-LEFT_OUT = (
-    LeftOut(
-        "PufferLib",
-        "ppo_cartpole",
-        "3.0.0 won't install unpatched from PyPI alone: its build downloads raylib and Box2D from GitHub, "
-        "and with NO_OCEAN=1, which skips them, its setup.py fails with a NameError",
     ),
 )
 
