@@ -1,6 +1,6 @@
 """Times Trouper and its peers on the same works, one run at a time, and writes the tables in docs/benchmarks.md.
 
-A short heat picks each peer's best setting, and weighs its memory. Then everyone runs in turns.
+Short heats pick each peer's best setting, and weigh its memory. Then everyone runs in turns.
 Each work's runs are kept as it ends, so some works can be run again alone.
 """
 
@@ -16,7 +16,7 @@ from tables import SOLVING, WORKS, hardware, write_tables
 from timing import Failed, Timing, timed
 
 HERE = Path(__file__).parent
-HEAT_SECONDS = 3
+HEAT_SECONDS, CLOSE = 3, 1.3
 
 
 class Contender(NamedTuple):
@@ -41,16 +41,26 @@ def run(work: str, contender: Contender, setting: str, seconds: float, seed: int
 
 
 def heats(work: str, contender: Contender) -> dict[str, Timing]:
-    """The best first."""
-    found = {}
-    for setting in contender.settings:
-        try:
-            found[setting] = run(work, contender, setting, HEAT_SECONDS, seed=0, weighed=True)
-        except Failed as failure:
-            print(failure, file=sys.stderr)
-    if not found:
-        sys.exit(f"{contender.name} ran {work} with none of its settings")
-    return dict(sorted(found.items(), key=lambda heat: heat[1].whole_seconds if work == SOLVING else -heat[1].rate))
+    """Each setting's middle heat, the best first. Close rivals get three, since noise can reverse one."""
+    found: dict[str, list[Timing]] = {setting: [] for setting in contender.settings}
+
+    def cost(timing: Timing) -> float:
+        return timing.whole_seconds if work == SOLVING else 1 / timing.rate
+
+    rivals = list(found)
+    for seed in range(100, 103):
+        for setting in rivals:
+            try:
+                found[setting].append(run(work, contender, setting, HEAT_SECONDS, seed, weighed=True))
+            except Failed as failure:
+                print(failure, file=sys.stderr)
+        middles = {setting: sorted(own, key=cost)[len(own) // 2] for setting, own in found.items() if own}
+        if not middles:
+            sys.exit(f"{contender.name} ran {work} with none of its settings")
+        least = min(map(cost, middles.values()))
+        if len(rivals := [setting for setting, own in middles.items() if cost(own) < CLOSE * least]) == 1:
+            break
+    return dict(sorted(middles.items(), key=lambda heat: cost(heat[1])))
 
 
 def race(work: str, venvs: Path, seconds: float, repeats: int) -> dict[str, Any]:
