@@ -52,12 +52,6 @@ def _numbers(*files: Path) -> list[int]:
         return []
 
 
-def cpu_is_amd() -> bool:
-    with suppress(OSError):
-        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-    return False
-
-
 def use_one_thread() -> None:
     """Limits the BLAS, OpenMP and torch that are loaded by now. Sums depend on the number of threads."""
     threadpool_limits(1)

@@ -1,14 +1,23 @@
 import pytest
 import torch
 
+from trouper.machine import one_thread
+from trouper.networks import passes
 from trouper.networks.mlp import Mlp
+
+
+@pytest.fixture(autouse=True, params=[passes.Fused, passes.Layered])
+def _each_kind_of_pass(request, monkeypatch):
+    if request.param is passes.Layered:
+        monkeypatch.setattr(passes, "_MOST_FUSED", 0)
+    with one_thread():
+        assert isinstance(Mlp((3, 2), "tanh").requires_grad_(False).run(torch.zeros(1, 3)), request.param)
+        yield
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
 @pytest.mark.parametrize(("rows", "sizes"), [(1, (3, 2)), (7, (5, 16, 8, 1)), (600, (4, 256, 256, 3))])
-@pytest.mark.parametrize("amd", [False, True])
-def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes, amd, monkeypatch):
-    monkeypatch.setattr("trouper.networks.mlp._HAS_ONEDNN", amd and torch.backends.mkldnn.is_available())
+def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes):
     torch.manual_seed(0)
     mlp = Mlp(sizes, activation, last_gain=1)
     for layer in mlp:
@@ -27,9 +36,8 @@ def test_the_written_out_backward_pass_matches_autograd(activation, rows, sizes,
 
 
 @pytest.mark.parametrize("layer_norm", [False, True])
-@pytest.mark.parametrize(("rows", "width", "amd"), [(7, 16, False), (600, 256, False), (600, 256, True)])
-def test_an_ensemble_is_its_members(layer_norm, rows, width, amd, monkeypatch):
-    monkeypatch.setattr("trouper.networks.mlp._HAS_ONEDNN", amd and torch.backends.mkldnn.is_available())
+@pytest.mark.parametrize(("rows", "width"), [(7, 16), (200, 100)])
+def test_an_ensemble_is_its_members(layer_norm, rows, width):
     torch.manual_seed(0)
     mlp = Mlp((5, width, width, 2), "tanh", members=3, layer_norm=layer_norm)
     inputs, weighting = torch.randn(rows, 5, requires_grad=True), torch.randn(3, rows, 2) / rows

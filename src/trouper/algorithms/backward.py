@@ -6,7 +6,7 @@ from trouper.algorithms.lanes import Lanes
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.trunk import Trunk
 from trouper.networks.actor_critic import ActorCritic
-from trouper.networks.mlp import Pass
+from trouper.networks.passes import Pass
 from trouper.networks.scores import PolicyGradient
 
 

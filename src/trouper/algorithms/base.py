@@ -118,4 +118,4 @@ def explained_variance(values: Tensor, returns: Tensor, shares: Tensor, team: Te
 
 def approximate_kl(ratios: Tensor, log_ratios: Tensor) -> Tensor:
     """For each sample, an unbiased, non-negative estimate of KL(acting policy, learner's policy)."""
-    return (ratios - 1).sub_(log_ratios)
+    return ratios - 1 - log_ratios

@@ -12,6 +12,7 @@ from trouper.algorithms.settings.off_policy import OffPolicySettings, SacSetting
 from trouper.arrays import State
 from trouper.devices.base import Device
 from trouper.devices.team import Team
+from trouper.maths.fusion import ALL, SUM, fused
 from trouper.networks.encoder import Encoder
 from trouper.networks.model import ActingModel
 from trouper.networks.tower import Tower, Trace
@@ -23,6 +24,17 @@ def backpropagate(tower: Tower, trace: Trace, gradient: Tensor, optimiser: FlatA
     of_features = trace.mlp.backward(gradient, into, slice(features.shape[1]) if features.requires_grad else None)
     if features.requires_grad:
         optimiser.differentiate(features, tower.encoder_parameters, of_features)
+
+
+@fused((1, 0, 0, 0, 0, ALL), (1, 0, SUM, SUM))
+def _errors(
+    values: Tensor, rewards: Tensor, discounts: Tensor, next_values: Tensor, shares: Tensor, even_share: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Of values [critics, N, 1]: the loss's gradient, each sample's absolute error, the loss, and their mean."""
+    errors, each = values[..., 0] - (rewards + discounts * next_values), 1 / values.shape[0]
+    weighted = errors * (shares * each)
+    sums = errors.abs().sum(0) * each, (weighted * errors).sum(0), values[..., 0].sum(0) * (each * even_share)
+    return 2 * weighted[..., None], *sums
 
 
 class Target:
@@ -64,16 +76,16 @@ class Critics:
 
     def differentiate(self, batch: Minibatch, trace: Trace, next_values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Sets the gradients of the squared errors. Gives each sample's absolute error, and metrics."""
-        outputs, count = trace.outputs, trace.outputs.shape[0]
-        taken = batch.actions.expand(count, -1)[..., None] if self._discrete else None
+        outputs = trace.outputs
+        taken = batch.actions.expand(outputs.shape[0], -1)[..., None] if self._discrete else None
         values = outputs if taken is None else outputs.gather(2, taken)
-        errors = values - torch.addcmul(batch.rewards, batch.discounts, next_values)[:, None]
-        gradient = errors * (batch.shares * (2 / count))[:, None]
-        loss = errors.flatten() @ gradient.flatten() / 2
+        gradient, errors, loss, mean = _errors(
+            values, batch.rewards, batch.discounts, next_values, batch.shares, 1 / values.shape[1]
+        )
         if taken is not None:
             gradient = torch.zeros_like(outputs).scatter_(2, taken, gradient)
         backpropagate(self.online, trace, gradient, self._optimiser)
-        return errors.abs_().mean((0, 2)), {"value_loss": loss, "q_value": values.mean()}
+        return errors, {"value_loss": loss, "q_value": mean}
 
     def step(self, lr: Tensor, update: int) -> dict[str, Tensor]:
         norm = self._optimiser.step(lr)

@@ -57,7 +57,7 @@ class Rollout:
 class Own:
     def __init__(self, model: ActorCritic, settings: OwnSettings, device: Device, team: Team) -> None:
         self._model, self._name, self._device = model, settings.name, device
-        model.policy.plain = model.critic.plain = True
+        model.use_plain_layers()
         build = model.blueprint.code.find(settings.name, _KEY)
         self._own = build(model, **_arguments(build, settings))
         if lacking := [name for name in ("update", "state_dict", "load_state_dict") if not hasattr(self._own, name)]:

@@ -17,14 +17,13 @@ from trouper.algorithms.settings.on_policy import PpoSettings
 from trouper.arrays import State
 from trouper.devices.base import Device
 from trouper.devices.team import Team
+from trouper.maths.fusion import ALL, SUM, fused
 from trouper.maths.moments import shares_of, weighted_moments
 from trouper.maths.returns import gae
 from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.encoder import Inputs
 from trouper.networks.scores import scores
 from trouper.spaces import MASK
-
-_ROWS_AT_ONCE = 2048  # that the critic values on a CPU, so that its activations stay in the cache
 
 
 class _Dials(NamedTuple):
@@ -41,8 +40,8 @@ def policy_losses(ratios: Tensor, clipped_ratios: Tensor, costs: Tensor) -> tupl
     There is no reward for moving a probability further than the clip.
     """
     unclipped = ratios * costs
-    losses = (clipped_ratios * costs).clamp_(min=unclipped)
-    return losses, unclipped.mul_(unclipped == losses)
+    losses = unclipped.maximum(clipped_ratios * costs)
+    return losses, unclipped * unclipped.eq(losses)
 
 
 def value_errors(predictions: Tensor, old_predictions: Tensor, targets: Tensor, clip: float) -> tuple[Tensor, Tensor]:
@@ -50,7 +49,30 @@ def value_errors(predictions: Tensor, old_predictions: Tensor, targets: Tensor, 
     moves, errors = predictions - old_predictions, predictions - targets
     clipped = errors + (moves.clamp(-clip, clip) - moves)
     held = clipped.abs() > errors.abs()
-    return torch.where(held, clipped, errors), errors.masked_fill(held, 0)
+    return clipped.where(held, errors), errors - errors * held
+
+
+@fused((0, 0, 0, 0, 0, ALL, ALL), (0, 0, SUM, SUM, SUM, SUM))
+def _policy_terms(
+    log_probs: Tensor, entropies: Tensor, old: Tensor, costs: Tensor, shares: Tensor, clip: Tensor, weight: Tensor
+) -> tuple[Tensor, ...]:
+    """The loss is the surrogate, less the weighted entropy. Gives its gradients in the first two, and the metrics."""
+    ratios = (log_ratios := log_probs - old).exp()
+    clipped = ratios.clamp(1 - clip, 1 + clip)
+    losses, of_log_probs = policy_losses(ratios, clipped, costs)
+    metrics = entropies, approximate_kl(ratios, log_ratios), clipped.ne(ratios)
+    return of_log_probs, shares * -weight, losses, *(shares * metric for metric in metrics)
+
+
+@fused((0, 0, 0, 0, ALL, ALL), (0, SUM))
+def _value_terms(
+    outputs: Tensor, targets: Tensor, shares: Tensor, old: Tensor | None, clip: float | None, weight: float
+) -> tuple[Tensor, Tensor]:
+    """The loss is the weighted mean of the squared errors. Gives its gradient, and that mean."""
+    errors = slopes = outputs[:, 0] - targets
+    if old is not None and clip:
+        errors, slopes = value_errors(outputs[:, 0], old, targets, clip)
+    return slopes * shares * (2 * weight), shares * errors * errors
 
 
 def adapt_rate(lr: Tensor, kl: Tensor, wanted_kl: float) -> Tensor:
@@ -140,16 +162,12 @@ class Ppo:
         return inputs, samples, explained_variance(values.flatten(), returns, shares, team)
 
     def _predict(self, features: Tensor) -> Tensor:
-        def run(parts: tuple[Tensor, ...]) -> list[Tensor]:
-            with torch.no_grad():
-                return [self._model.critic.run(part).outputs for part in parts]
-
-        parts = features.tensor_split(max(1, len(features) // _ROWS_AT_ONCE) if features.is_cpu else 1)
-        beside = self._lanes.start(
-            partial(run, parts[: (half := len(parts) // 2)]), half * _ROWS_AT_ONCE * self._critic_size
-        )
-        own = run(parts[half:])
-        return torch.cat(beside.result() + own)[:, 0]
+        predict = torch.no_grad()(self._model.predict)
+        if not features.is_cpu:
+            return predict(features)
+        first, second = features.tensor_split(2)
+        beside = self._lanes.start(partial(predict, second), len(second) * self._critic_size)
+        return torch.cat([predict(first), beside.result()])
 
     def _differentiate(
         self, batch: Batch, inputs: Inputs, samples: dict[str, Tensor], chosen: Tensor, dials: _Dials
@@ -175,7 +193,6 @@ class Ppo:
     def _policy(
         self, features: Tensor, samples: dict[str, Tensor], rows: Tensor, dials: _Dials
     ) -> tuple[Tensor, Metrics]:
-        """The loss is the surrogate, less the weighted entropy."""
         actions, old_log_probs, costs, shares = (
             samples[name].index_select(0, rows) for name in ("actions", "log_probs", "costs", "shares")
         )
@@ -184,17 +201,11 @@ class Ppo:
         )
         run = self._model.policy.run(features)
         scored = scores(self._model, run.outputs, mask, actions)
-        log_ratios = scored.log_probs - old_log_probs
-        ratios = log_ratios.exp()
-        clipped = ratios.clamp(1 - dials.clip, 1 + dials.clip)
-        losses, of_log_probs = policy_losses(ratios, clipped, costs)
-        gradient = scored.backward(of_log_probs, shares * -dials.entropy_weight)
-        metrics = {
-            "policy_loss": losses.sum(),
-            "entropy": shares.dot(scored.entropies),
-            "kl": shares.dot(approximate_kl(ratios, log_ratios)),
-            "clip_fraction": shares.dot(clipped.ne_(ratios)),
-        }
+        of_log_probs, of_entropies, *sums = _policy_terms(
+            scored.log_probs, scored.entropies, old_log_probs, costs, shares, dials.clip, dials.entropy_weight
+        )
+        gradient = scored.backward(of_log_probs, of_entropies)
+        metrics = dict(zip(("policy_loss", "entropy", "kl", "clip_fraction"), sums, strict=True))
         if self._regularisers.wanted:
             more, terms = self._regularisers.differentiate(run.outputs, of_magnet, mask, shares, dials.barrier_weight)
             gradient, metrics = gradient.plus(more), metrics | terms
@@ -202,18 +213,11 @@ class Ppo:
 
     @torch.no_grad()
     def _critic(self, features: Tensor, samples: dict[str, Tensor], rows: Tensor) -> tuple[Tensor, Metrics]:
-        """The loss is the weighted mean of the squared errors."""
-        settings, run = self._settings, self._model.critic.run(features)
-        predictions, targets, shares = (
-            run.outputs[:, 0],
-            *(samples[name].index_select(0, rows) for name in ("targets", "shares")),
-        )
-        if clip := settings.value_clip:
-            errors, slopes = value_errors(predictions, samples["predictions"].index_select(0, rows), targets, clip)
-        else:
-            errors = slopes = predictions - targets
-        of_features = self._backward.critic(run, (slopes * shares).mul_(2 * settings.value_weight))
-        return of_features, {"value_loss": shares.dot(errors * errors)}
+        run, clip = self._model.critic.run(features), self._settings.value_clip
+        targets, shares = (samples[name].index_select(0, rows) for name in ("targets", "shares"))
+        old = samples["predictions"].index_select(0, rows) if clip else None
+        gradient, loss = _value_terms(run.outputs, targets, shares, old, clip, self._settings.value_weight)
+        return self._backward.critic(run, gradient), {"value_loss": loss}
 
     def state(self) -> State:
         return {

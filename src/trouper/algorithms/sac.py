@@ -15,10 +15,24 @@ from trouper.algorithms.settings.off_policy import SacSettings
 from trouper.arrays import State
 from trouper.devices.base import Device
 from trouper.devices.team import Team
+from trouper.maths.fusion import ALL, SUM, fused
 from trouper.networks import distributions
 from trouper.networks.distributions import SquashedGaussian
 from trouper.networks.model import ActingModel
 from trouper.networks.tower import Tower, Trace
+
+
+@fused((1, 0, ALL), (0,))
+def _soft_values(values: Tensor, log_probs: Tensor, temperature: Tensor) -> tuple[Tensor]:
+    """From the critics' values [critics, N, 1] of sampled actions."""
+    return (values.amin(0)[:, 0] - temperature * log_probs,)
+
+
+@fused((1, 0, ALL, ALL), (1, SUM, SUM))
+def _policy_loss(values: Tensor, log_probs: Tensor, temperature: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Its gradient in the critics' values [critics, N, 1] of sampled actions, the loss itself, and the entropy."""
+    chosen = values.eq(lowest := values.amin(0))
+    return chosen / chosen.sum(0) * -share, (temperature * log_probs - lowest[:, 0]) * share, log_probs * -share
 
 
 class Sac:
@@ -40,30 +54,23 @@ class Sac:
         """Both gradients are taken at the same parameters, so the policy's work can go on beside the critics'."""
         temperature, critics = self._log_temperature.exp(), self._critics
         beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
-        following = beside(partial(self._follow, batch, noise[:, 0]))
         judged = beside(partial(self._judge_policy, batch, noise[:, 1], temperature))
+        trace, following = critics.run(batch), self._policy.forward(batch.next_inputs)  # before the policy's step
         stepped = beside(lambda: self._step_policy(batch, *judged.result(), lr))
 
-        trace = critics.run(batch)
-        errors, metrics = critics.differentiate(
-            batch, trace, self._next_values(batch, *following.result(), temperature)
-        )
+        next_values = self._next_values(batch, following, noise[:, 0], temperature)
+        errors, metrics = critics.differentiate(batch, trace, next_values)
         judged.result()  # which reads the critics
         return errors, metrics | critics.step(lr, update) | stepped.result() | {"temperature": temperature}
 
-    @torch.no_grad()
-    def _follow(self, batch: Minibatch, noise: Tensor) -> tuple[Tensor | None, Tensor]:
-        """At the next observations: a Box action and its log-density, or every Discrete action's log-probability."""
-        outputs = self._policy.run(batch.next_inputs).outputs
+    def _next_values(self, batch: Minibatch, outputs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
+        """From the policy's `outputs` at the next observations."""
+        target = self._critics.target.network
         if self._discrete:
-            return None, distributions.masked(outputs, batch.next_mask).log_softmax(1)
+            log_probs = distributions.masked(outputs, batch.next_mask).log_softmax(1)
+            return ((target.forward(batch.next_inputs).amin(0) - temperature * log_probs) * log_probs.exp()).sum(1)
         sample = SquashedGaussian(outputs, noise)
-        return sample.actions, sample.log_probs[:, None]
-
-    def _next_values(self, batch: Minibatch, actions: Tensor | None, log_probs: Tensor, temperature: Tensor) -> Tensor:
-        values = self._critics.target.network.run(batch.next_inputs, actions).outputs.amin(0)
-        values.addcmul_(temperature, log_probs, value=-1)
-        return (values * log_probs.exp()).sum(1) if self._discrete else values[:, 0]
+        return _soft_values(target.forward(batch.next_inputs, sample.actions), sample.log_probs, temperature)[0]
 
     @torch.no_grad()
     def _judge_policy(
@@ -77,18 +84,15 @@ class Sac:
         trace, critics, share = self._policy.run(batch.inputs, learning=True), self._critics.online, 1 / len(noise)
         if self._discrete:
             log_probs = distributions.masked(trace.outputs, batch.mask).log_softmax(1)
-            probabilities, costs = log_probs.exp(), temperature * log_probs - critics.run(batch.inputs).outputs.amin(0)
+            probabilities, costs = log_probs.exp(), temperature * log_probs - critics.forward(batch.inputs).amin(0)
             losses = (probabilities * costs).sum(1, keepdim=True)
             loss, entropy = losses.mean(), (probabilities * log_probs).sum() * -share
             gradient = probabilities * (costs - losses) * share
         else:
             sample = SquashedGaussian(trace.outputs, noise)
             judged = critics.run(batch.inputs, sample.actions)
-            values, lowest = judged.outputs.min(0, keepdim=True)
-            entropy = -sample.log_probs.mean()
-            loss = -values.mean().addcmul_(temperature, entropy)
-            of_actions = judged.of_actions(torch.zeros_like(judged.outputs).scatter_(0, lowest, -share))
-            gradient = sample.backward(of_actions, temperature * share)
+            of_values, loss, entropy = _policy_loss(judged.outputs, sample.log_probs, temperature, share)
+            gradient = sample.backward(judged.of_actions(of_values), temperature * share)
         return trace, gradient, loss, entropy
 
     @torch.no_grad()

@@ -42,8 +42,8 @@ class Td3:
     def _next_values(self, batch: Minibatch, noise: Tensor) -> Tensor:
         reach = self._settings.target_noise_clip
         smoothing = (noise * self._settings.target_noise).clamp_(-reach, reach)
-        actions = self._target_policy.network.run(batch.next_inputs).outputs.tanh().add_(smoothing).clamp_(-1, 1)
-        return self._critics.target.network.run(batch.next_inputs, actions).outputs.amin((0, 2))
+        actions = self._target_policy.network.forward(batch.next_inputs).tanh().add_(smoothing).clamp_(-1, 1)
+        return self._critics.target.network.forward(batch.next_inputs, actions).amin((0, 2))
 
     @torch.no_grad()
     def _step_policy(self, batch: Minibatch, lr: Tensor) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""A `Model`'s forward pass in NumPy, where its networks are plain MLPs.
+"""A `Model`'s forward pass on NumPy's arrays, where its networks are plain MLPs.
 
 At a shard's batch size torch spends more time on dispatch than on arithmetic, and importing it takes seconds.
 """
@@ -8,7 +8,9 @@ from itertools import count, takewhile
 
 import numpy as np
 
-from trouper.arrays import Array, Tree, aligned_copy
+from trouper.arrays import Array, Tree
+from trouper.kernels import dense
+from trouper.kernels.code import this_cpu
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.settings import (
     LAYER_NORM_FLOOR,
@@ -19,12 +21,35 @@ from trouper.networks.settings import (
 from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
 
-_ROWS_AT_ONCE = 512  # so that their activations stay in the cache
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": lambda x: np.tanh(x, out=x),
-    "relu": lambda x: np.maximum(x, 0, out=x),
-    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
-}
+
+class _Network:
+    """One version of an MLP. Threads may share it."""
+
+    def __init__(self, arrays: Tree, name: str, activation: str, layer_norm: bool) -> None:
+        self._arguments = arrays, name, activation, layer_norm
+        layers = takewhile(lambda layer: f"{layer}.bias" in arrays, (f"{name}.{i}" for i in count()))
+        own = [arrays[f"{layer}.{part}"] for layer in layers for part in ("weight", "bias")]
+        self._sizes = sizes = (own[0].shape[-1], *map(len, own[1::2]))
+        shapes = [shape for pair in zip(sizes[1:], sizes, strict=False) for shape in (pair, pair[:1])]
+        if [(array.shape, array.dtype) for array in own] != [(shape, np.dtype(np.float32)) for shape in shapes]:
+            raise ValueError(f"the saved layers of the {name} don't fit together")
+        shape = dense.Dense(sizes, activation, LAYER_NORM_FLOOR if layer_norm else None, this_cpu())
+        self._kernel, room = dense.forward(shape), dense.room(shape)
+        self._weights, self._kept = np.empty(room.weights, np.float32), room.kept(1, 1)
+        self._place, self._addresses = self._weights.ctypes.data, [array.ctypes.data for array in own]
+        self._kernel(1, 0, 1, 0, None, None, self._place, None, *self._addresses)
+
+    def __call__(self, x: Array) -> Array:
+        if x.shape[1:] != self._sizes[:1]:
+            raise ValueError(f"the saved network takes {self._sizes[0]} features, not {x.shape[1]}")
+        x, kept = np.ascontiguousarray(x, np.float32), np.empty(self._kept, np.float32)
+        out = np.empty((len(x), self._sizes[-1]), np.float32)
+        self._kernel(1, len(x), 0, 0, x.ctypes.data, out.ctypes.data, self._place, kept.ctypes.data, *self._addresses)
+        return out
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy has addresses of its own."""
+        return _Network, self._arguments
 
 
 class ArrayPolicy(ActingPolicy):
@@ -36,42 +61,27 @@ class ArrayPolicy(ActingPolicy):
         head: HeadSettings,
         weights: Weights,
     ) -> None:
-        self._spaces, self._activation = spaces, _ACTIVATIONS[network.activation]
+        self._spaces, self._activation = spaces, network.activation
         super().__init__(head, normalize, weights)
 
     def load(self, weights: Weights) -> None:
         super().load(weights)
         self._encoders = {leaf.name: self._encoder(i, leaf) for i, leaf in enumerate(self._spaces.inputs)}
-        self._policy = self._layers("policy")
+        self._policy = self._network("policy")
 
     def _outputs(self, observations: Tree, memory: Array) -> tuple[Array, Array]:
         return self._forward(self._policy, self._spaces.visible, observations), memory
 
     def _predictions(self, observations: Tree, memory: Array) -> Array:
         leaves = self._spaces.visible + self._spaces.privileged
-        return self._forward(self._layers("critic"), leaves, observations)[:, 0]
+        return self._forward(self._network("critic"), leaves, observations)[:, 0]
 
-    def _forward(self, layers: list[tuple[Array, Array]], leaves: Sequence[Leaf], observations: Tree) -> Array:
+    def _forward(self, network: _Network, leaves: Sequence[Leaf], observations: Tree) -> Array:
         parts = [self._encoders[leaf.name](observations[leaf.name]) for leaf in leaves]
-        x = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-        if len(x) <= _ROWS_AT_ONCE:
-            return self._through(layers, x)
-        return np.concatenate(
-            [self._through(layers, x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)]
-        )
+        return network(parts[0] if len(parts) == 1 else np.concatenate(parts, 1))
 
-    def _through(self, layers: list[tuple[Array, Array]], x: Array) -> Array:
-        for depth, (weight, bias) in enumerate(layers):
-            if depth:
-                x = self._activation(_layer_norm(x) if self._head_settings.layer_norm else x)
-            x = x.dot(weight)
-            x += bias
-        return x
-
-    def _layers(self, network: str) -> list[tuple[Array, Array]]:
-        arrays = self._arrays
-        names = takewhile(lambda name: f"{name}.bias" in arrays, (f"{network}.{i}" for i in count()))
-        return [(aligned_copy(arrays[f"{name}.weight"].T), arrays[f"{name}.bias"]) for name in names]
+    def _network(self, name: str) -> _Network:
+        return _Network(self._arrays, name, self._activation, self._head_settings.layer_norm)
 
     def _encoder(self, index: int, leaf: Leaf) -> Callable[[Array], Array]:
         size, moments = leaf.size, f"observation_moments.{index}"
@@ -101,9 +111,3 @@ class ArrayPolicy(ActingPolicy):
             return features.astype(np.float32, copy=False)
 
         return standardise
-
-
-def _layer_norm(x: Array) -> Array:
-    x -= x.mean(1, keepdims=True)
-    x /= np.sqrt(np.square(x).mean(1, keepdims=True) + LAYER_NORM_FLOOR)
-    return x

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from trouper.maths.fusion import ALL, fused
 from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, PADDING_LOGIT, HeadSettings
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -14,14 +15,10 @@ def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
     return scores if mask is None else scores.masked_fill(~mask, ILLEGAL_LOGIT)
 
 
-def logs_by_option(logits: Tensor, mask: Tensor | None) -> Tensor:
-    """Log-probabilities [options, N], so that CPU kernels vectorise over the many samples and not the few options."""
-    return masked(logits, mask).t().contiguous().log_softmax(0)
-
-
 def categorical(logits: Tensor, mask: Tensor | None, actions: Tensor) -> tuple[Tensor, Tensor]:
     """Log-probabilities of `actions`, and entropies, over the legal actions."""
-    log_probs = logs_by_option(logits, mask)
+    # [options, N], so that CPU kernels vectorise over the many samples and not the few options
+    log_probs = masked(logits, mask).t().contiguous().log_softmax(0)
     return log_probs.gather(0, actions[None])[0], -(log_probs.exp() * log_probs).sum(0)
 
 
@@ -73,26 +70,35 @@ def barriers(outputs: Tensor, mask: Tensor | None, table: Tensor, options: int) 
 
 
 class SquashedGaussian:
-    """The actions that standard normal `noise` gives through tanh, and their log-densities.
-
-    log(1 - tanh(u)^2) is taken as 2 (log 2 - u - softplus(-2u)), which stays exact where tanh rounds to 1.
-    """
+    """The actions that standard normal `noise` gives through tanh, and their log-densities."""
 
     def __init__(self, outputs: Tensor, noise: Tensor) -> None:
-        means, self._raw_log_stds = outputs.chunk(2, 1)
-        self._log_stds = self._raw_log_stds.clamp(*LOG_STD_RANGE)
-        self._offsets = self._log_stds.exp().mul_(noise)
-        samples = self._offsets + means
-        terms = nn.functional.softplus(samples * -2).add_(samples).mul_(2).sub_(self._log_stds)
-        terms = terms.addcmul_(noise, noise, value=-0.5).sub_(HALF_LOG_2PI + 2 * math.log(2))
-        self.actions, self.log_probs = samples.tanh_(), terms.sum(1)
+        self._outputs, self._noise = outputs, noise
+        self.actions, self.log_probs = _squash(outputs, noise)
 
     def backward(self, of_actions: Tensor, of_log_probs: Tensor) -> Tensor:
         """The outputs' gradient, from that of the actions and the one that every log-density has."""
-        actions = self.actions
-        of_samples = of_actions.addcmul(actions, of_actions.mul(actions).neg_().add_(of_log_probs, alpha=2))
-        of_log_stds = (of_samples * self._offsets).sub_(of_log_probs).mul_(self._log_stds == self._raw_log_stds)
-        return torch.cat([of_samples, of_log_stds], 1)
+        return _squash_backward(self._outputs, self._noise, self.actions, of_actions, of_log_probs)[0]
+
+
+@fused((0, 0), (0, 0))
+def _squash(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """log(1 - tanh(u)^2) is taken as 2 (log 2 - u - softplus(-2u)), which stays exact where tanh rounds to 1."""
+    means, log_stds = outputs.chunk(2, 1)
+    log_stds = log_stds.clamp(*LOG_STD_RANGE)
+    samples = means + log_stds.exp() * noise
+    terms = 2 * (samples + nn.functional.softplus(-2 * samples)) - log_stds - 0.5 * noise * noise
+    return samples.tanh(), (terms - (HALF_LOG_2PI + 2 * math.log(2))).sum(1)
+
+
+@fused((0, 0, 0, 0, ALL), (0,))
+def _squash_backward(
+    outputs: Tensor, noise: Tensor, actions: Tensor, of_actions: Tensor, of_log_probs: Tensor
+) -> tuple[Tensor]:
+    log_stds = (raw := outputs.chunk(2, 1)[1]).clamp(*LOG_STD_RANGE)
+    of_samples = of_actions + actions * (2 * of_log_probs - of_actions * actions)
+    of_log_stds = (of_samples * log_stds.exp() * noise - of_log_probs) * log_stds.eq(raw)
+    return (torch.cat([of_samples, of_log_stds], 1),)
 
 
 def return_outputs(outputs: Tensor, head: HeadSettings) -> Tensor:

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from trouper.errors import JobError
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.convolutions import CONVOLUTIONS
+from trouper.networks.fused_pictures import fused_features, stack_of
+from trouper.networks.passes import suits_kernels
 from trouper.spaces import Leaf
 
 Inputs = dict[str, Tensor]
@@ -39,14 +41,14 @@ class Encoder(nn.Module):
         super().__init__()
         network = blueprint.network
         own = [leaf for leaf in leaves if network.own_encoder and not leaf.critic_only]
-        parts: list[_Own | _Picture | _Vector] = [_Own(own, blueprint)] if own else []
+        parts: list[_Own | Picture | _Vector] = [_Own(own, blueprint)] if own else []
         for key, group in input_groups([leaf for leaf in leaves if leaf not in own], blueprint).items():
             kind = "nature" if network.own_encoder else network.encoder
-            parts.append(_Picture(group[0], kind, blueprint.bf16) if group[0].channels else _Vector(key, group))
+            parts.append(Picture(group[0], kind, blueprint.bf16) if group[0].channels else _Vector(key, group))
         self.parts, self.width = nn.ModuleList(parts), sum(part.width for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        features: list[Tensor] = [part(inputs) for part in self.parts]
+        features: list[Tensor] = [part.forward(inputs) for part in self.parts]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
@@ -59,11 +61,13 @@ class _Vector(nn.Module):
         return inputs[self._key]
 
 
-class _Picture(nn.Module):
+class Picture(nn.Module):
     def __init__(self, leaf: Leaf, kind: str, bf16: bool) -> None:
         super().__init__()
         self._leaf, self._bf16 = leaf, bf16
         self.layers, self.width = CONVOLUTIONS[kind](*leaf.picture_shape)
+        self._stack = stack_of(leaf, self.layers) if kind == "nature" and leaf.kind == "pixels" and not bf16 else None
+        self.plain = False  # see `Model.use_plain_layers`
 
     def forward(self, inputs: Inputs) -> Tensor:
         pictures = inputs[self._leaf.name]
@@ -74,7 +78,9 @@ class _Picture(nn.Module):
         )
 
     def _features(self, pictures: Tensor) -> Tensor:
-        leaf = self._leaf
+        leaf, plain = self._leaf, self.plain or torch.compiler.is_exporting()
+        if self._stack and not plain and pictures.dtype == torch.uint8 and suits_kernels(next(self.parameters())):
+            return fused_features(self._stack, self.layers, pictures)
         channels, height, width = leaf.picture_shape
         if leaf.channels == "first":
             pictures = pictures.reshape(-1, channels, height, width).permute(0, 2, 3, 1)

@@ -12,7 +12,7 @@ from trouper.errors import JobError
 from trouper.maths.moments import Moments
 from trouper.networks import distributions
 from trouper.networks.blueprint import Blueprint
-from trouper.networks.encoder import Encoder, Inputs, input_groups, scaled
+from trouper.networks.encoder import Encoder, Inputs, Picture, input_groups, scaled
 from trouper.networks.memory import Memory
 from trouper.networks.mlp import Mlp
 from trouper.networks.settings import VARIANCE_FLOOR
@@ -44,6 +44,12 @@ class Model(nn.Module):
         """With the job's hidden layers, activation and precision."""
         network = self.blueprint.network
         return Mlp((inputs, *network.hidden, outputs), network.activation, bf16=self.blueprint.bf16, **options)
+
+    def use_plain_layers(self) -> None:
+        """torch's own, which are slower and have second derivatives."""
+        for module in self.modules():
+            if isinstance(module, Mlp | Picture):
+                module.plain = True
 
     def encode(self, observations: dict[str, Tensor]) -> Inputs:
         """Takes raw observations [N, ...], with or without the critic's own. Pictures stay in their dtype."""

@@ -5,8 +5,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from trouper.maths.fusion import ALL, SUM, fused
 from trouper.networks import distributions
 from trouper.networks.actor_critic import ActorCritic
+from trouper.networks.settings import ILLEGAL_LOGIT
 
 
 class PolicyGradient(NamedTuple):
@@ -46,30 +48,52 @@ def scores(model: ActorCritic, outputs: Tensor, mask: Tensor | None, actions: Te
 
 class _Categorical:
     def __init__(self, logits: Tensor, mask: Tensor | None, actions: Tensor) -> None:
-        self._logs, self._actions = distributions.logs_by_option(logits, mask), actions[None]
-        self._probabilities = self._logs.exp()
-        self.log_probs = self._logs.gather(0, self._actions)[0]
-        self.entropies = (self._probabilities * self._logs).sum(0).neg_()
+        self._options, self._actions = torch.arange(logits.shape[1], device=logits.device), actions
+        self._logs, self.log_probs, self.entropies = _categorical(logits, mask, actions, self._options)
 
     def backward(self, of_log_probs: Tensor, of_entropies: Tensor) -> PolicyGradient:
-        """A logit moves a log-probability by [it was chosen] - p, and the entropy by -p (log p + entropy)."""
-        terms = torch.addcmul(of_log_probs, of_entropies, self._logs + self.entropies)
-        chosen = torch.zeros_like(terms).scatter_(0, self._actions, 1.0)
-        return PolicyGradient(chosen.mul_(of_log_probs).addcmul_(self._probabilities, terms, value=-1).t(), None)
+        given = self._logs, self.entropies, self._actions, self._options, of_log_probs, of_entropies
+        return PolicyGradient(_categorical_backward(*given)[0], None)
+
+
+@fused((0, 0, 0, ALL), (0, 0, 0))
+def _categorical(logits: Tensor, mask: Tensor | None, actions: Tensor, options: Tensor) -> tuple[Tensor, ...]:
+    logs = (logits if mask is None else logits.where(mask, ILLEGAL_LOGIT)).log_softmax(1)
+    return logs, logs.where(options.eq(actions[:, None]), 0).sum(1), -(logs.exp() * logs).sum(1)
+
+
+@fused((0, 0, 0, ALL, 0, 0), (0,))
+def _categorical_backward(
+    logs: Tensor, entropies: Tensor, actions: Tensor, options: Tensor, of_log_probs: Tensor, of_entropies: Tensor
+) -> tuple[Tensor]:
+    """A logit moves a log-probability by [it was chosen] - p, and the entropy by -p (log p + entropy)."""
+    terms = of_log_probs[:, None] + of_entropies[:, None] * (logs + entropies[:, None])
+    return (options.eq(actions[:, None]) * of_log_probs[:, None] - logs.exp() * terms,)
 
 
 class _Gaussian:
     def __init__(self, means: Tensor, log_std: Tensor, actions: Tensor) -> None:
-        self._precision = log_std.neg().exp_()
-        self._distances = (actions - means).mul_(self._precision)
-        self._squares = self._distances * self._distances
-        log_volume = log_std.sum().add_(len(log_std) * distributions.HALF_LOG_2PI)
-        self.log_probs = self._squares.sum(1).mul_(-0.5).sub_(log_volume)
-        self.entropies = log_volume.add_(0.5 * len(log_std)).expand(len(means))
+        self._given = means, actions, log_std
+        self.log_probs, self.entropies = _gaussian(*self._given)
 
     def backward(self, of_log_probs: Tensor, of_entropies: Tensor) -> PolicyGradient:
-        of_means = (self._distances * self._precision).mul_(of_log_probs[:, None])
-        return PolicyGradient(of_means, (of_log_probs @ self._squares).add_((of_entropies - of_log_probs).sum()))
+        return PolicyGradient(*_gaussian_backward(*self._given, of_log_probs, of_entropies))
+
+
+@fused((0, 0, ALL), (0, 0))
+def _gaussian(means: Tensor, actions: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
+    distances, log_volume = (actions - means) * (-log_std).exp(), (log_std + distributions.HALF_LOG_2PI).sum(0)
+    squares = (distances * distances).sum(1)
+    return -0.5 * squares - log_volume, 0 * squares + (log_volume + 0.5 * log_std.shape[0])
+
+
+@fused((0, 0, ALL, 0, 0), (0, SUM))
+def _gaussian_backward(
+    means: Tensor, actions: Tensor, log_std: Tensor, of_log_probs: Tensor, of_entropies: Tensor
+) -> tuple[Tensor, Tensor]:
+    distances = (actions - means) * (precision := (-log_std).exp())
+    weighted = distances * of_log_probs[:, None]
+    return weighted * precision, weighted * distances + (of_entropies - of_log_probs)[:, None]
 
 
 class _Mixed:

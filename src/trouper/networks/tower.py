@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from trouper.arrays import State, on_host
 from trouper.networks.encoder import Encoder, Inputs
-from trouper.networks.mlp import Mlp, Pass
+from trouper.networks.mlp import Mlp
+from trouper.networks.passes import Pass
 
 
 class Trace(NamedTuple):
@@ -31,8 +32,8 @@ class Tower(nn.Module):
         self.encoder, self.mlp = encoder, mlp
         self.encoder_parameters: list[Tensor] = [p for p in encoder.parameters() if p.requires_grad]
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        return self.mlp.forward(self.encoder.forward(inputs))
+    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Tensor:
+        return self.mlp.forward(_joined(self.encoder.forward(inputs), actions))
 
     def run(
         self, inputs: Inputs, actions: Tensor | None = None, member: int | None = None, learning: bool = False
@@ -40,10 +41,14 @@ class Tower(nn.Module):
         """For a caller that has turned autograd off. Only a `learning` trace can give the parameters' gradients."""
         with torch.set_grad_enabled(learning):
             features = self.encoder.forward(inputs)
-        return Trace(features, self.mlp.run(features if actions is None else torch.cat([features, actions], 1), member))
+        return Trace(features, self.mlp.run(_joined(features, actions), member))
 
     def state(self) -> State:
         return dict(on_host(self.state_dict()))
 
     def load(self, state: State) -> None:
         self.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+
+
+def _joined(features: Tensor, actions: Tensor | None) -> Tensor:
+    return features if actions is None else torch.cat([features, actions], 1)

@@ -1,0 +1,269 @@
+"""Writing a function on vectors of float32 in Python's syntax, and compiling it.
+
+Running the Python only writes the function, so a `for` over `Code.range` goes round once, and any other is unrolled.
+Nothing is reordered or approximated behind the writer's back, and no result depends on an address.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from llvmlite import binding, ir
+
+SLACK = 16  # the further numbers that a buffer needs, to be `Code.aligned`
+_FLOAT, _INT, _INT32, _ADDRESS = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.PointerType()
+
+
+class Cpu(NamedTuple):
+    name: str  # like the features, as LLVM knows it
+    features: str
+    lanes: int  # numbers in a vector
+    registers: int
+
+
+@cache
+def this_cpu() -> Cpu:
+    features = ""
+    with suppress(RuntimeError):  # Where LLVM can't list them, the name implies them.
+        features = binding.get_host_cpu_features().flatten()
+    lanes = 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+    few = binding.get_process_triple().startswith("x86") and lanes < 16
+    return Cpu(binding.get_host_cpu_name(), features, lanes, 16 if few else 32)
+
+
+class Value:
+    """A whole number, a vector, or the address of a float32. A Python number beside a vector fills one."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self._builder, self.raw = builder, raw
+
+    def __add__(self, other: "Number") -> "Value":
+        if self.raw.type == _ADDRESS:
+            return self._new(self._builder.gep(self.raw, [_raw(other, _INT)], source_etype=_FLOAT))
+        return self._apply("add", other)
+
+    def __sub__(self, other: "Number") -> "Value":
+        return self._apply("sub", other)
+
+    def __mul__(self, other: "Number") -> "Value":
+        return self._apply("mul", other)
+
+    def __truediv__(self, other: "Number") -> "Value":
+        return self._apply("div", other)
+
+    def __floordiv__(self, other: int) -> "Value":
+        return self._apply("udiv", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def if_below(self, limit: "Number", then: "Number", otherwise: "Number") -> "Value":
+        """A NaN is not below anything."""
+        return self._choose("<", limit, then, otherwise)
+
+    def if_equal(self, other: "Number", then: "Number", otherwise: "Number") -> "Value":
+        return self._choose("==", other, then, otherwise)
+
+    def at_least(self, limit: "Number") -> "Value":
+        return self.if_below(limit, limit, self)
+
+    def at_most(self, limit: "Number") -> "Value":
+        """Like `at_least`, it keeps a NaN."""
+        return self._new(_raw(limit, self.raw.type)).if_below(self, limit, self)
+
+    def shifted_left(self, bits: int) -> "Value":
+        """A vector, with each number's bits moved."""
+        whole = self._builder.bitcast(self.raw, ir.VectorType(_INT32, self.raw.type.count))
+        return self._new(self._builder.bitcast(self._builder.shl(whole, _raw(bits, whole.type)), self.raw.type))
+
+    def exponents(self) -> "Value":
+        """Of a vector of positive numbers: their logarithms to base 2, rounded down."""
+        whole = self._builder.bitcast(self.raw, ir.VectorType(_INT32, self.raw.type.count))
+        return self._new(self._builder.sitofp(self._builder.lshr(whole, _raw(23, whole.type)), self.raw.type)) - 127
+
+    def shuffled(self, places: Sequence[int], second: "Number" = 0) -> "Value":
+        """The numbers at these places, in this vector and a second one after it."""
+        order = _vector(_INT32, tuple(places))
+        return self._new(self._builder.shuffle_vector(self.raw, _raw(second, self.raw.type), order))
+
+    def _choose(self, relation: str, other: "Number", then: "Number", otherwise: "Number") -> "Value":
+        kind = self.raw.type
+        compare = self._builder.icmp_signed if kind == _INT else self._builder.fcmp_ordered
+        holds = compare(relation, self.raw, _raw(other, kind))
+        return self._new(self._builder.select(holds, _raw(then, kind), _raw(otherwise, kind)))
+
+    def _apply(self, operation: str, other: "Number") -> "Value":
+        prefix = "" if self.raw.type == _INT else "f"
+        return self._new(getattr(self._builder, prefix + operation)(self.raw, _raw(other, self.raw.type)))
+
+    def _new(self, raw: Any) -> "Value":
+        return Value(self._builder, raw)
+
+
+Number = Value | float
+Whole = Value | int
+
+
+def _raw(number: Number, kind: Any) -> Any:
+    if isinstance(number, Value):
+        return number.raw
+    if isinstance(kind, ir.VectorType):
+        return _vector(kind.element, (float(number) if kind.element == _FLOAT else number,) * kind.count)
+    return ir.Constant(kind, number)
+
+
+@cache
+def _vector(kind: Any, numbers: tuple[float, ...]) -> Any:
+    return ir.Constant(ir.VectorType(kind, len(numbers)), list(numbers))
+
+
+class Variable:
+    """A vector that a loop changes. It starts at zero, and ends up in a register unless its `address` is used."""
+
+    def __init__(self, builder: Any, kind: Any) -> None:
+        self._builder, self._kind, here = builder, kind, builder.block
+        builder.position_at_start(builder.function.entry_basic_block)
+        self._place = builder.alloca(kind)
+        self._place.type = _ADDRESS
+        builder.store(_raw(0, kind), self._place)
+        builder.position_at_end(here)
+        self.address = Value(builder, self._place)
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._place, typ=self._kind))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._builder.store(value.raw, self._place)
+
+
+class Code:
+    """One function. Its arguments are the `wholes` and then the `addresses`, each in the order they were asked for."""
+
+    def __init__(self, cpu: Cpu) -> None:
+        self.cpu, self.lanes = cpu, cpu.lanes
+        self._module, self._vector = ir.Module(), ir.VectorType(_FLOAT, cpu.lanes)
+        self._function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), []), "kernel")
+        self._builder = ir.IRBuilder(self._function.append_basic_block())
+
+    def wholes(self, count: int) -> list[Value]:
+        return self._arguments(_INT, count)
+
+    def addresses(self, count: int) -> list[Value]:
+        return self._arguments(_ADDRESS, count)
+
+    def range(self, stop: Whole, step: int = 1) -> Iterator[Value]:
+        builder, before, end = self._builder, self._builder.block, _raw(stop, _INT)
+        body, after = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch(builder.icmp_signed(">", end, _INT(0)), body, after)
+        builder.position_at_end(body)
+        index = builder.phi(_INT)
+        yield self._value(index)
+        following = builder.add(index, _INT(step), flags=("nsw", "nuw"))
+        index.add_incoming(_INT(0), before)
+        index.add_incoming(following, builder.block)
+        builder.cbranch(builder.icmp_signed("<", following, end), body, after)
+        builder.position_at_end(after)
+
+    def pieces(self, length: int, size: int | None = None) -> Iterator[tuple[Whole, int]]:
+        """The start and length of each: a loop over those of full size, by default a vector's, and then the rest."""
+        size = size or self.lanes
+        if full := length - length % size:
+            yield from ((start, size) for start in self.range(full, size))
+        if length > full:
+            yield full, length - full
+
+    def variable(self) -> Variable:
+        """One that is zero whenever the function gets here."""
+        variable = self.lasting_variable()
+        variable.value = self.constant(0)
+        return variable
+
+    def lasting_variable(self) -> Variable:
+        return Variable(self._builder, self._vector)
+
+    def first_lanes(self, vector: Value, count: Value) -> Value:
+        """With zeros in the others."""
+        limit = self._builder.sitofp(count.raw, _FLOAT)
+        limit = self._value(self._builder.bitcast(limit, ir.VectorType(_FLOAT, 1))).shuffled([0] * self.lanes)
+        places = self._value(_vector(_FLOAT, tuple(map(float, range(self.lanes)))))
+        return places.if_below(limit, vector, 0)
+
+    def constant(self, number: float) -> Value:
+        return self._value(_raw(number, self._vector))
+
+    def load(self, address: Value, count: int) -> Value:
+        """It reads no more than `count` numbers, and the vector's others are zero."""
+        if count == self.lanes:
+            return self._value(self._builder.load(address.raw, typ=self._vector, align=4))
+        mask = _vector(ir.IntType(1), tuple(lane < count for lane in range(self.lanes)))
+        return self._intrinsic("masked.load", address.raw, _INT32(4), mask, _raw(0, self._vector), suffix=".p0")
+
+    def load_whole(self, start: Value, offset: Whole, count: int, bits: int) -> Value:
+        """From an array of whole numbers, as the first numbers of a vector. Only bytes are unsigned."""
+        builder, kind = self._builder, ir.IntType(bits)
+        place = builder.gep(start.raw, [_raw(offset, _INT)], source_etype=kind)
+        whole = builder.load(place, typ=ir.VectorType(kind, count), align=1)
+        numbers = (builder.uitofp if bits == 8 else builder.sitofp)(whole, ir.VectorType(_FLOAT, count))
+        return self._value(numbers).shuffled([min(lane, count) for lane in range(self.lanes)])
+
+    def load_one(self, address: Value) -> Value:
+        """A vector that is full of one number."""
+        number = self._builder.load(address.raw, typ=ir.VectorType(_FLOAT, 1), align=4)
+        return self._value(number).shuffled([0] * self.lanes)
+
+    def store(self, address: Value, vector: Value, count: int) -> None:
+        self._builder.store((vector if count == self.lanes else vector.shuffled(range(count))).raw, address.raw, 4)
+
+    def aligned(self, address: Value) -> Value:
+        """The first address from there that starts a cache line."""
+        builder = self._builder
+        gap = builder.and_(builder.neg(builder.ptrtoint(address.raw, _INT)), _INT(63))
+        return address + self._value(gap) // 4
+
+    def multiply_add(self, first: Value, second: Number, plus: Number) -> Value:
+        """Rounded once, where the CPU can."""
+        return self._intrinsic("fmuladd", *(_raw(each, self._vector) for each in (first, second, plus)))
+
+    def square_root(self, vector: Value) -> Value:
+        return self._intrinsic("sqrt", vector.raw)
+
+    def total(self, vector: Value) -> Value:
+        """A vector that is full of the sum of this one's numbers."""
+        for bit in range(self.lanes.bit_length() - 1):
+            vector += vector.shuffled([lane ^ 1 << bit for lane in range(self.lanes)])
+        return vector
+
+    def compiled(self, brief: bool = False) -> Callable[..., None]:
+        """A call to it checks nothing, and lets go of the interpreter's lock unless it is `brief`."""
+        self._builder.ret_void()
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        target = binding.Target.from_triple(binding.get_process_triple())
+        machine = target.create_target_machine(self.cpu.name, self.cpu.features, opt=2, jit=True)
+        module, passes = binding.parse_assembly(str(self._module)), binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+        engine = binding.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        kinds = [ctypes.c_int64 if own.type == _INT else ctypes.c_void_p for own in self._function.args]
+        prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+        function: Any = prototype(None, *kinds)(engine.get_function_address("kernel"))
+        function.engine = engine  # which owns the code
+        return function  # type: ignore[no-any-return]
+
+    def _arguments(self, kind: Any, count: int) -> list[Value]:
+        new = [ir.Argument(self._function, kind) for _ in range(count)]
+        self._function.args = tuple(sorted((*self._function.args, *new), key=lambda own: own.type != _INT))
+        return list(map(self._value, new))
+
+    def _intrinsic(self, name: str, *arguments: Any, suffix: str = "") -> Value:
+        name = f"llvm.{name}.v{self.lanes}f32{suffix}"
+        signature = ir.FunctionType(self._vector, [argument.type for argument in arguments])
+        function = self._module.globals.get(name) or ir.Function(self._module, signature, name)
+        return self._value(self._builder.call(function, arguments))
+
+    def _value(self, raw: Any) -> Value:
+        return Value(self._builder, raw)

@@ -1,0 +1,143 @@
+"""A whole MLP's forward pass as one kernel, and its backward pass as another.
+
+Rows go through all of the layers a tile at a time, so what lies between them stays in the cache. A row's outputs
+don't depend on the other rows, so an actor's few give the very bits that the learner's many do.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from trouper.kernels.activations import activate, deactivate, standardise, unstandardise
+from trouper.kernels.code import SLACK, Code, Cpu, Value
+from trouper.kernels.matrices import Matrix, add_columns, clear, multiply, padded, transpose
+
+_TILE = 96  # rows
+
+
+class Dense(NamedTuple):
+    """Each layer's parameters are a contiguous weight [members, outputs, inputs] and bias [members, outputs]."""
+
+    sizes: tuple[int, ...]
+    activation: str
+    norm_floor: float | None  # of the variance, if hidden layers are standardised before their activation
+    cpu: Cpu
+
+    @property
+    def layers(self) -> list[tuple[int, int]]:
+        return list(pairwise(self.sizes))
+
+
+class Room(NamedTuple):
+    """How many float32 the kernels need beside their inputs and results."""
+
+    weights: int  # of one member, transposed
+    tile: int  # for a tile's hidden layers
+    gradients: int
+
+    def kept(self, members: int, rows: int) -> int:
+        return members * -(rows // -_TILE) * self.tile + SLACK
+
+
+@cache
+def room(dense: Dense) -> Room:
+    gradients = 2 * _TILE * padded(max(dense.sizes[1:]))
+    return Room(_weight_starts(dense)[-1] + SLACK, _TILE * sum(_hidden_steps(dense)), gradients + SLACK)
+
+
+@cache
+def forward(dense: Dense) -> Callable[..., None]:
+    """Gives kernel(members, rows, fresh, keep, inputs, outputs, weights, kept, *parameters).
+
+    Inputs are [rows, size] and outputs [members, rows, size]. Unless `fresh` is 1, `weights` must be as the last call
+    left them, for one member. Unless `keep` is 1, as `backward` needs, `kept` needs room for only one row.
+    """
+    code, sizes = Code(dense.cpu), dense.sizes
+    members, rows, fresh, keep = code.wholes(4)
+    inputs, outputs, weights, kept, *parameters = code.addresses(4 + 2 * len(dense.layers))
+    weights, kept = code.aligned(weights), code.aligned(kept)
+    turned = [Matrix(weights + at, padded(size)) for at, size in zip(_weight_starts(dense), sizes[1:], strict=False)]
+    for member in code.range(members):
+        own = _of_member(dense, parameters, member)
+        for _ in code.range(fresh):
+            for (before, after), (weight, _bias), out in zip(dense.layers, own, turned, strict=True):
+                transpose(code, weight, out, after, before)
+        for first in code.range(rows, _TILE):
+            count, x = (rows - first).at_most(_TILE), Matrix(inputs, sizes[0]).moved(first)
+            hidden = _hidden(dense, kept + _tile_start(dense, rows, member, first) * keep)
+            last = Matrix(outputs, sizes[-1]).moved(member * rows + first)
+            for layer, (before, after) in enumerate(dense.layers):
+                sums, active = hidden[layer] if layer < len(hidden) else (last, last)
+                multiply(code, x, turned[layer], sums, (count, before, after), Matrix(own[layer][1], 0))
+                for row in code.range(count) if layer < len(hidden) else ():
+                    if dense.norm_floor:
+                        standardise(code, sums.at(row), after, dense.norm_floor)
+                    activate(code, dense.activation, sums.at(row), active.at(row), after)
+                x = active
+    return code.compiled()
+
+
+@cache
+def backward(dense: Dense, learning: bool, columns: range) -> Callable[..., None]:
+    """Gives kernel(members, rows, inputs, kept, gradient, spare, of_inputs, *parameters, *their gradients).
+
+    From the outputs' `gradient`, it sets the parameters' if it is `learning`, and adds every member's gradient of
+    some `columns` of the inputs to `of_inputs`.
+    """
+    code, depth, sizes = Code(dense.cpu), len(dense.layers), dense.sizes
+    members, rows = code.wholes(2)
+    inputs, kept, gradient, spare, of_inputs, *rest = code.addresses(5 + 2 * depth * (1 + learning))
+    kept, spare, step = code.aligned(kept), code.aligned(spare), padded(max(sizes[1:]))
+    for member in code.range(members):
+        own, into = _of_member(dense, rest[: 2 * depth], member), _of_member(dense, rest[2 * depth :], member)
+        for (before, after), (weight, bias) in zip(dense.layers, into, strict=False):
+            clear(code, weight.start, before * after)
+            clear(code, bias, after)
+        for first in code.range(rows, _TILE):
+            count, above = (rows - first).at_most(_TILE), Matrix(gradient, sizes[-1]).moved(member * rows + first)
+            hidden = _hidden(dense, kept + _tile_start(dense, rows, member, first))
+            for layer, (before, after) in reversed(list(enumerate(dense.layers))):
+                if learning:
+                    x = hidden[layer - 1][1] if layer else Matrix(inputs, before).moved(first)
+                    multiply(code, above.transposed, x, into[layer][0], (after, count, before), into[layer][0])
+                    add_columns(code, above, into[layer][1], count, after)
+                if layer:
+                    below, (sums, active) = Matrix(spare + layer % 2 * _TILE * step, padded(before)), hidden[layer - 1]
+                    multiply(code, above, own[layer][0], below, (count, after, before))
+                    for row in code.range(count):
+                        deactivate(code, dense.activation, below.at(row), active.at(row), below.at(row), before)
+                        if dense.norm_floor:
+                            unstandardise(code, below.at(row), sums.at(row), before)
+                    above = below
+            if columns:
+                out, weight = Matrix(of_inputs, len(columns)).moved(first), own[0][0].moved(0, columns.start)
+                multiply(code, above, weight, out, (count, sizes[1], len(columns)), out)
+    return code.compiled()
+
+
+def _of_member(dense: Dense, parameters: list[Value], member: Value) -> list[tuple[Matrix, Value]]:
+    return [
+        (Matrix(weight, before).moved(member * after), bias + member * after)
+        for (before, after), weight, bias in zip(dense.layers, parameters[::2], parameters[1::2], strict=False)
+    ]
+
+
+def _weight_starts(dense: Dense) -> list[int]:
+    return list(accumulate((before * padded(after) for before, after in dense.layers), initial=0))
+
+
+def _hidden_steps(dense: Dense) -> list[int]:
+    """A layer that is standardised keeps a second matrix, with a further column for the factor."""
+    return [padded(size + more) for size in dense.sizes[1:-1] for more in ((1, 0) if dense.norm_floor else (0,))]
+
+
+def _hidden(dense: Dense, tile: Value) -> list[tuple[Matrix, Matrix]]:
+    """Where each hidden layer is before its activation, and after it."""
+    steps = _hidden_steps(dense)
+    found = [Matrix(tile + _TILE * at, step) for at, step in zip(accumulate(steps, initial=0), steps, strict=False)]
+    return list(zip(found[::2], found[1::2], strict=True) if dense.norm_floor else zip(found, found, strict=True))
+
+
+def _tile_start(dense: Dense, rows: Value, member: Value, first: Value) -> Value:
+    return (member * ((rows + (_TILE - 1)) // _TILE) + first // _TILE) * room(dense).tile
