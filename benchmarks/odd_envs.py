@@ -7,8 +7,8 @@ import gymnasium
 import numpy as np
 
 
-class Drifter(gymnasium.Env):
-    """Draws from NumPy's global generator, and takes `seconds` over each step."""
+class Sleeper(gymnasium.Env):
+    """Takes `seconds` over each step."""
 
     observation_space = gymnasium.spaces.Box(-1, 1, (2,))
     action_space = gymnasium.spaces.Discrete(2)
@@ -25,6 +25,13 @@ class Drifter(gymnasium.Env):
         time.sleep(self._seconds)
         self._steps += 1
         return self._look(), float(action), False, self._steps == 50, {}
+
+    def _look(self) -> Any:
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32)
+
+
+class Drifter(Sleeper):
+    """Draws from NumPy's global generator."""
 
     def _look(self) -> Any:
         return np.random.uniform(-1, 1, 2).astype(np.float32)

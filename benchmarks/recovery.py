@@ -77,7 +77,7 @@ def arrival_share() -> float:
     """Of the sum of the shards' own rates, each of which is measured with that shard alone."""
 
     def steps_per_second(*pauses: float) -> float:
-        envs = [{"factory": "odd_envs:Drifter", "kwargs": {"seconds": pause}} for pause in pauses]
+        envs = [{"factory": "odd_envs:Sleeper", "kwargs": {"seconds": pause}} for pause in pauses]
         job = {
             "env": envs[0],
             "module_paths": [str(HERE)],

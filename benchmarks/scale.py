@@ -35,7 +35,7 @@ def train(name: str, actors: int, seconds: float) -> tuple[float, float]:
     """Steps a second, and the runner's CPU seconds for each fragment. Each actor's one env sleeps 5 ms a step."""
     rollout = {"shards": actors, "envs_per_shard": 1, "length": 64}
     job: dict[str, Any] = {
-        "env": {"factory": "odd_envs:Drifter", "kwargs": {"seconds": 0.005}},
+        "env": {"factory": "odd_envs:Sleeper", "kwargs": {"seconds": 0.005}},
         "module_paths": [str(HERE)],
         "rollout": rollout,
     }
