@@ -53,3 +53,8 @@ def test_autograd_sees_through_it():
     x = randn(4, requires_grad=True)
     (total,) = fusion.fused((0,), (fusion.SUM,))(lambda x: (x * x,))(x)
     torch.testing.assert_close(torch.autograd.grad(total, x)[0], 2 * x)
+
+
+def test_a_nan_in_either_critic_is_not_hidden_by_the_other():
+    values = tensor([[1, torch.nan, 1], [torch.nan, 1, 2]])[..., None]
+    assert sac._soft_values(values, torch.zeros(3), tensor(0.2))[0].isnan().tolist() == [True, True, False]

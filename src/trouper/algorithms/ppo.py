@@ -25,6 +25,8 @@ from trouper.networks.encoder import Inputs
 from trouper.networks.scores import scores
 from trouper.spaces import MASK
 
+_ROWS_AT_ONCE = 4096  # which bounds the memory of a wide critic's hidden layers
+
 
 class _Dials(NamedTuple):
     """This round's values of the schedules."""
@@ -162,9 +164,13 @@ class Ppo:
         return inputs, samples, explained_variance(values.flatten(), returns, shares, team)
 
     def _predict(self, features: Tensor) -> Tensor:
-        predict = torch.no_grad()(self._model.predict)
         if not features.is_cpu:
-            return predict(features)
+            return self._model.predict(features)
+
+        @torch.no_grad()
+        def predict(some: Tensor) -> Tensor:
+            return torch.cat([self._model.predict(part) for part in some.split(_ROWS_AT_ONCE)])
+
         first, second = features.tensor_split(2)
         beside = self._lanes.start(partial(predict, second), len(second) * self._critic_size)
         return torch.cat([predict(first), beside.result()])

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 
+from trouper.errors import RunError
+
 SLACK = 16  # the further numbers that a buffer needs, to be `Code.aligned`
 _FLOAT, _INT, _INT32, _ADDRESS = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.PointerType()
 
@@ -22,6 +24,10 @@ class Cpu(NamedTuple):
     lanes: int  # numbers in a vector
     registers: int
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A network that is unpickled on another machine must be compiled for that one."""
+        return this_cpu, ()
+
 
 @cache
 def this_cpu() -> Cpu:
@@ -31,6 +37,19 @@ def this_cpu() -> Cpu:
     lanes = 16 if "+avx512f" in features else 8 if "+avx" in features else 4
     few = binding.get_process_triple().startswith("x86") and lanes < 16
     return Cpu(binding.get_host_cpu_name(), features, lanes, 16 if few else 32)
+
+
+@cache
+def _start_llvm() -> None:
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        raise RunError(
+            "this process may not make memory executable, which Trouper needs to compile a network for the CPU. "
+            "Allow it (systemd: MemoryDenyWriteExecute=no; SELinux: execmem), or serve the policy as ONNX"
+        ) from error
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
 
 
 class Value:
@@ -239,8 +258,7 @@ class Code:
     def compiled(self, brief: bool = False) -> Callable[..., None]:
         """A call to it checks nothing, and lets go of the interpreter's lock unless it is `brief`."""
         self._builder.ret_void()
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
+        _start_llvm()
         target = binding.Target.from_triple(binding.get_process_triple())
         machine = target.create_target_machine(self.cpu.name, self.cpu.features, opt=2, jit=True)
         module, passes = binding.parse_assembly(str(self._module)), binding.create_new_module_pass_manager()

@@ -14,6 +14,7 @@ from trouper.kernels.code import SLACK, Code, Cpu, Value
 from trouper.kernels.matrices import Matrix, add_columns, clear, multiply, padded, transpose
 
 _TILE = 96  # rows
+_MOST_WEIGHTS = 2**17
 
 
 class Dense(NamedTuple):
@@ -27,6 +28,11 @@ class Dense(NamedTuple):
     @property
     def layers(self) -> list[tuple[int, int]]:
         return list(pairwise(self.sizes))
+
+    @property
+    def is_small(self) -> bool:
+        """A larger network leaves the cache between tiles, and then BLAS is quicker."""
+        return room(self).weights <= _MOST_WEIGHTS
 
 
 class Room(NamedTuple):

@@ -24,6 +24,15 @@ def _paired(operation: Callable[[Value, Value], Value]) -> Callable[["Block", An
     return lambda first, second: first.each(operation, second)
 
 
+def _greater(a: Value, b: Value) -> Value:
+    """Like `_lesser`, and like torch, it is NaN if either is."""
+    return b.if_equal(b, a.at_least(b), b)
+
+
+def _lesser(a: Value, b: Value) -> Value:
+    return b.if_equal(b, a.at_most(b), b)
+
+
 class Block:
     """It has the few methods of a tensor that the fused functions use. A flag is 0 or 1."""
 
@@ -41,7 +50,7 @@ class Block:
     __truediv__ = _paired(operator.truediv)
     __gt__ = _paired(lambda a, b: b.if_below(a, 1, 0))
     eq, ne = _paired(lambda a, b: a.if_equal(b, 1, 0)), _paired(lambda a, b: a.if_equal(b, 0, 1))
-    maximum, minimum = _paired(Value.at_least), _paired(Value.at_most)
+    maximum, minimum = _paired(_greater), _paired(_lesser)
 
     def __neg__(self) -> "Block":
         return self * -1
@@ -75,7 +84,7 @@ class Block:
         return self._reduced(operator.add, axis, keepdim)
 
     def amin(self, axis: int) -> "Block":
-        return self._reduced(Value.at_most, axis, keepdim=False)
+        return self._reduced(_lesser, axis, keepdim=False)
 
     def chunk(self, count: int, axis: int) -> list["Block"]:
         return list(map(self._new, np.split(self.values, count, axis)))

@@ -1,1 +1,1 @@
-"""Policies and critics: in torch to learn, and in NumPy to act."""
+"""Policies and critics: in torch to learn, and for a plain MLP, without it to act."""

@@ -4,52 +4,15 @@ At a shard's batch size torch spends more time on dispatch than on arithmetic, a
 """
 
 from collections.abc import Callable, Sequence
-from itertools import count, takewhile
 
 import numpy as np
 
 from trouper.arrays import Array, Tree
-from trouper.kernels import dense
-from trouper.kernels.code import this_cpu
 from trouper.networks.acting import ActingPolicy
-from trouper.networks.settings import (
-    LAYER_NORM_FLOOR,
-    HeadSettings,
-    NetworkSettings,
-    NormalizeSettings,
-)
+from trouper.networks.array_mlp import ArrayMlp, array_mlp
+from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
 from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
-
-
-class _Network:
-    """One version of an MLP. Threads may share it."""
-
-    def __init__(self, arrays: Tree, name: str, activation: str, layer_norm: bool) -> None:
-        self._arguments = arrays, name, activation, layer_norm
-        layers = takewhile(lambda layer: f"{layer}.bias" in arrays, (f"{name}.{i}" for i in count()))
-        own = [arrays[f"{layer}.{part}"] for layer in layers for part in ("weight", "bias")]
-        self._sizes = sizes = (own[0].shape[-1], *map(len, own[1::2]))
-        shapes = [shape for pair in zip(sizes[1:], sizes, strict=False) for shape in (pair, pair[:1])]
-        if [(array.shape, array.dtype) for array in own] != [(shape, np.dtype(np.float32)) for shape in shapes]:
-            raise ValueError(f"the saved layers of the {name} don't fit together")
-        shape = dense.Dense(sizes, activation, LAYER_NORM_FLOOR if layer_norm else None, this_cpu())
-        self._kernel, room = dense.forward(shape), dense.room(shape)
-        self._weights, self._kept = np.empty(room.weights, np.float32), room.kept(1, 1)
-        self._place, self._addresses = self._weights.ctypes.data, [array.ctypes.data for array in own]
-        self._kernel(1, 0, 1, 0, None, None, self._place, None, *self._addresses)
-
-    def __call__(self, x: Array) -> Array:
-        if x.shape[1:] != self._sizes[:1]:
-            raise ValueError(f"the saved network takes {self._sizes[0]} features, not {x.shape[1]}")
-        x, kept = np.ascontiguousarray(x, np.float32), np.empty(self._kept, np.float32)
-        out = np.empty((len(x), self._sizes[-1]), np.float32)
-        self._kernel(1, len(x), 0, 0, x.ctypes.data, out.ctypes.data, self._place, kept.ctypes.data, *self._addresses)
-        return out
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy has addresses of its own."""
-        return _Network, self._arguments
 
 
 class ArrayPolicy(ActingPolicy):
@@ -76,12 +39,12 @@ class ArrayPolicy(ActingPolicy):
         leaves = self._spaces.visible + self._spaces.privileged
         return self._forward(self._network("critic"), leaves, observations)[:, 0]
 
-    def _forward(self, network: _Network, leaves: Sequence[Leaf], observations: Tree) -> Array:
+    def _forward(self, network: ArrayMlp, leaves: Sequence[Leaf], observations: Tree) -> Array:
         parts = [self._encoders[leaf.name](observations[leaf.name]) for leaf in leaves]
         return network(parts[0] if len(parts) == 1 else np.concatenate(parts, 1))
 
-    def _network(self, name: str) -> _Network:
-        return _Network(self._arrays, name, self._activation, self._head_settings.layer_norm)
+    def _network(self, name: str) -> ArrayMlp:
+        return array_mlp(self._arrays, name, self._activation, self._head_settings.layer_norm)
 
     def _encoder(self, index: int, leaf: Leaf) -> Callable[[Array], Array]:
         size, moments = leaf.size, f"observation_moments.{index}"

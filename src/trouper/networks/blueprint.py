@@ -22,7 +22,7 @@ class Blueprint:
     bf16: bool = False
 
     def policy(self, weights: Weights, device: DeviceSettings | None = None) -> ActingPolicy:
-        """In NumPy where the networks are plain MLPs and no `device` is asked for, and in torch otherwise."""
+        """On arrays where the networks are plain MLPs and no `device` is asked for, and in torch otherwise."""
         network = self.network
         if network.memory == "none" and not network.own_encoder and not self.spaces.pictures and not device:
             return ArrayPolicy(self.spaces, network, self.normalize, self.head, weights)

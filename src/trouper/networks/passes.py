@@ -10,7 +10,6 @@ from trouper.kernels import dense
 from trouper.kernels.dense import Dense
 
 _aten = torch.ops.aten
-_MOST_FUSED = 2**19  # weights. More leave the cache between tiles, and then BLAS is quicker.
 
 
 class Pass(Protocol):
@@ -26,7 +25,7 @@ def suits_kernels(x: Tensor) -> bool:
 
 def start_pass(shape: Dense, bf16: bool, x: Tensor, parameters: Sequence[Tensor], keep: bool = True) -> Pass:
     """Which kind follows from the job alone, so results repeat. It has no `backward` unless it is to `keep`."""
-    if suits_kernels(x) and not bf16 and x.numel() and dense.room(shape).weights <= _MOST_FUSED:
+    if suits_kernels(x) and not bf16 and x.numel() and shape.is_small:
         return Fused(shape, x, parameters, keep)
     return Layered(shape, bf16, x, parameters)
 
