@@ -19,6 +19,11 @@ from trouper.weights import Weights
 
 HERE = Path(__file__).parent
 PARAMETERS = 10_000_000
+ALGORITHMS = {  # each with its `rollout.lag`
+    "PPO": ({"name": "ppo"}, 0),
+    "PPO with `rollout.lag: 1`": ({"name": "ppo"}, 1),
+    "IMPALA": ({"name": "impala", "minibatches": 1}, 1),
+}
 
 
 class CpuClock(Observer):
@@ -33,13 +38,14 @@ class CpuClock(Observer):
 
 def train(name: str, actors: int, seconds: float) -> tuple[float, float]:
     """Steps a second, and the runner's CPU seconds for each fragment. Each actor's one env sleeps 5 ms a step."""
-    rollout = {"shards": actors, "envs_per_shard": 1, "length": 64}
+    algorithm, lag = ALGORITHMS[name]
+    rollout = {"shards": actors, "envs_per_shard": 1, "length": 64, "lag": lag}
     job: dict[str, Any] = {
         "env": {"factory": "odd_envs:Sleeper", "kwargs": {"seconds": 0.005}},
         "module_paths": [str(HERE)],
+        "algorithm": algorithm,
         "rollout": rollout,
     }
-    job |= {"algorithm": {"name": name, **({"minibatches": 1} if name == "impala" else {})}}
     job |= {"steps": 10**9, "stop": {"minutes": seconds / 60}, "resources": {"actors": actors}}
     with tempfile.TemporaryDirectory() as folder:
         result = train_draft(Draft.of(job), folder, Launch(progress=False, observer=(clock := CpuClock())))
@@ -48,9 +54,9 @@ def train(name: str, actors: int, seconds: float) -> tuple[float, float]:
 
 
 def actors(seconds: float, repeats: int) -> None:
-    counts = 1, 2, 4, 8, 16
+    counts = 1, 4, 16
     print("| Algorithm | Actors | Steps/s | Share of linear | Runner's ms a fragment |\n" + "|---" * 5 + "|")
-    for name in ("ppo", "impala"):
+    for name in ALGORITHMS:
         turns = [[train(name, count, seconds) for count in counts] for _ in range(repeats)]
         for place, count in enumerate(counts):
             rate, cost = (median(turn[place][figure] for turn in turns) for figure in (0, 1))
