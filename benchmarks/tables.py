@@ -48,9 +48,14 @@ def write_tables(page: Path, results: dict[str, Any]) -> None:
     for work in filter(results.__contains__, WORKS):
         verdicts += _verdicts(work, results[work])
         details += _details(work, results[work])
-    where = f"Measured on {' and '.join(sorted({result['hardware'] for result in results.values()}))}."
+    where = " ".join(_where(results, own) for own in sorted({result["hardware"] for result in results.values()}))
     before, rest = page.read_text().split(START)
     page.write_text("\n".join([before + START, where, "", *verdicts, "", *details, END + rest.split(END)[1]]))
+
+
+def _where(results: dict[str, Any], hardware: str) -> str:
+    works = [f"`{work}`" for work in WORKS if results.get(work, {}).get("hardware") == hardware]
+    return f"Measured on {hardware}" + ("." if len(works) == len(results) else f": {', '.join(works)}.")
 
 
 def _speeds(work: str, contender: dict[str, Any]) -> list[float]:
