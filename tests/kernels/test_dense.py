@@ -37,6 +37,20 @@ def test_it_equals_torch_in_float64_and_stays_inside_its_arrays(sizes, activatio
         torch.testing.assert_close(found, [own.float() for own in (exact.outputs, of_inputs, *wanted)])
 
 
+@pytest.mark.parametrize(("sizes", "activation", "options"), CASES[1:])
+@torch.no_grad()
+def test_skipping_rows_with_no_gradient_changes_no_bit_of_the_inputs(sizes, activation, options, cpu, monkeypatch):
+    torch.manual_seed(0)
+    mlp = Mlp(sizes, activation, **options)
+    with guarded_memory(monkeypatch) as guarded:
+        run = Fused(mlp._shape._replace(cpu=cpu), guarded(torch.randn(203, sizes[0])), mlp.in_order, keep=True)
+        for share in (0, 0.03, 0.3, 1):
+            gradient = guarded(torch.randn_like(run.outputs) * (torch.rand_like(run.outputs) < share))
+            of_every_row = run.backward(gradient, [torch.empty_like(own) for own in mlp.in_order], slice(1, None))
+            assert torch.equal(run.backward(gradient, None, slice(1, None)), of_every_row)
+            assert of_every_row.any() == (share > 0)
+
+
 @torch.no_grad()
 def test_a_row_has_the_same_bits_in_any_batch_and_any_width_of_vector(cpu):
     torch.manual_seed(0)

@@ -54,14 +54,19 @@ class Sac:
         """Both gradients are taken at the same parameters, so the policy's work can go on beside the critics'."""
         temperature, critics = self._log_temperature.exp(), self._critics
         beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
+        following = beside(partial(self._follow, batch))
         judged = beside(partial(self._judge_policy, batch, noise[:, 1], temperature))
-        trace, following = critics.run(batch), self._policy.forward(batch.next_inputs)  # before the policy's step
         stepped = beside(lambda: self._step_policy(batch, *judged.result(), lr))
 
-        next_values = self._next_values(batch, following, noise[:, 0], temperature)
+        trace = critics.run(batch)
+        next_values = self._next_values(batch, following.result(), noise[:, 0], temperature)
         errors, metrics = critics.differentiate(batch, trace, next_values)
         judged.result()  # which reads the critics
         return errors, metrics | critics.step(lr, update) | stepped.result() | {"temperature": temperature}
+
+    @torch.no_grad()
+    def _follow(self, batch: Minibatch) -> Tensor:
+        return self._policy.forward(batch.next_inputs)
 
     def _next_values(self, batch: Minibatch, outputs: Tensor, noise: Tensor, temperature: Tensor) -> Tensor:
         """From the policy's `outputs` at the next observations."""

@@ -23,8 +23,9 @@ _ACTIVATIONS = {
 
 
 def activate(code: Code, name: str, source: Value, out: Value, width: int) -> None:
-    for at, count in code.pieces(width):
-        code.store(out + at, _ACTIVATIONS[name].forward(code, code.load(source + at, count)), count)
+    with code.widened(code.cpu.registers // 8):
+        for at, count in code.pieces(width):
+            code.store(out + at, _ACTIVATIONS[name].forward(code, code.load(source + at, count)), count)
 
 
 def deactivate(code: Code, name: str, gradient: Value, outputs: Value, out: Value, width: int) -> None:

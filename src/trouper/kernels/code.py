@@ -6,7 +6,7 @@ Nothing is reordered or approximated behind the writer's back, and no result dep
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -101,6 +101,12 @@ class Value:
         whole = self._builder.bitcast(self.raw, ir.VectorType(_INT32, self.raw.type.count))
         return self._new(self._builder.sitofp(self._builder.lshr(whole, _raw(23, whole.type)), self.raw.type)) - 127
 
+    def any_nonzero(self) -> "Value":
+        """Of a vector, as the whole number 0 or 1. A NaN is not zero."""
+        flags = self._builder.fcmp_unordered("!=", self.raw, _raw(0, self.raw.type))
+        bits = self._builder.bitcast(flags, ir.IntType(self.raw.type.count))
+        return self._new(self._builder.zext(self._builder.icmp_unsigned("!=", bits, bits.type(0)), _INT))
+
     def shuffled(self, places: Sequence[int], second: "Number" = 0) -> "Value":
         """The numbers at these places, in this vector and a second one after it."""
         order = _vector(_INT32, tuple(places))
@@ -138,14 +144,14 @@ def _vector(kind: Any, numbers: tuple[float, ...]) -> Any:
 
 
 class Variable:
-    """A vector that a loop changes. It starts at zero, and ends up in a register unless its `address` is used."""
+    """A value that a loop changes. It starts at zero, and ends up in a register unless its `address` is used."""
 
     def __init__(self, builder: Any, kind: Any) -> None:
         self._builder, self._kind, here = builder, kind, builder.block
         builder.position_at_start(builder.function.entry_basic_block)
         self._place = builder.alloca(kind)
         self._place.type = _ADDRESS
-        builder.store(_raw(0, kind), self._place)
+        builder.store(ir.Constant(kind, None), self._place)
         builder.position_at_end(here)
         self.address = Value(builder, self._place)
 
@@ -193,6 +199,29 @@ class Code:
             yield from ((start, size) for start in self.range(full, size))
         if length > full:
             yield full, length - full
+
+    @contextmanager
+    def widened(self, factor: int) -> Iterator[None]:
+        """Makes each vector several registers, so that their chains of dependent operations overlap."""
+        narrow = self.lanes, self._vector
+        self.lanes, self._vector = factor * self.lanes, ir.VectorType(_FLOAT, factor * self.lanes)
+        yield
+        self.lanes, self._vector = narrow
+
+    def select(
+        self, stop: Whole, most: int, wanted: Callable[[Value], Value]
+    ) -> tuple[Value, Callable[[Whole], Value]]:
+        """Lists the indices below `stop` for which `wanted` is 1 and not 0. Gives how many, and a way to read one."""
+        builder, count = self._builder, Variable(self._builder, _INT)
+        table, count.value = Variable(builder, ir.ArrayType(_INT, most)).address.raw, self._value(_INT(0))
+
+        def slot(place: Whole) -> Any:
+            return builder.gep(table, [_raw(place, _INT)], source_etype=_INT)
+
+        for index in self.range(stop):
+            builder.store(index.raw, slot(count.value))
+            count.value += wanted(index)
+        return count.value, lambda place: self._value(builder.load(slot(place), typ=_INT))
 
     def variable(self) -> Variable:
         """One that is zero whenever the function gets here."""

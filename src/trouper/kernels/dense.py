@@ -10,8 +10,8 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from trouper.kernels.activations import activate, deactivate, standardise, unstandardise
-from trouper.kernels.code import SLACK, Code, Cpu, Value
-from trouper.kernels.matrices import Matrix, add_columns, clear, multiply, padded, transpose
+from trouper.kernels.code import SLACK, Code, Cpu, Value, Whole
+from trouper.kernels.matrices import Matrix, add_columns, clear, multiply, nonzero_rows, padded, transpose
 
 _TILE = 96  # rows
 _MOST_WEIGHTS = 2**17
@@ -89,7 +89,8 @@ def backward(dense: Dense, learning: bool, columns: range) -> Callable[..., None
     """Gives kernel(members, rows, inputs, kept, gradient, spare, of_inputs, *parameters, *their gradients).
 
     From the outputs' `gradient`, it sets the parameters' if it is `learning`, and adds every member's gradient of
-    some `columns` of the inputs to `of_inputs`.
+    some `columns` of the inputs to `of_inputs`. Unless it is `learning`, it skips rows with no gradient: SAC's policy
+    has one only from the lowest critic.
     """
     code, depth, sizes = Code(dense.cpu), len(dense.layers), dense.sizes
     members, rows = code.wholes(2)
@@ -102,7 +103,9 @@ def backward(dense: Dense, learning: bool, columns: range) -> Callable[..., None
             clear(code, bias, after)
         for first in code.range(rows, _TILE):
             count, above = (rows - first).at_most(_TILE), Matrix(gradient, sizes[-1]).moved(member * rows + first)
-            hidden = _hidden(dense, kept + _tile_start(dense, rows, member, first))
+            count, picks = (count, None) if learning else nonzero_rows(code, above, count, _TILE, sizes[-1])
+            above = above._replace(picks=picks)
+            hidden = _hidden(dense, kept + _tile_start(dense, rows, member, first), picks)
             for layer, (before, after) in reversed(list(enumerate(dense.layers))):
                 if learning:
                     x = hidden[layer - 1][1] if layer else Matrix(inputs, before).moved(first)
@@ -117,8 +120,8 @@ def backward(dense: Dense, learning: bool, columns: range) -> Callable[..., None
                             unstandardise(code, below.at(row), sums.at(row), before)
                     above = below
             if columns:
-                out, weight = Matrix(of_inputs, len(columns)).moved(first), own[0][0].moved(0, columns.start)
-                multiply(code, above, weight, out, (count, sizes[1], len(columns)), out)
+                out = Matrix(of_inputs + first * len(columns), len(columns), picks=picks)
+                multiply(code, above, own[0][0].moved(0, columns.start), out, (count, sizes[1], len(columns)), out)
     return code.compiled()
 
 
@@ -138,10 +141,11 @@ def _hidden_steps(dense: Dense) -> list[int]:
     return [padded(size + more) for size in dense.sizes[1:-1] for more in ((1, 0) if dense.norm_floor else (0,))]
 
 
-def _hidden(dense: Dense, tile: Value) -> list[tuple[Matrix, Matrix]]:
+def _hidden(dense: Dense, tile: Value, picks: Callable[[Whole], Whole] | None = None) -> list[tuple[Matrix, Matrix]]:
     """Where each hidden layer is before its activation, and after it."""
     steps = _hidden_steps(dense)
-    found = [Matrix(tile + _TILE * at, step) for at, step in zip(accumulate(steps, initial=0), steps, strict=False)]
+    starts = accumulate(steps, initial=0)
+    found = [Matrix(tile + _TILE * at, step, picks=picks) for at, step in zip(starts, steps, strict=False)]
     return list(zip(found[::2], found[1::2], strict=True) if dense.norm_floor else zip(found, found, strict=True))
 
 

@@ -1,6 +1,6 @@
 """Writing code for matrices: products, transposes and sums."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from trouper.kernels.code import Code, Value, Whole
@@ -16,8 +16,10 @@ class Matrix(NamedTuple):
     start: Value
     row_steps: Steps
     column_steps: Steps = 1
+    picks: Callable[[Whole], Whole] | None = None  # where each row lies, if it has only some; then it can't be moved
 
     def at(self, row: Whole, column: Whole = 0) -> Value:
+        row = self.picks(row) if self.picks else row
         return self.start + _offset(self.row_steps, row) + _offset(self.column_steps, column)
 
     def moved(self, row: Whole, column: Whole = 0) -> "Matrix":
@@ -112,6 +114,20 @@ def add_columns(code: Code, source: Matrix, out: Value, rows: Whole, columns: in
                 total.value += code.load(source.at(row, at), count)
         for at, count, total in vectors:
             code.store(out + at, code.load(out + at, count) + total.value, count)
+
+
+def nonzero_rows(
+    code: Code, source: Matrix, rows: Whole, most: int, columns: int
+) -> tuple[Value, Callable[[Whole], Value]]:
+    """How many there are, and their `Matrix.picks`."""
+
+    def is_nonzero(row: Value) -> Value:
+        found = code.variable()
+        for at, count in code.pieces(columns):
+            found.value = code.load(source.at(row, at), count).if_equal(0, found.value, 1)
+        return found.value.any_nonzero()
+
+    return code.select(rows, most, is_nonzero)
 
 
 def clear(code: Code, start: Value, length: int) -> None:
