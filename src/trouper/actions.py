@@ -104,10 +104,11 @@ class Ranges(Frozen):
 
     def to_env(self, actions: Array) -> Array:
         centre, reach, low, high = self.mapping
-        values: Array = np.minimum(np.maximum(actions * reach + centre, low), high)
+        values: Array = np.multiply(actions, reach, order="F")  # NumPy is slow along many short rows.
+        np.minimum(np.maximum(np.add(values, centre, out=values), low, out=values), high, out=values)
         if not self.dtype.startswith("float"):
             values = np.rint(values)
-        return values.astype(self.dtype).reshape(len(actions), *self.shape)
+        return values.astype(self.dtype, order="C").reshape(len(actions), *self.shape)
 
     def for_each_env(self, actions: Array) -> Sequence[Any]:
         return _rows(self.to_env(actions))

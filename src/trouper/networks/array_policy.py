@@ -3,6 +3,7 @@
 At a shard's batch size torch spends more time on dispatch than on arithmetic, and importing it takes seconds.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from trouper.networks.array_mlp import ArrayMlp, array_mlp
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
 from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
+
+_ROWS_JOINED = 16  # since NumPy is slow along many short rows
 
 
 class ArrayPolicy(ActingPolicy):
@@ -65,12 +68,17 @@ class ArrayPolicy(ActingPolicy):
         if f"{moments}.mean" not in self._arrays:
             return plain if limit == np.inf else lambda values: plain(values).clip(-limit, limit)
         dtype = np.dtype(np.float32 if leaf.dtype == "float32" else np.float64)
-        mean, deviation = self._arrays[f"{moments}.mean"].astype(dtype), self._deviation(moments).astype(dtype)
+        mean, deviation = (
+            np.tile(own.astype(dtype), _ROWS_JOINED)
+            for own in (self._arrays[f"{moments}.mean"], self._deviation(moments))
+        )
         low, high = np.array(-limit, dtype), np.array(limit, dtype)
 
         def standardise(values: Array) -> Array:
-            features: Array = (values.reshape(-1, size) - mean) / deviation
+            width = size * math.gcd(len(values), _ROWS_JOINED)
+            features: Array = values.reshape(-1, width) - mean[:width]
+            features /= deviation[:width]
             np.minimum(np.maximum(features, low, out=features), high, out=features)
-            return features.astype(np.float32, copy=False)
+            return features.reshape(-1, size).astype(np.float32, copy=False)
 
         return standardise

@@ -93,9 +93,9 @@ class Gaussian(Head):
 
     def log_probs(self, scores: Array, actions: Array) -> Array:
         log_std = self._arrays["log_std"]
-        distances = np.square((actions - scores) * np.exp(-log_std)).sum(-1)
-        densities: Array = -0.5 * distances - (log_std + 0.5 * math.log(2 * math.pi)).sum()
-        return densities
+        gaps = np.multiply(actions - scores, np.exp(-log_std), order="F")  # NumPy is slow along many short rows.
+        densities: Array = -0.5 * np.square(gaps).sum(-1) - (log_std + 0.5 * math.log(2 * math.pi)).sum()
+        return np.asarray(densities, order="C")
 
 
 class Mixed(Head):

@@ -103,56 +103,57 @@ class Ledger:
             self._open[moves[_LANE]] = np.arange(len(rewards))
 
     def _lay_out(self, moves: Tree, order: Array) -> dict[str, Any]:
-        length, lanes = self._shape.length, moves[_LANE][order]
-        firsts = np.flatnonzero(opens := np.diff(lanes, prepend=-1) != 0)
-        ranks = np.arange(len(order)) - firsts[opens.cumsum() - 1]  # in its lane
-        # A memory is known only at the top of a column, so then each lane has a column to itself.
-        columns, rows = (
-            (opens.cumsum() - 1, ranks) if moves[_MEMORY].shape[1] else np.divmod(np.arange(len(order)), length)
-        )
-        width = max(int(columns[-1]) + 1, self._shape.least_columns)
-        following = np.where(self._next[order] >= 0, self._next[order], self._count - 2 - self._next[order])
-
-        def grid(values: Array, filler: Any = 0, more: int = 0) -> Array:
-            laid = np.full((length + more, width, *values.shape[1:]), filler, values.dtype)
-            laid[rows, columns] = values
-            return laid
-
-        shown = grid(order, order[0], more=1)  # Filler repeats a real move, so that it is finite and legal.
-        at_the_foot = rows == length - 1
-        shown[length, columns[at_the_foot]] = following[at_the_foot]
-        terminated, truncated = self._terminated[order], self._truncated[order]
-        broken = ~terminated & (shown[rows + 1, columns] != following)
-        laid_terminated, laid_truncated = grid(terminated), grid(truncated | broken)
-        finals = grid(following)[laid_terminated | laid_truncated]
-        names = moves.keys() - {_ACTION, _LOG_PROB, _MEMORY, _LANE}
+        lanes = moves[_LANE][order]
+        places = self._places(lanes, remembers=bool(moves[_MEMORY].shape[1]))
+        valid, ids = places >= 0, order.take(places, mode="clip")  # Filler repeats a real move, so it is legal.
+        following = np.where((following := self._next.take(ids)) >= 0, following, self._count - 2 - following)
+        shown = np.vstack([ids, np.where(valid[-1], following[-1], order[0])])
+        terminated, truncated = self._terminated.take(ids) & valid, self._truncated.take(ids) & valid
+        truncated |= valid & ~terminated & (shown[1:] != following)
+        finals, names = following[terminated | truncated], moves.keys() - {_ACTION, _LOG_PROB, _MEMORY, _LANE}
         seen = {
             name: np.concatenate([moves[name], *(part[name] for part in self._outcomes)])
             for name in moves
             if name in names
         }
-        rewards = self._rewards[order].astype(np.float32)
-        running = self._running_returns(lanes, ranks, rewards, terminated | truncated)
+        running = self._running_returns(lanes, order)
         return {
-            "observations": {name: values[shown] for name, values in seen.items()},
-            "actions": moves[_ACTION][shown[:-1]],
-            "log_probs": moves[_LOG_PROB][shown[:-1]],
-            "rewards": grid(rewards),
-            "terminated": laid_terminated,
-            "truncated": laid_truncated,
-            "valid": grid(np.ones(len(order), bool)),
+            "observations": {name: values.take(shown, 0) for name, values in seen.items()},
+            "actions": moves[_ACTION].take(ids, 0),
+            "log_probs": moves[_LOG_PROB].take(ids),
+            "rewards": np.where(valid, self._rewards.take(ids).astype(np.float32), 0),
+            "terminated": terminated,
+            "truncated": truncated,
+            "valid": valid,
             "steps": len(order),
-            "running_returns": np.empty((0, width)) if running is None else grid(running),
-            "memory": moves[_MEMORY][shown[0]],
-            "final_observations": {name: values[finals] for name, values in seen.items()},
+            "running_returns": np.empty(valid[:0].shape) if running is None else np.where(valid, running[places], 0),
+            "memory": moves[_MEMORY][ids[0]],
+            "final_observations": {name: values.take(finals, 0) for name, values in seen.items()},
         }
 
-    def _running_returns(self, lanes: Array, ranks: Array, rewards: Array, ended: Array) -> Array | None:
+    def _places(self, lanes: Array, remembers: bool) -> Array:
+        """For each of the fragment's [T, B] cells, which of the moves with these sorted lanes it holds, or -1.
+
+        A memory is known only at the top of a column, so then each lane has a column to itself.
+        """
+        length, count = self._shape.length, len(lanes)
+        tops = _firsts(lanes) if remembers else np.arange(0, count, length)
+        tops = np.pad(tops, (0, max(0, self._shape.least_columns - len(tops))), constant_values=count)
+        places = tops + np.arange(length)[:, None]
+        return np.where(places < np.append(tops[1:], count), places, -1)
+
+    def _running_returns(self, lanes: Array, order: Array) -> Array | None:
         if (gamma := self._shape.return_gamma) is None:
             return None
+        rewards, ended = self._rewards[order].astype(np.float32), (self._terminated | self._truncated)[order]
         returns, self._running = np.empty(len(lanes)), self._running.copy()
-        for rank in range(ranks.max() + 1):
-            at = np.flatnonzero(ranks == rank)
+        counts = np.diff(firsts := _firsts(lanes), append=len(lanes))
+        for rank in range(counts.max()):
+            at = firsts[counts > rank] + rank
             returns[at] = self._running[lanes[at]] + rewards[at]
             self._running[lanes[at]] = gamma * returns[at] * ~ended[at]
         return returns
+
+
+def _firsts(lanes: Array) -> Array:
+    return np.flatnonzero(np.diff(lanes, prepend=-1))

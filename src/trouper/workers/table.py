@@ -44,7 +44,7 @@ class Table:
         keys = (self.players.take(acting) * len(self._company.roles) + self.roles[acting]) * games.count + self._kinds[
             acting
         ]
-        for key in np.unique(keys).tolist():
+        for key in np.flatnonzero(np.bincount(keys)).tolist():
             lanes, kind = acting[keys == key], key % games.count
             player, role = divmod(key // games.count, len(self._company.roles))
             policy, learns = teams[player][role], self.learning.take(lanes)
@@ -57,10 +57,11 @@ class Table:
             memories = self._memories.get(width := str(blank.shape[1]))
             if memories is None:
                 memories = self._memories[width] = policy.blank_memory(games.acting.size)
-            scores, memories[lanes] = policy.step(seen, before := memories[lanes])
+            where = slice(None) if len(lanes) == games.acting.size else lanes  # A slice is far quicker to assign to.
+            scores, memories[where] = policy.step(seen, before := memories.take(lanes, 0))
             greedy = deterministic and self._company.roles[role].learns  # A frozen policy is part of the task.
             chosen = head.best(scores) if greedy else head.sample(scores, head.noise(generator, len(lanes)))
-            actions[kind][lanes] = chosen
+            actions[kind][where] = chosen
             if learns.any():
                 rows = slice(None) if learns.all() else learns
                 own = {name: values[rows] for name, values in seen.items()}
