@@ -12,7 +12,7 @@ from trouper.machine import usable_cpus
 
 T = TypeVar("T")
 
-WORTHWHILE_FROM = 2**24  # multiplications; below this, waking a thread and sharing the interpreter cost more
+WORTHWHILE_FROM = 2**23  # multiplications; below this, waking a thread and sharing the interpreter cost more
 
 
 class Lanes:
