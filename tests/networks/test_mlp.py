@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from trouper.kernels import dense
 from trouper.machine import one_thread
 from trouper.networks import passes
 from trouper.networks.mlp import Mlp
@@ -9,7 +10,7 @@ from trouper.networks.mlp import Mlp
 @pytest.fixture(autouse=True, params=[passes.Fused, passes.Layered])
 def _each_kind_of_pass(request, monkeypatch):
     if request.param is passes.Layered:
-        monkeypatch.setattr(passes, "_MOST_FUSED", 0)
+        monkeypatch.setattr(dense, "_MOST_WEIGHTS", 0)
     with one_thread():
         assert isinstance(Mlp((3, 2), "tanh").requires_grad_(False).run(torch.zeros(1, 3)), request.param)
         yield
