@@ -111,6 +111,7 @@ def test_two_learners_match_one():
     torch.testing.assert_close(team.learner.weights().unpack(), one.learner.weights().unpack(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.long
 def test_pong_is_filmed_and_scored_by_the_command():
     train(
         small_job(

@@ -73,6 +73,7 @@ def test_any_nested_spaces_train_and_every_action_is_inside_its_space(observatio
 
 @settings(max_examples=20)
 @given(nested(simple | pictures), st.sampled_from(["sac", "td3", "dqn"]))
+@pytest.mark.long
 def test_any_nested_observation_trains_from_replay(observations, name):
     Spaced.GIVEN = observations, spaces.Discrete(3) if name == "dqn" else spaces.Box(-2, 1, (2,))
     with tempfile.TemporaryDirectory() as out:

@@ -25,6 +25,7 @@ def make():
 """
 
 
+@pytest.mark.long
 def test_submitted_code_reaches_the_workers_of_an_existing_cluster(monkeypatch):
     Path("code/shipped").mkdir(parents=True)
     Path("code/shipped/__init__.py").write_text(SHIPPED)
@@ -81,6 +82,7 @@ def test_servers_that_share_a_store_must_share_their_run_folders():
     assert (done.returncode, "storage that all its servers share" in done.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_a_job_resumes_from_object_storage(program, undisturbed):
     import s3fs
 

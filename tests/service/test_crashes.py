@@ -108,6 +108,7 @@ def test_a_server_and_runner_that_wake_after_their_lease_change_nothing(slow, re
             assert seen() == before
 
 
+@pytest.mark.long
 def test_a_job_that_keeps_losing_its_runner_fails_and_can_be_resumed(slow, require_undisturbed):
     with Server("--retries", "0", "--lease-seconds", "3") as server:
         job_id = server.client.submit(HELD_JOB)
@@ -145,6 +146,7 @@ def test_jobs_run_side_by_side_then_by_priority_and_can_be_paused_and_cancelled(
         require_undisturbed(server, paused)
 
 
+@pytest.mark.long
 def test_a_resumed_job_keeps_to_the_code_that_it_brought(slow, require_undisturbed):
     Path("code/lib").mkdir(parents=True)
     held = f"import toy_envs\n\nclass Held(toy_envs.Held):\n    FILE = {str(slow.absolute())!r}"

@@ -63,6 +63,7 @@ def test_it_leaves_nothing_behind_when_stopped_as_it_starts(ending):
         wait_until(lambda: not any(map(alive, processes)) and not scratch.exists(), 30)
 
 
+@pytest.mark.long
 def test_a_second_ctrl_c_stops_a_run_whose_env_hangs():
     job = write_job(small_job(toy("Faulty", fault="hang", at=12), resources={"actors": 1}))
     with psutil.Popen([*TROUPER, "train", job, "--out", "run"], env=environment()) as runner:

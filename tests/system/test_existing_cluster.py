@@ -6,6 +6,7 @@ from rig import command, environment, rows, small_job, summary, toy, train, writ
 from trouper.runtime.embedded import embedded_head
 
 
+@pytest.mark.long
 def test_a_job_with_more_actors_than_cpus_runs_on_an_existing_cluster_and_leaves_it_usable():
     job = small_job(toy("Wanderer"), shards=3, algorithm="impala")
     expected = train(job, "inline").weights_sha256

@@ -69,6 +69,7 @@ def test_three_learners_share_a_prioritised_replay_as_threads_do():
     assert len(hashes) == 1
 
 
+@pytest.mark.long
 def test_learners_listen_on_loopback_and_the_loss_of_one_rolls_the_run_back():
     job = small_job("CartPole-v1", steps=10**9, algorithm="impala", envs=8, rollout={"order": "arrival"})
     words = ["train", write_job(job), "resources.actors=1", "resources.learners=2", "--out", "run"]

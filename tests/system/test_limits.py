@@ -11,7 +11,7 @@ from trouper.runtime.embedded import embedded_head
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads proportional set sizes")
 @pytest.mark.parametrize("order", ["fixed", "arrival"])
-@pytest.mark.long_after_the_first
+@pytest.mark.long
 def test_many_one_step_episodes_and_a_slow_learner_leave_memory_flat_and_spill_nothing(order, monkeypatch):
     monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
     from soak import watch
@@ -26,6 +26,7 @@ def test_many_one_step_episodes_and_a_slow_learner_leave_memory_flat_and_spill_n
     assert run.median(0.8, 0.9) - run.median(0.5, 0.6) < 20, run.megabytes
 
 
+@pytest.mark.long
 def test_a_run_whose_cpus_are_taken_says_so_and_goes_on_once_they_are_free():
     job = write_job(small_job(toy("Counter"), resources={"actors": 1}))
     with embedded_head(workers=2, gpus=0, bytes_in_flight=0) as head:

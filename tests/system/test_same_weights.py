@@ -72,7 +72,7 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows_with_a_replay(name
         {"network": {"memory": "gru", "encoder": "own_code:Habits"}, "algorithm": "own_code:Jitter"},
     ],
 )
-@pytest.mark.long_after_the_first
+@pytest.mark.long
 def test_networks_that_act_in_torch_give_the_same_weights_on_actors(keys):
     job = small_job(task("Console", picture=True), shards=3, evaluation={"episodes": 2}, **keys)
     assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
@@ -163,6 +163,7 @@ for out, env, actors in [("a", "Mine-v0", 0), ("b", "Mine-v0", 1), ("c", {"facto
     assert others == [first, first]
 
 
+@pytest.mark.long
 def test_arrival_order_lets_quick_shards_run_ahead_of_a_slow_one_within_the_lag():
     job = small_job(toy("SlowWhereFirst"), algorithm="impala", steps=2000, rollout={"order": "arrival", "lag": 3})
     train(job, **{"resources.actors": 2, "tracking.info": ["slow"]})
