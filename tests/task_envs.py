@@ -51,14 +51,17 @@ class Spot(gym.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
     action_space = spaces.Discrete(2)
 
-    def __init__(self, shape=(12, 12, 3), row_axis=0, dtype="uint8", high=255):
+    def __init__(self, shape=(12, 12, 3), row_axis=0, dtype="uint8", high=255, wall=0):
+        self.wall = wall  # if any, the spot is one shade brighter
         self.observation_space, self.row_axis = spaces.Box(0, high, shape, np.dtype(dtype)), row_axis
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         space, self.bottom = self.observation_space, self.np_random.integers(2)
-        self.picture, rows = np.zeros(space.shape, space.dtype), space.shape[self.row_axis]
-        np.moveaxis(self.picture, self.row_axis, 0)[self.bottom * (rows - 2) :][:2] = space.high.max()
+        self.picture, rows = np.full(space.shape, self.wall, space.dtype), space.shape[self.row_axis]
+        np.moveaxis(self.picture, self.row_axis, 0)[self.bottom * (rows - 2) :][:2] = (
+            self.wall + 1 if self.wall else space.high.max()
+        )
         return self.picture, {}
 
     def step(self, action):

@@ -33,6 +33,7 @@ def exported(job):
         small_job(toy("Sign"), algorithm={"name": "impala", "lr": 0.01}, steps=1000),
         replay_job("sac", toy("Strict", actions="uneven")),
         replay_job("sac", "FrozenLake-v1"),
+        small_job(task("Spot"), algorithm={"lr": 0.01}, normalize={"pixels": True}, steps=64),
         replay_job("td3", "Pendulum-v1", network={"encoder": "own_code:Habits"}),
         replay_job("dqn", task("Spot", shape=(2, 9, 9, 3), row_axis=1), algorithm={"distributional": True}),
     ],

@@ -8,15 +8,17 @@ from trouper.spaces import Leaf
 PICTURES = [((4, 84, 84), "first"), ((45, 38, 3), "last"), ((2, 17, 23, 3), "last"), ((9, 7), "first")]
 
 
-@pytest.mark.parametrize(("shape", "channels"), PICTURES)
-def test_features_and_gradients_are_torchs(shape, channels, cpu, monkeypatch):
+@pytest.mark.parametrize(
+    ("shape", "channels", "dtype"), [*((*picture, torch.uint8) for picture in PICTURES), (*PICTURES[3], torch.float32)]
+)
+def test_features_and_gradients_are_torchs(shape, channels, dtype, cpu, monkeypatch):
     monkeypatch.setattr("trouper.networks.fused_pictures.this_cpu", lambda: cpu)
     torch.manual_seed(0)
     leaf = Leaf.model_construct(name="obs", kind="pixels", shape=shape, dtype="uint8", scale=255.0, channels=channels)
     encoder = Picture(leaf, "nature", bf16=False)
     for parameter in (parameters := list(encoder.parameters())):
         parameter.data += 0.01 * torch.randn_like(parameter)
-    inputs = {"obs": torch.randint(256, (3, *leaf.input_shape), dtype=torch.uint8)}
+    inputs = {"obs": torch.randint(256, (3, *leaf.input_shape), dtype=dtype)}
     gradient = torch.randn(3, encoder.width)
 
     def results():

@@ -84,6 +84,16 @@ def test_pictures_are_learned_through_a_cnn(name, kwargs, encoder):
     assert score(episodes=20) == 1
 
 
+@pytest.mark.parametrize("name", ["ppo", "dqn"])
+@pytest.mark.long_after_the_first
+def test_a_faint_spot_is_only_learned_from_standardised_pixels(name):
+    env = task("Spot", wall=200)
+    job = replay_job(name, env, steps=300) if name == "dqn" else small_job(env, envs=4, steps=400)
+    train(job, **{"normalize.pixels": True})
+    train(job, "plain")
+    assert score("plain", 20) < 0.8 < score("run", 20)
+
+
 def test_mixed_actions_each_find_their_best():
     train(small_job(task("Console"), envs=4, length=32, steps=6000, algorithm={"lr": 3e-3, "gamma": 0}))
     action = trouper.load_policy("run").act({"level": [0, 0], "cell": 0}, mask=[1] * 13)

@@ -8,10 +8,10 @@ from trouper.maths.moments import Moments
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.sampled_from([0, 1e3, 1e8]), st.integers(0, 999))
 def test_moments_are_those_of_all_valid_samples_however_they_are_split(sizes, offset, seed):
-    generator = np.random.default_rng(seed)
-    samples, valid = offset + generator.normal(size=(sum(sizes), 3)), generator.random(sum(sizes)) < 0.6
+    generator, shape = np.random.default_rng(seed), [(), (3,), (1030,)][seed % 3]
+    samples, valid = offset + generator.normal(size=(sum(sizes), *shape)), generator.random(sum(sizes)) < 0.6
     valid[-1] = True
-    moments = Moments(3)
+    moments = Moments(*shape, deviation=255)
     for part, keep in zip(torch.tensor(samples).split(sizes), torch.tensor(valid).split(sizes), strict=True):
         moments.update(part, keep)
     assert moments.count == valid.sum()

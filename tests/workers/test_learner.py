@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from rig import Rig, small_job, toy
+from rig import Rig, small_job, task, toy
 
 from trouper.errors import RunError
 
@@ -19,6 +19,7 @@ ONE_STEP = [{"name": "ppo", "epochs": 1, "minibatches": 1}, {"name": "impala", "
         ("Acrobot-v1", {"normalize": {"observations": False}}),
         (toy("Sign", centre=1e12, dtype="float64"), {}),
         (toy("Strict", mask="obs", observations="nested"), {}),
+        (task("Console", picture=True), {"network": {"encoder": "flat"}, "normalize": {"pixels": True}}),
     ],
 )
 def test_before_a_gradient_step_the_learners_probabilities_are_the_actors(algorithm, env, keys):

@@ -90,10 +90,10 @@ def _plausible(spaces: Spaces, arrays: Tree, count: int, generator: np.random.Ge
     for leaf in spaces.leaves:
         uniform: Array = generator.random((count, leaf.size))
         values: Array
+        moments = f"observation_moments.{indices.get(leaf.name)}"
         if leaf.kind == "category":
             values = np.floor(uniform * leaf.sizes) + leaf.starts
-        elif leaf.kind == "real":
-            moments = f"observation_moments.{indices[leaf.name]}"
+        elif leaf.kind == "real" or f"{moments}.mean" in arrays:
             deviation = np.sqrt(arrays.get(f"{moments}.variance", 1.0))
             values = arrays.get(f"{moments}.mean", 0.0) + (4 * uniform - 2) * deviation
             limits = np.finfo(leaf.dtype) if leaf.numpy_dtype.kind == "f" else np.iinfo(leaf.dtype)

@@ -65,11 +65,12 @@ class Layer(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Pictures are contiguous bytes with no border, which are divided by the scale."""
+    """Pictures are contiguous bytes or float32 with no border, and are divided by the scale."""
 
     layers: tuple[Layer, ...]
     scale: float
     cpu: Cpu
+    of_bytes: bool = True
 
     @property
     def kept(self) -> int:
@@ -158,7 +159,11 @@ def _read(code: Code, stack: Stack, pictures: Value, index: Value, out: Value) -
     for line in code.range(lines):
         start, first = rows.at(line), (index * lines + line) * length
         for at, count in code.pieces(length):
-            code.store(start + at, code.load_whole(pictures, first + at, count, 8) * (1 / stack.scale), count)
+            if stack.of_bytes:
+                values = code.load_whole(pictures, first + at, count, 8)
+            else:
+                values = code.load(pictures + (first + at), count)
+            code.store(start + at, values * (1 / stack.scale), count)
 
 
 def _images(stack: Stack, first: Value, kept: Value, outputs: Value, index: Value) -> list[Value]:

@@ -62,12 +62,12 @@ class ArrayPolicy(ActingPolicy):
 
         if leaf.kind == "category":
             return one_hot
-        if leaf.kind == "pixels":
+        if self._normalize.encoded(leaf).kind == "pixels":
             return lambda values: plain(values) / np.float32(leaf.scale)
-        limit = (leaf.kind == "real" and self._normalize.observation_limit) or np.inf
+        limit = self._normalize.limit(leaf) or np.inf
         if f"{moments}.mean" not in self._arrays:
             return plain if limit == np.inf else lambda values: plain(values).clip(-limit, limit)
-        dtype = np.dtype(np.float32 if leaf.dtype == "float32" else np.float64)
+        dtype = np.dtype(np.float32 if leaf.dtype in ("float32", "uint8") else np.float64)
         mean, deviation = (
             np.tile(own.astype(dtype), _ROWS_JOINED)
             for own in (self._arrays[f"{moments}.mean"], self._deviation(moments))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from trouper.errors import JobError
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.convolutions import CONVOLUTIONS
-from trouper.networks.fused_pictures import fused_features, stack_of
+from trouper.networks.fused_pictures import READABLE, fused_features, stack_of
 from trouper.networks.passes import suits_kernels
 from trouper.spaces import Leaf
 
@@ -39,7 +39,7 @@ class Encoder(nn.Module):
 
     def __init__(self, leaves: Sequence[Leaf], blueprint: Blueprint) -> None:
         super().__init__()
-        network = blueprint.network
+        network, leaves = blueprint.network, [blueprint.normalize.encoded(leaf) for leaf in leaves]
         own = [leaf for leaf in leaves if network.own_encoder and not leaf.critic_only]
         parts: list[_Own | Picture | _Vector] = [_Own(own, blueprint)] if own else []
         for key, group in input_groups([leaf for leaf in leaves if leaf not in own], blueprint).items():
@@ -66,7 +66,7 @@ class Picture(nn.Module):
         super().__init__()
         self._leaf, self._bf16 = leaf, bf16
         self.layers, self.width = CONVOLUTIONS[kind](*leaf.picture_shape)
-        self._stack = stack_of(leaf, self.layers) if kind == "nature" and leaf.kind == "pixels" and not bf16 else None
+        self._stack = stack_of(leaf, self.layers) if kind == "nature" and not bf16 else None
         self.plain = False  # see `Model.use_plain_layers`
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -78,8 +78,8 @@ class Picture(nn.Module):
         )
 
     def _features(self, pictures: Tensor) -> Tensor:
-        leaf, plain = self._leaf, self.plain or torch.compiler.is_exporting()
-        if self._stack and not plain and pictures.dtype == torch.uint8 and suits_kernels(next(self.parameters())):
+        leaf, plain = self._leaf, self.plain or torch.compiler.is_exporting() or pictures.requires_grad
+        if self._stack and not plain and pictures.dtype in READABLE and suits_kernels(next(self.parameters())):
             return fused_features(self._stack, self.layers, pictures)
         channels, height, width = leaf.picture_shape
         if leaf.channels == "first":

@@ -11,6 +11,8 @@ from trouper.kernels.pictures import Image, Layer, Stack
 from trouper.networks.passes import addresses
 from trouper.spaces import Leaf
 
+READABLE = (torch.uint8, torch.float32)
+
 
 def stack_of(leaf: Leaf, network: nn.Module) -> Stack:
     convolutions: list[Any] = [layer for layer in network.children() if isinstance(layer, nn.Conv2d)]
@@ -28,9 +30,9 @@ def stack_of(leaf: Leaf, network: nn.Module) -> Stack:
 
 
 def fused_features(stack: Stack, network: nn.Module, pictures: Tensor) -> Tensor:
-    """What the network gives for pictures of bytes, in their leaf's own shape."""
+    """What the network gives for pictures of a `READABLE` dtype, in their leaf's own shape."""
     *parameters, weight, bias = network.parameters()
-    keep = torch.is_grad_enabled()
+    stack, keep = stack._replace(of_bytes=pictures.dtype == torch.uint8), torch.is_grad_enabled()
     convolved = _Convolutions.apply(stack, keep, pictures.contiguous(), *parameters)  # type: ignore[no-untyped-call]
     return nn.functional.linear(convolved, weight, bias).relu_()
 

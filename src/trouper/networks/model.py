@@ -28,10 +28,12 @@ class Model(nn.Module):
         super().__init__()
         self.blueprint, self.spaces, network = blueprint, blueprint.spaces, blueprint.network
         self._groups = input_groups(self.spaces.inputs, blueprint)
+        self._encoded = {leaf.name: blueprint.normalize.encoded(leaf) for leaf in self.spaces.inputs}
         self.observation_moments, self._moments = nn.ModuleDict(), dict[str, Moments]()
         for index, leaf in enumerate(self.spaces.inputs):
-            if blueprint.normalize.observations and leaf.kind == "real":
-                self.observation_moments[str(index)] = self._moments[leaf.name] = Moments(leaf.size)
+            if blueprint.normalize.standardises(leaf):
+                moments = Moments(leaf.size, deviation=leaf.scale)
+                self.observation_moments[str(index)] = self._moments[leaf.name] = moments
             if leaf.kind == "category":
                 self.register_buffer(f"offsets_{index}", torch.tensor(leaf.one_hot_offsets), persistent=False)
         self.return_moments = Moments()
@@ -52,7 +54,7 @@ class Model(nn.Module):
                 module.plain = True
 
     def encode(self, observations: dict[str, Tensor]) -> Inputs:
-        """Takes raw observations [N, ...], with or without the critic's own. Pictures stay in their dtype."""
+        """Takes raw observations [N, ...], with or without the critic's own. Plain pixels stay in their dtype."""
         inputs = {}
         for key, leaves in self._groups.items():
             if (first := leaves[0]).name not in observations:
@@ -61,7 +63,7 @@ class Model(nn.Module):
             if key == first.name:
                 inputs[key] = parts[0].reshape(-1, *first.input_shape)
             else:
-                parts = [scaled(leaf, part) for leaf, part in zip(leaves, parts, strict=True)]
+                parts = [scaled(self._encoded[leaf.name], part) for leaf, part in zip(leaves, parts, strict=True)]
                 inputs[key] = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return inputs
 
@@ -103,13 +105,14 @@ class Model(nn.Module):
             offsets = self.get_buffer(f"offsets_{self.spaces.inputs.index(leaf)}")
             ones = (values.long() + offsets).clamp_(0, leaf.features - 1)
             return ones.new_zeros(values.shape[0], leaf.features, dtype=torch.float32).scatter_(1, ones, 1.0)
+        limit = self.blueprint.normalize.limit(leaf)
+        if (moments := self._moments.get(leaf.name)) is not None and limit:
+            # Wider inputs lose their offset before they lose their precision.
+            dtype = torch.float32 if values.dtype in (torch.float32, torch.uint8) else torch.float64
+            centred = values.to(dtype, copy=True).sub_(moments.mean.to(dtype))
+            return centred.div_(deviation(moments).to(dtype)).float().clamp_(-limit, limit)
         if leaf.kind == "pixels":
             return values
-        if (moments := self._moments.get(leaf.name)) is not None:
-            # Wider inputs lose their offset before they lose their precision.
-            dtype = torch.float32 if values.dtype == torch.float32 else torch.float64
-            values = (values.to(dtype) - moments.mean.to(dtype)) / deviation(moments).to(dtype)
-        limit = leaf.kind == "real" and self.blueprint.normalize.observation_limit
         return values.float().clamp(-limit, limit) if limit else values.float()
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from trouper.settings import AnyCase, Count, Importable, Kwargs, Names, Positive, Real, Section
+from trouper.spaces import Leaf
 
 VARIANCE_FLOOR = 1e-8
 LAYER_NORM_FLOOR = 1e-5
@@ -80,13 +81,22 @@ class HeadSettings:
 
 class NormalizeSettings(Section):
     observations: bool = True
+    pixels: bool = False
     values: bool = True
     rewards: bool = False
     reward_clip: Positive | None = None
     reward_scale: Positive = 1.0
     observation_clip: Positive | None = None
 
-    @property
-    def observation_limit(self) -> float | None:
-        """In standard deviations where observations are standardised, and otherwise in their own units."""
-        return self.observation_clip or (10.0 if self.observations else None)
+    def standardises(self, leaf: Leaf) -> bool:
+        return (leaf.kind == "real" and self.observations) or (leaf.kind == "pixels" and self.pixels)
+
+    def limit(self, leaf: Leaf) -> float | None:
+        """In standard deviations for a leaf that is standardised, and otherwise in its own units."""
+        if self.standardises(leaf):
+            return self.observation_clip or 10.0
+        return self.observation_clip if leaf.kind == "real" else None
+
+    def encoded(self, leaf: Leaf) -> Leaf:
+        """What an encoder is given: pixels that have been standardised are real numbers like any others."""
+        return leaf.model_copy(update={"kind": "real", "scale": 1.0}) if self.standardises(leaf) else leaf

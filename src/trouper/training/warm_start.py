@@ -49,7 +49,9 @@ def starting_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Cap
     old = Draft.from_text(saved.job, f"the job of {path}").job()
     inherited = {
         "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
-        "normalize": job.normalize.defaulting(observations=old.normalize.observations, rewards=old.normalize.rewards),
+        "normalize": job.normalize.defaulting(
+            **old.normalize.model_dump(include={"observations", "pixels", "rewards"})
+        ),
         "module_paths": job.module_paths + old.module_paths * bool(old.network.own_encoder),
     }
     # The step is written down, so that job.yaml never names other weights after the origin has trained on.
@@ -87,6 +89,7 @@ def _shape(job: Job, spaces: Spaces) -> dict[str, Any]:
         "the algorithm": algorithm.name if isinstance(algorithm, OffPolicySettings) else "an on-policy one",
         **{f"network.{key}": getattr(job.network, key) for key in _SHAPING},
         "normalize.observations": job.normalize.observations,
+        "normalize.pixels": job.normalize.pixels,
         "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
     }

@@ -77,7 +77,8 @@ class OffPolicyLearner(Learner[ActingModel, ReplayAlgorithm]):
 
 class ReplayLearner(OffPolicyLearner):
     def __init__(self, plan: LearnerPlan) -> None:
-        super().__init__(plan, [leaf.name for leaf in plan.setup.spaces.inputs if leaf.kind == "real"])
+        standardised = filter(plan.setup.blueprint.normalize.standardises, plan.setup.spaces.inputs)
+        super().__init__(plan, [leaf.name for leaf in standardised])
         self._feedback: Feedback | None = None
 
     def learn(self, pace: Pace, *given: Draw | Part) -> tuple[Report, Weights]:
