@@ -197,6 +197,11 @@ class Spaces(Frozen):
         return sum(leaf.features for leaf in self.inputs)
 
     @property
+    def columns(self) -> int:
+        """Of a policy's action: one for each choice, and each continuous dimension."""
+        return self.action.size - sum(self.action.sizes) + len(self.action.sizes)
+
+    @property
     def observation_bytes(self) -> int:
         return sum(leaf.size * leaf.numpy_dtype.itemsize for leaf in self.leaves)
 
@@ -234,10 +239,15 @@ class Spaces(Frozen):
 
     def action_from_env(self, action: Any) -> Array:
         """Undoes `to_env` for one action, as a row of columns. Raises `ValueError` for a choice that isn't there."""
-        found = parts(self.action)
-        columns = np.empty(max(part.columns.stop for part in found), np.float32)
-        for part in found:
-            values = np.asarray(_walk(action, part.path), float).reshape(part.columns.stop - part.columns.start)
+        row: Array = self.actions_from_env(action, 1)[0]
+        return row
+
+    def actions_from_env(self, actions: Any, count: int) -> Array:
+        """The same for several, each of whose parts is one array."""
+        columns = np.empty((count, self.columns), np.float32)
+        for part in parts(self.action):
+            width = part.columns.stop - part.columns.start
+            values = np.asarray(_walk(actions, part.path), float).reshape(count, width)
             if isinstance(own := part.action, Ranges):
                 values = (values - own.mapping[0]) / np.where(own.mapping[1], own.mapping[1], 1)
             else:
@@ -246,7 +256,7 @@ class Spaces(Frozen):
                 own.sizes and ((values < 0) | (values >= own.sizes) | (values % 1 != 0)).any()
             ):
                 raise ValueError
-            columns[part.columns] = values
+            columns[:, part.columns] = values
         return columns
 
     def stuck(self, masks: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Action-value networks for SAC and TD3, and the slow copies that bootstrapping reads."""
+"""Action-value networks for SAC, TD3 and IQL, and the slow copies that bootstrapping reads."""
 
 import copy
 
@@ -9,6 +9,7 @@ from trouper.actions import Choices
 from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
 from trouper.algorithms.settings.off_policy import OffPolicySettings, SacSettings, Td3Settings
+from trouper.algorithms.settings.offline import IqlSettings
 from trouper.arrays import State
 from trouper.devices.base import Device
 from trouper.devices.team import Team
@@ -60,9 +61,11 @@ class Target:
 class Critics:
     """Several critics as one batched network. With Discrete actions, each has an output for every action."""
 
-    def __init__(self, model: ActingModel, settings: SacSettings | Td3Settings, device: Device, team: Team) -> None:
+    def __init__(
+        self, model: ActingModel, settings: SacSettings | Td3Settings | IqlSettings, device: Device, team: Team
+    ) -> None:
         spaces = model.spaces
-        self._discrete = isinstance(spaces.action, Choices)
+        self._discrete, self._sizes = isinstance(spaces.action, Choices), spaces.action.sizes
         inputs, outputs = (0, spaces.action.size) if self._discrete else (spaces.action.size, 1)
         encoder = Encoder(spaces.inputs, model.blueprint)  # their own, which sees what the policy doesn't too
         mlp = model.new_mlp(encoder.width + inputs, outputs, members=settings.critics, layer_norm=settings.layer_norm)
@@ -72,12 +75,17 @@ class Critics:
         self._optimiser = FlatAdam(self.online, settings.max_grad_norm, team, epsilon=1e-8)
 
     def run(self, batch: Minibatch) -> Trace:
-        return self.online.run(batch.inputs, None if self._discrete else batch.actions, learning=True)
+        return self.online.run(batch.inputs, self._inputs(batch.actions), learning=True)
+
+    def targets_of(self, batch: Minibatch) -> Tensor:
+        """The slow copies' values [critics, N] of the actions that were taken."""
+        outputs = self.target.network.forward(batch.inputs, self._inputs(batch.actions))
+        return (outputs.gather(2, _taken(outputs, batch)) if self._discrete else outputs)[..., 0]
 
     def differentiate(self, batch: Minibatch, trace: Trace, next_values: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Sets the gradients of the squared errors. Gives each sample's absolute error, and metrics."""
         outputs = trace.outputs
-        taken = batch.actions.expand(outputs.shape[0], -1)[..., None] if self._discrete else None
+        taken = _taken(outputs, batch) if self._discrete else None
         values = outputs if taken is None else outputs.gather(2, taken)
         gradient, errors, loss, mean = _errors(
             values, batch.rewards, batch.discounts, next_values, batch.shares, 1 / values.shape[1]
@@ -99,3 +107,14 @@ class Critics:
         self.online.load(state["online"])
         self.target.load(state["target"])
         self._optimiser.load(state["optimiser"])
+
+    def _inputs(self, actions: Tensor) -> Tensor | None:
+        """Any choices among several are one-hot."""
+        if self._discrete or not self._sizes:
+            return None if self._discrete else actions
+        ones = [actions[:, i, None] == torch.arange(size, device=actions.device) for i, size in enumerate(self._sizes)]
+        return torch.cat([*ones, actions[:, len(ones) :]], 1)
+
+
+def _taken(outputs: Tensor, batch: Minibatch) -> Tensor:
+    return batch.actions.expand(outputs.shape[0], -1)[..., None]

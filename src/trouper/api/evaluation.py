@@ -1,40 +1,44 @@
 """Scoring a saved policy."""
 
 import logging
-import os
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from trouper.api.video import filming, render_without_a_screen
+from trouper.datasets.writing import writing
 from trouper.errors import JobError
 from trouper.machine import one_thread
 from trouper.spaces import Stacks
-from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings
-from trouper.storage.run_folder import RunFolder
+from trouper.storage.checkpoints import SavedPolicy
 from trouper.training.hardware import for_scoring
-from trouper.training.plan import make_plan
-from trouper.workers.apart import evaluate_anywhere
-from trouper.workers.evaluation import Score
+from trouper.training.plan import Plan, make_plan
+from trouper.training.saved_runs import RunLike, SavedRun
+from trouper.workers.apart import evaluate_anywhere, record
+from trouper.workers.evaluation import Score, Trial
 
 log = logging.getLogger(__name__)
 
 
 def evaluate_run(
-    run: str | os.PathLike[str], overrides: Iterable[str] = (), checkpoint: str | None = None, video: Path | None = None
+    run: RunLike,
+    overrides: Iterable[str] = (),
+    checkpoint: str | None = None,
+    video: Path | None = None,
+    dataset: str | None = None,
+    trust_code: bool = False,
 ) -> Score:
     """Plays episodes in this process. `overrides` may change `evaluation`, the seed, or the env within its spaces.
 
-    A `video` shows one further episode.
+    A `video` shows one further episode. The scored ones are recorded as the `dataset`, if one is named.
     """
     if video:
         render_without_a_screen()
-    folder = RunFolder.existing(run)
-    saved = folder.checkpoints.policy(checkpoint)
-    draft = Draft.from_text(saved.job, f"the job of {run}")
-    trained = draft.job()
-    job = draft.override(overrides).job()
+    saved = (source := SavedRun.open(run, trust_code)).policy(checkpoint)
+    trained = (draft := source.draft(saved)).job()
+    source.require_consent(trained, job := draft.override(overrides).job())
     job = job.model_copy(update={"env": job.env.acting_as(trained.env)})
     with draft.locating():
         for section in ("network", "algorithm", "normalize", "league"):
@@ -48,10 +52,26 @@ def evaluate_run(
         with one_thread(), filming(video) as film:
             evaluate_anywhere(plan.setup, trial, saved.weights, film)
     with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.
-        score = evaluate_anywhere(plan.setup, plan.trial(settings, "held-out evaluation"), saved.weights)
+        trial = plan.trial(settings, "held-out evaluation")
+        score = _record(plan, trial, saved, dataset) if dataset else evaluate_anywhere(plan.setup, trial, saved.weights)
     if score.unfinished:
         log.warning(
             f"{score.unfinished} episodes were still going after {settings.max_length:,} steps, and were "
             "scored there; evaluation.max_length=N changes that"
         )
+    return score
+
+
+def _record(plan: Plan, trial: Trial, saved: SavedPolicy, name: str) -> Score:
+    job = plan.job
+    if plan.casting:
+        raise JobError(f"{job.env.name} has several agents, and a Minari dataset has one; leave out --record")
+    how = "its most likely actions" if trial.deterministic else "sampled actions"
+    about = {
+        "algorithm_name": job.algorithm.name,
+        "description": f"Trouper's {job.algorithm.name} on {job.env.name} after {saved.env_steps:,} steps, with {how}.",
+    }
+    with writing(name, plan.spaces, *trial.source.declarations(), about) as writer:
+        score = record(plan.setup, trial, saved.weights, writer.add)
+    print(f"recorded {score.episodes} episodes in {writer.path}", file=sys.stderr)
     return score

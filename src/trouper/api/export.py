@@ -20,7 +20,7 @@ from trouper.networks.deployed import MEMORY, Deployed
 from trouper.networks.torch_policy import TorchPolicy
 from trouper.spaces import Spaces
 from trouper.storage.files import replacing
-from trouper.storage.run_folder import RunFolder
+from trouper.training.saved_runs import RunLike, SavedRun
 
 _OPSET = 18
 _TOLERANCE = 1e-4  # of an action's range, on inputs that can be far from any that the policy has seen
@@ -29,10 +29,10 @@ _MOST_TIES = 1  # Two options can be within rounding of each other.
 
 
 def export_onnx(
-    run: str | os.PathLike[str], file: Path, checkpoint: str | None = None, name: str | None = None
+    run: RunLike, file: Path, checkpoint: str | None = None, name: str | None = None, trust_code: bool = False
 ) -> list[str]:
     """Writes `file` only once onnxruntime agrees with the policy. Gives a line for each input and output."""
-    saved = RunFolder.existing(run).checkpoints.policy(checkpoint).named(name)
+    saved = SavedRun.open(run, trust_code).policy(checkpoint).named(name)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
     blueprint = blueprint_of(saved)

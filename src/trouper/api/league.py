@@ -15,11 +15,10 @@ from trouper.league.payoff import bradley_terry, win_rates
 from trouper.league.settings import SCRIPTS
 from trouper.machine import one_thread
 from trouper.spaces import Stacks
-from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings
-from trouper.storage.run_folder import RunFolder
 from trouper.training.hardware import for_scoring
 from trouper.training.plan import make_plan
+from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode
 from trouper.workers.company import Company, Scripted, Team
 from trouper.workers.matches import play
@@ -28,8 +27,8 @@ Standings = dict[str, Any]
 """`players`, each with its `name`, `kind`, `rating`, `rating_error` and `games`, and `payoff`, their win rates."""
 
 
-def standings(run: str | os.PathLike[str], checkpoint: str | None = None) -> Standings:
-    checkpoints = RunFolder.existing(run).checkpoints
+def standings(run: RunLike, checkpoint: str | None = None) -> Standings:
+    checkpoints = SavedRun.open(run).folder.checkpoints
     saved = checkpoints.policy(checkpoint)
     if not (league := checkpoints.state(saved.env_steps)["learner"].get("league")):
         raise JobError(f"{run} was not trained with a `league` section, so it has no players")
@@ -42,11 +41,16 @@ def standings(run: str | os.PathLike[str], checkpoint: str | None = None) -> Sta
 
 
 def tournament(
-    run: str | os.PathLike[str], others: Sequence[str], games: int, deterministic: bool, checkpoint: str | None = None
+    run: RunLike,
+    others: Sequence[str],
+    games: int,
+    deterministic: bool,
+    checkpoint: str | None = None,
+    trust_code: bool = False,
 ) -> Standings:
     """Every pair plays `games` of the first run's env, over both sides. The `others` are run folders or scripts."""
-    saved = RunFolder.existing(run).checkpoints.policy(checkpoint)
-    job = Draft.from_text(saved.job, f"the job of {run}").job()
+    saved = (first := SavedRun.open(run, trust_code)).policy(checkpoint)
+    first.require_consent(job := first.draft(saved).job(), job)
     if not job.league:
         raise JobError(f"{run} was not trained with a `league` section, so its env has no sides; name such a run first")
     plan = make_plan(for_scoring(job), None, stacks=Stacks(), trained=saved)
@@ -57,7 +61,7 @@ def tournament(
         base, roles=tuple(replace(base.roles[base.role_of(a)], agents=(a,)) for a in range(len(base.sides)))
     )
     names, code = [os.fspath(run), *others], UserCode([*job.module_paths, os.getcwd()])
-    teams = [_entrant(name, company, code, checkpoint if i == 0 else None) for i, name in enumerate(names)]
+    teams = [_entrant(name, company, code, checkpoint if i == 0 else None, trust_code) for i, name in enumerate(names)]
     trial = plan.trial(EvaluationSettings(episodes=games, deterministic=deterministic), "tournament")
     rates, returns = np.full((len(names),) * 2, 0.5), np.zeros((len(names),) * 2)
     with one_thread():
@@ -72,11 +76,11 @@ def tournament(
     return _table(names, kinds, [games * len(others)] * len(names), rates, *ratings) | {"returns": returns.tolist()}
 
 
-def _entrant(name: str, company: Company, code: UserCode, checkpoint: str | None) -> Team:
+def _entrant(name: str, company: Company, code: UserCode, checkpoint: str | None, trust_code: bool) -> Team:
     agents = company.agents
-    if not os.path.isdir(name) and (name in SCRIPTS or ":" in name):
+    if not (os.path.isdir(name) or is_on_the_hub(name)) and (name in SCRIPTS or ":" in name):
         return dict.fromkeys(range(len(agents.names)), Scripted(name, {}, code))
-    saved, team = RunFolder.existing(name).checkpoints.policy(checkpoint), Team()
+    saved, team = SavedRun.open(name, trust_code).policy(checkpoint), Team()
     for index, (agent, spaces) in enumerate(zip(agents.names, agents.spaces, strict=True)):
         own = saved.playing(agent)
         if not own.spaces.can_act_in(spaces):

@@ -13,7 +13,7 @@ from trouper.networks.blueprint import Blueprint
 from trouper.spaces import MASK, MASK_KEY, Leaf, mask_leaf
 from trouper.spec.draft import Draft
 from trouper.storage.checkpoints import SavedPolicy
-from trouper.storage.run_folder import RunFolder
+from trouper.training.saved_runs import RunLike, SavedRun
 from trouper.user_code import UserCode
 
 log = logging.getLogger(__name__)
@@ -90,18 +90,20 @@ class Policy:
 
 
 def load_policy(
-    run: str | os.PathLike[str],
+    run: RunLike,
     name: str | None = None,
     checkpoint: str | int | None = None,
     *,
     seed: int | None = None,
+    trust_code: bool = False,
 ) -> Policy:
     """Loads a run's policy.
 
     Args:
-        run: The run folder.
+        run: The run folder, or hf://OWNER/NAME on the Hugging Face Hub.
         name: Picks one of several policies, by its own name or an agent's. A league gives its main player's.
         checkpoint: "best" or a step, in place of the final weights.
         seed: Seeds the actions that are sampled with `deterministic=False`.
+        trust_code: Lets a run from the Hub import the encoder that it names.
     """
-    return Policy(RunFolder.existing(run).checkpoints.policy(checkpoint).named(name), seed)
+    return Policy(SavedRun.open(run, trust_code).policy(checkpoint).named(name), seed)

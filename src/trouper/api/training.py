@@ -23,16 +23,18 @@ from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
+from trouper.training.continuing import continuing_plan, take_over
 from trouper.training.hardware import Capacity, asks_for_cuda
 from trouper.training.memory import require_memory
 from trouper.training.placement import Placement, place
 from trouper.training.plan import Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, refitted, saved_stacks, starting_point
 from trouper.training.runner import Runner, reason_to_end
+from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
 from trouper.training.tally import Tally
-from trouper.training.warm_start import starting_plan
+from trouper.training.warm_start import warm_plan
 
 __all__ = ["Launch", "Result", "check", "rehearse", "resume", "resume_folder", "train", "train_draft"]
 
@@ -53,7 +55,7 @@ def rehearse(
 ) -> Plan:
     """Makes every check that training would, for this machine or for a cluster with nodes of these bytes."""
     require_trackers(job)
-    plan = starting_plan(job, folder, purpose, capacity := capacity or Capacity.here(job))
+    plan = _starting_plan(job, folder, purpose, capacity := capacity or Capacity.here(job))
     require_memory(plan, nodes)
     return _placed(plan, capacity)[0]
 
@@ -68,6 +70,7 @@ class Launch:
     observer: Observer = field(default_factory=Observer)
     name: str | None = None  # of a submitted job, whose folder means nothing to its user
     most_cpus: int | None = None  # for `actors: auto`
+    parent: RunFolder | None = None  # a copy of the submitted job that it continues from
 
 
 def train(
@@ -98,15 +101,32 @@ def train(
 
 
 def resume(
-    run: str | os.PathLike[str],
+    run: RunLike,
+    out: str | os.PathLike[str] | None = None,
     *,
     overrides: Overrides = (),
     ray: str | None = None,
     progress: bool = True,
     metrics: str | None = None,
+    trust_code: bool = False,
 ) -> Result:
-    """Goes on from a run's last good checkpoint. Arguments and errors are those of `train`."""
-    return resume_folder(RunFolder.existing(run), overrides, Launch(ray, progress, metrics))
+    """Goes on from a run's last good checkpoint. Other arguments and the errors are those of `train`.
+
+    Args:
+        run: A run folder, or hf://OWNER/NAME.
+        out: A new run folder to go on in, where the overrides may retune the algorithm. A Hub's run always gets one.
+        trust_code: Lets a run from the Hub import the code, and open the files, that its job names.
+    """
+    launch = Launch(ray, progress, metrics)
+    if out is None and not is_on_the_hub(run):
+        return resume_folder(RunFolder.existing(run), overrides, launch)
+    parent = SavedRun.open(run, trust_code)
+    theirs = (draft := parent.draft(parent.policy(None))).job()
+    draft.override({"continue_from": {"run": parent.name, "trust_code": trust_code}, "stop.at_step": None})
+    if is_on_the_hub(run):
+        draft.override({"tracking.wandb": False, "resources": {}})
+    parent.require_consent(theirs, draft.override(overrides).job())
+    return train_draft(draft, out, launch)
 
 
 def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch) -> Result:
@@ -115,7 +135,7 @@ def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch
             given = draft.job()
 
             def planned(purpose: Purpose, capacity: Capacity) -> Plan:
-                plan = starting_plan(given, draft.folder, purpose, capacity)
+                plan = _starting_plan(given, draft.folder, purpose, capacity, launch.parent)
                 if out is not None:
                     RunFolder(out).require_unused()
                 return plan
@@ -149,7 +169,7 @@ def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch, home:
 
             def planned(purpose: Purpose, capacity: Capacity) -> Plan:
                 if not start:
-                    return starting_plan(job, home, purpose, capacity)
+                    return _starting_plan(job, home, purpose, capacity)
                 carry_over(
                     start, trained, plan := make_plan(job, home, purpose, saved_stacks(start), capacity, start.policy)
                 )
@@ -165,6 +185,17 @@ def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch, home:
         except OSError as error:
             raise folder.unwritable(error) from None
         return _run(plan, placement, runtime, folder, start, stop, watchers, launch)
+
+
+def _starting_plan(
+    job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity, parent: RunFolder | None = None
+) -> Plan:
+    """For a run that has no checkpoint yet."""
+    if job.continue_from:
+        return continuing_plan(job, folder, purpose, capacity, parent)
+    if job.network.init_from:
+        return warm_plan(job, folder, purpose, capacity)
+    return make_plan(job, folder, purpose, capacity=capacity)
 
 
 def _prepare(
@@ -218,6 +249,10 @@ def _run(
     watchers: Watchers,
     launch: Launch,
 ) -> Result:
+    try:
+        start = take_over(plan, folder) if plan.parent else start
+    except OSError as error:
+        raise folder.unwritable(error) from None
     resources = plan.job.resources
     where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if resources.actors else "one process"
     where += f", {resources.learners} learners" * (resources.learners > 1) + ", cuda" * (resources.device == "cuda")

@@ -8,8 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trouper.cli import jobs, serve
-from trouper.cli.calls import PASS_UNKNOWN_OPTIONS, AsJson, JobWords, Metrics, Ray, split, working
+from trouper.cli import jobs, research, serve
+from trouper.cli.calls import (
+    PASS_UNKNOWN_OPTIONS,
+    AsJson,
+    JobWords,
+    Metrics,
+    Overrides,
+    Ray,
+    Run,
+    Which,
+    split,
+    working,
+)
 from trouper.errors import JobError
 from trouper.telemetry.display import format_result, format_return, show_warnings
 
@@ -28,9 +39,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys of the job to replace.")]
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
-Which = Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")]
+Trust = Annotated[
+    bool, typer.Option("--trust-code", help="Let a run from the Hub import the code that it names. Read it first.")
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -87,12 +98,21 @@ def recipes() -> None:
 
 
 @app.command()
-def resume(run: Run, overrides: Overrides = None, ray: Ray = None, metrics: Metrics = None) -> None:
+def resume(
+    run: Run,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Go on in a new run folder, where keys such as lr may change.")
+    ] = None,
+    ray: Ray = None,
+    metrics: Metrics = None,
+    trust_code: Trust = False,
+) -> None:
     """Go on from a run's last good checkpoint."""
     with working():
         from trouper.api import training
 
-        result = training.resume(run, overrides=overrides or (), ray=ray, metrics=metrics)
+        result = training.resume(run, out, overrides=overrides or (), ray=ray, metrics=metrics, trust_code=trust_code)
     _print_result(result)
 
 
@@ -104,6 +124,11 @@ def evaluate(
     checkpoint: Which = "final",
     video: Annotated[Path | None, typer.Option(metavar="FILE", help="Film an episode, as .mp4 or .gif.")] = None,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, as training does.")] = False,
+    record: Annotated[
+        str | None,
+        typer.Option(metavar="ID|DIR", help="Keep the episodes as a Minari dataset, such as hopper/expert-v0."),
+    ] = None,
+    trust_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Score a run's policy on new episodes."""
@@ -112,7 +137,7 @@ def evaluate(
 
         flags = [f"evaluation.episodes={episodes}"] * (episodes is not None)
         flags += ["evaluation.deterministic=false"] * stochastic
-        score = evaluate_run(run, [*(overrides or ()), *flags], checkpoint, video)
+        score = evaluate_run(run, [*(overrides or ()), *flags], checkpoint, video, record, trust_code)
     if as_json:
         print(json.dumps(score.as_dict()))
     else:
@@ -130,12 +155,13 @@ def export(
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.", show_default=False)],
     checkpoint: Which = "final",
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="One of several policies, or an agent.")] = None,
+    trust_code: Trust = False,
 ) -> None:
     """Export a run's policy, from raw observations to the env's actions."""
     with working():
         from trouper.api.export import export_onnx
 
-        ends = export_onnx(run, onnx, checkpoint, policy)
+        ends = export_onnx(run, onnx, checkpoint, policy, trust_code)
     print(f"wrote {onnx}", *ends, sep="\n")
 
 
@@ -151,6 +177,7 @@ def league(
     games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair of a tournament.")] = _GAMES,
     greedy: Annotated[bool, typer.Option("--greedy", help="Take the most likely actions in a tournament.")] = False,
     checkpoint: Which = "final",
+    trust_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a league's players, ratings and payoff matrix, or play a tournament between runs."""
@@ -160,11 +187,14 @@ def league(
 
         if not against and (greedy or games != _GAMES):
             raise JobError("--games and --greedy are for a tournament; name an opponent with --against")
-        table = tournament(run, against, games, greedy, checkpoint) if against else standings(run, checkpoint)
+        table = (
+            tournament(run, against, games, greedy, checkpoint, trust_code) if against else standings(run, checkpoint)
+        )
     print(json.dumps(table) if as_json else as_text(table))
 
 
-app.command()(serve.serve)
+for command in (research.sweep, research.report, research.push, serve.serve):
+    app.command()(command)
 app.command(context_settings=PASS_UNKNOWN_OPTIONS)(jobs.submit)
 app.add_typer(jobs.app, name="jobs")
 

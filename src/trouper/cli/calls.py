@@ -21,6 +21,9 @@ JobWords = Annotated[
         show_default=False,
     ),
 ]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Keys of the job to replace.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or hf://OWNER/NAME.", show_default=False)]
+Which = Annotated[str, typer.Option(metavar="WHICH", help="final, best, or a step.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Metrics = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics there.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use the Ray cluster at HOST:PORT, or auto.")]

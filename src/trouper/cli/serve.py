@@ -37,7 +37,8 @@ def serve(
         list[str] | None, typer.Option(metavar="NAME", help="Let jobs import it. Give it once for each.")
     ] = None,
     allow_path: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="Let jobs name paths in it. Give it once for each.")
+        list[str] | None,
+        typer.Option(metavar="DIR|hf://OWNER", help="Let jobs name paths or runs in it. Give it once for each."),
     ] = None,
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Take `submit --code`, which lets clients run anything.")
@@ -62,7 +63,7 @@ def serve(
         modules = tuple(name.strip() for names in allow_module or () for name in names.split(","))
         if bad := [name for name in modules if not all(map(str.isidentifier, name.split(".")))]:
             raise JobError(f"--allow-module takes a module's name, such as my_envs, and not {bad[0]!r}")
-        paths = tuple(str(path.expanduser().absolute()) for path in allow_path or ())
+        paths = tuple(path if "://" in path else str(Path(path).expanduser().absolute()) for path in allow_path or ())
         settings = Settings(
             listen=listen,
             metrics=metrics,

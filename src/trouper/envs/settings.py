@@ -11,7 +11,7 @@ from trouper.settings import AnyCase, Importable, Kwargs, Positive, Section, as_
 
 # Each with the module of `trouper.envs` that has its `maker`.
 TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
-SOURCES = {**TENSOR_SOURCES, "pettingzoo": "games.zoo", "openspiel": "games.spiel"}
+SOURCES = {**TENSOR_SOURCES, "pettingzoo": "games.zoo", "openspiel": "games.spiel", "minari": "playback"}
 
 
 def _low_and_high(given: Any) -> Any:
@@ -54,9 +54,9 @@ class WrapperSettings(Section):
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     factory: Annotated[str | None, Importable] = None
-    source: Annotated[Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas"], AnyCase] = (
-        "gymnasium"
-    )
+    source: Annotated[
+        Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas", "minari"], AnyCase
+    ] = "gymnasium"
     kwargs: Kwargs = Field({})
     wrappers: Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
     batched: bool = False

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -165,6 +166,19 @@ class EnvSource:
 
             return TensorGames(env, hall, self.device.open())
         return ZooGames(self._several(env, hall.size), hall) if is_zoo_env(env) else cast(Games, env.games(hall))
+
+    def declarations(self) -> tuple[tuple[Any, Any], EnvSpec | None]:
+        """One env's observation and action spaces, and its registration where that alone makes the same env."""
+        env = self._kept[1] if self._kept else self.make(1)
+        start = "single_" if self.batched or isinstance(env, VectorEnv) else ""
+        seen, done = (protocol.attribute(env, f"{start}{name}_space") for name in ("observation", "action"))
+        if not self._kept:
+            protocol.close(env)
+        spec, kwargs = self.maker, self._kwargs()
+        if not isinstance(spec, EnvSpec) or self.settings.wrappers or is_atari(spec) or callable(spec.entry_point):
+            return (seen, done), None
+        limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
+        return (seen, done), replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
 
     def solver(self) -> Callable[[Any], float | None] | None:
         """What works out a policy's exploitability, for a game that is small enough."""

@@ -16,10 +16,11 @@ from trouper.errors import JobError
 from trouper.jobs.archive import code_key
 from trouper.jobs.errand import Crashed, NoAnswer, ask
 from trouper.jobs.errors import BadField, Full, NotAllowed, Outage, RequestReused
-from trouper.jobs.permissions import starts_from_runs
+from trouper.jobs.permissions import parent_job
 from trouper.jobs.pool import Pool, demand_of
 from trouper.jobs.record import Record
 from trouper.jobs.site import Site
+from trouper.spec import reach
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job
 
@@ -115,6 +116,8 @@ class Admission:
             raise JobError(f"a submitted job may be {MOST_JOB_BYTES // 2**10} KiB at most; keep data in files")
         job = Draft.from_text(submission.text.removeprefix("\ufeff"), "job").job()
         self._site.permissions.require(job, has_code=bool(submission.code))
+        if (parent := parent_job(job)) is not None and not self._site.store.get(parent).summary:
+            raise JobError(f"continue_from: job {parent} has no checkpoint yet; wait for it", ("continue_from",))
         limits, resources, demand = self._site.limits, job.resources, demand_of(job)
         if resources.actors == "auto":  # which follows the machine, so it asks for one at least
             demand = demand_of(job.model_copy(update={"resources": resources.model_copy(update={"actors": 1})}))
@@ -133,7 +136,7 @@ class Admission:
         return job
 
     def _try_once(self, submission: Submission, job: Job, wanted: Callable[[], bool]) -> Findings:
-        """Jobs that differ only in their seed or length share a trial, unless they need runs that may have gone."""
+        """Jobs that differ only in their seed or length share a trial, unless they need files that may have gone."""
         kind = _digest(job.model_dump_json(exclude={"seed", "steps"}, exclude_unset=True), submission.code)
         if findings := self._recall(kind):
             return findings
@@ -146,7 +149,7 @@ class Admission:
                 if not wanted():
                     raise Outage("the call ended before its job was stored") from None
                 findings = Findings(warnings=[f"its env took over {_SECONDS_TO_TRY} s to start, so it went untried"])
-            if not (starts_from_runs(job) or self._recall(kind)):
+            if not (any(reach.origins(job)) or job.dataset or self._recall(kind)):
                 newest = list(self._tried.items())[1 - _REMEMBERED_TRIALS :]
                 self._tried = {**dict(newest), kind: (time.monotonic(), findings)}
             return findings

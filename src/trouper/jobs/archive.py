@@ -6,7 +6,6 @@ JOB/code.zip is a job's modules, and JOB/attempt-N/ is all that its Nth runner h
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from urllib.parse import urlsplit
 from trouper.errors import JobError
 from trouper.jobs.errors import Missing, Outage
 from trouper.jobs.record import StoredFile
-from trouper.storage.files import sync, write_durably
+from trouper.storage.files import link_or_copy, sync, write_durably
 
 PIECE_BYTES = 2**20
 
@@ -162,10 +161,3 @@ class _Folder(Archive):
         with suppress(OSError):  # Folders that are now empty go too.
             for folder in path.parents[: key.count("/")]:
                 folder.rmdir()
-
-
-def link_or_copy(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -16,6 +16,7 @@ class Assignment(Data):
     text: str
     has_code: bool
     commit: Commit  # to go on from
+    parent: Commit | None  # of the job that it continues from, until it has a commit of its own
     archive: str
     ray: str | None
     permissions: Permissions

@@ -13,13 +13,16 @@ from contextlib import ExitStack, suppress
 from itertools import count
 from typing import IO, Any
 
+from trouper.errors import JobError
 from trouper.jobs.assignment import Assignment, Outcome
 from trouper.jobs.errand import ending, kill_group
 from trouper.jobs.errors import Fenced, Outage
+from trouper.jobs.permissions import parent_job
 from trouper.jobs.pool import Stock
 from trouper.jobs.record import Commit, Record, State
 from trouper.jobs.site import Site, python
 from trouper.jobs.store import News, Rule
+from trouper.spec.draft import Draft
 from trouper.telemetry.observer import Progress
 from trouper.telemetry.prometheus import JobReading, RunningJobs
 
@@ -87,6 +90,12 @@ class _Inbox:
                 self._news.commit = None
 
 
+def _parent_of(text: str) -> str | None:
+    with suppress(JobError):  # which is for the runner to report
+        return parent_job(Draft.from_text(text, "job").job())
+    return None
+
+
 class Attempt(threading.Thread):
     def __init__(self, site: Site, job: Record, stock: Stock, exported: RunningJobs, on_end: threading.Event) -> None:
         super().__init__(name=f"attempt-{job.id}", daemon=True)
@@ -134,13 +143,16 @@ class Attempt(threading.Thread):
 
     def _launch(self, channel: socket.socket) -> "subprocess.Popen[bytes]":
         site, job, environment = self._site, self._job, self._site.secrets.environment()
+        text, commit = site.store.text(job.id), site.store.commit(job.id)
+        parent = None if commit.files else _parent_of(text)
         task = Assignment(
             job_id=job.id,
             token=self._lease.token,
             name=job.name,
-            text=site.store.text(job.id),
+            text=text,
             has_code=job.has_code,
-            commit=site.store.commit(job.id),
+            commit=commit,
+            parent=site.store.commit(parent) if parent else None,
             archive=site.archive.url,
             ray=site.ray,
             permissions=site.permissions,

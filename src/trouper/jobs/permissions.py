@@ -6,33 +6,19 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from trouper.envs.settings import EnvSettings
+from trouper.datasets.settings import is_id
 from trouper.errors import JobError, Key, RunError
 from trouper.jobs.errors import NotAllowed
 from trouper.jobs.record import Data
-from trouper.networks.settings import InitSettings
+from trouper.spec import reach
 from trouper.spec.draft import Draft
 from trouper.spec.explain import dotted
 from trouper.spec.job import Job
-from trouper.storage.run_folder import RunFolder
+from trouper.training.saved_runs import JOB_SCHEME, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode
 
 _RECIPES = "trouper.recipes"
-_WRAPPERS = "gymnasium.wrappers"
-# Those of Gymnasium's that take no path or function, and open no window.
-_HARMLESS_WRAPPERS = {
-    *("AddWhiteNoise", "AtariPreprocessing", "ClipAction", "ClipReward", "DelayObservation", "DiscretizeAction"),
-    *("DiscretizeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation"),
-    *("GrayscaleObservation", "MaxAndSkipObservation", "NormalizeObservation", "NormalizeReward", "OrderEnforcing"),
-    *("RecordEpisodeStatistics", "RescaleAction", "RescaleObservation", "ReshapeObservation", "ResizeObservation"),
-    *("StickyAction", "TimeAwareObservation", "TimeLimit"),
-}
-_PATH_KEY = re.compile(r"(?i)(^|_)(file|path|dir|folder|url|uri)(name)?s?($|_)")
-_PATH_TEXT = re.compile(r"(?i)[/\\]|^[~.]|\.[a-z]\w{0,10}$|(file|path)(name)?\s*=")
-_CODE_TEXT = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.-]*")
-_ENV_ID = re.compile(r"\w+/[\w-]+-v\d+")
 
 
 class Permissions(Data):
@@ -51,20 +37,19 @@ class Permissions(Data):
                 "module_paths chooses the code that is imported; leave it out, or have the operator add --allow-code",
                 ("module_paths",),
             )
-        for key, name in (*_callables(job), *_registering(job)):
+        for key, name in reach.imports(job):
             self._require_module(key, name)
-        for key, origin in _origins(job):
-            self._require_path(key, origin.run)
-        for key, value in _arguments(job):
-            for inner, text in _texts(key, value):
-                if _CODE_TEXT.fullmatch(text):
-                    self._require_module(inner, text)
-                elif _is_path(inner, text):
-                    self._require_path(inner, text)
+        for key, origin in reach.origins(job):
+            if is_on_the_hub(origin.run):
+                self._require_owner(key, origin.run, origin.trust_code)
+            elif not (key == ("continue_from",) and parent_job(job)):
+                self._require_path(key, origin.run)
+        for key, path in (*reach.paths(job), *(named for named in reach.datasets(job) if not is_id(named[1]))):
+            self._require_path(key, path)
 
     def require_definitions(self, job: Job) -> None:
         """Imports the job's modules. What one of them only imports, as by `from os import system`, isn't allowed."""
-        named = list(_callables(job))
+        named = list(reach.callables(job))
         for key, old in _jobs_of_origins(job):  # Their encoders come with their weights.
             if old.network.own_encoder:
                 self._require_module(key, old.network.encoder)
@@ -87,10 +72,18 @@ class Permissions(Data):
         if "__" in module or ":" in attribute or (key[-1] != "id" and not re.fullmatch(r"[^\W_]\w*", attribute)):
             raise NotAllowed(f"{dotted(key)} must name something public at the top level of its module", key)
 
+    def _require_owner(self, key: Key, address: str, trust_code: bool) -> None:
+        if trust_code and not self.code:
+            raise NotAllowed(f"{dotted(key)}.trust_code needs a server that was started with --allow-code", key)
+        allowed = (place.rstrip("/") for place in self.paths if is_on_the_hub(place))
+        if not any(f"{address.partition('@')[0]}/".startswith(f"{place}/") for place in allowed):
+            message = "is on the Hub, which this server doesn't read; its operator can add --allow-path hf://OWNER"
+            raise NotAllowed(f"{dotted(key)} {message}", key)
+
     def _require_path(self, key: Key, path: str) -> None:
         if os.path.isabs(path) and "\0" not in path:
             real = Path(os.path.realpath(path))
-            if any(real.is_relative_to(os.path.realpath(allowed)) for allowed in self.paths):
+            if any(real.is_relative_to(os.path.realpath(allowed)) for allowed in self.paths if os.path.isabs(allowed)):
                 return
         raise NotAllowed(
             f"{dotted(key)} names a path ({path!r:.100}). On this server, that must be absolute, and in a folder that "
@@ -106,78 +99,17 @@ def _ask_for(module: str) -> str:
     )
 
 
-def _envs(job: Job) -> Iterator[tuple[Key, EnvSettings]]:
-    yield ("env",), job.env
-    yield from ((("rollout", "shards", i, "env"), g.env) for i, g in enumerate(job.rollout.groups) if g.env)
-
-
-def _policies(job: Job) -> dict[str, Any]:
-    return job.policies if isinstance(job.policies, dict) else {}
-
-
-def _registering(job: Job) -> Iterator[tuple[Key, str]]:
-    """The ids that import a module."""
-    return (((*key, "id"), env.id) for key, env in _envs(job) if env.id and ":" in env.id)
-
-
-def _callables(job: Job) -> Iterator[tuple[Key, str]]:
-    """Each `module:name` that will be called."""
-    named: list[tuple[Key, str | None]] = [
-        (("algorithm", "name"), job.algorithm.name),
-        (("network", "encoder"), job.network.encoder),
-        (("evaluation", "opponent"), job.evaluation.opponent if job.evaluation else None),
-        *((("policies", name, "scripted"), policy.scripted) for name, policy in _policies(job).items()),
-    ]
-    for key, env in _envs(job):
-        named.append(((*key, "factory"), env.factory))
-        for i, wrapper in enumerate(env.wrappers):
-            name = wrapper.name if ":" in wrapper.name else f"{_WRAPPERS}:{wrapper.name}"
-            if name.removeprefix(f"{_WRAPPERS}:") not in _HARMLESS_WRAPPERS:
-                named.append(((*key, "wrappers", i), name))
-    return ((key, name) for key, name in named if name and ":" in name)
-
-
-def starts_from_runs(job: Job) -> bool:
-    return any(_origins(job))
-
-
-def _origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
-    if job.network.init_from:
-        yield ("network", "init_from"), job.network.init_from
-    yield from ((("policies", name, "frozen"), p.frozen) for name, p in _policies(job).items() if p.frozen)
-
-
 def _jobs_of_origins(job: Job) -> Iterator[tuple[Key, Job]]:
-    for key, origin in _origins(job):
+    for key, origin in reach.origins(job):
         texts: list[str | None] = []
-        with suppress(
-            JobError, RunError
-        ):  # The plan reports a run that can't be read, unless a resume has no need of it.
-            saved = RunFolder.existing(origin.run).checkpoints.policy(origin.checkpoint)
+        # The plan reports a run that can't be read, unless a resume has no need of it.
+        with suppress(JobError, RunError):
+            saved = SavedRun.named_by(origin, None).policy(origin.checkpoint)
             texts = [saved.job, *(role.frozen_job for role in (saved.roles or {}).values())]
         yield from ((key, Draft.from_text(text, origin.run).job()) for text in texts if text)
 
 
-def _arguments(job: Job) -> Iterator[tuple[Key, Any]]:
-    """What is handed to code that isn't ours."""
-    yield ("algorithm",), job.algorithm.model_extra
-    yield ("network", "encoder_kwargs"), job.network.encoder_kwargs
-    yield from ((("policies", name, "kwargs"), policy.kwargs) for name, policy in _policies(job).items())
-    for key, env in _envs(job):
-        yield (*key, "kwargs"), env.kwargs
-        yield from (((*key, "wrappers", i, "kwargs"), wrapper.kwargs) for i, wrapper in enumerate(env.wrappers))
-        if env.source == "openspiel":  # whose ids hold parameters
-            yield (*key, "id"), env.id
-
-
-def _texts(key: Key, value: Any) -> Iterator[tuple[Key, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict | list | tuple):
-        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts((*key, name if isinstance(name, int) else str(name)), inner)
-
-
-def _is_path(key: Key, text: str) -> bool:
-    name = next(part for part in reversed(key) if isinstance(part, str))
-    return bool(text and (_PATH_KEY.search(name) or (_PATH_TEXT.search(text) and not _ENV_ID.fullmatch(text))))
+def parent_job(job: Job) -> str | None:
+    """The id of the job on this service that it continues from."""
+    run = job.continue_from.run if job.continue_from else ""
+    return run.removeprefix(JOB_SCHEME) if run.startswith(JOB_SCHEME) else None

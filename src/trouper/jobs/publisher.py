@@ -12,9 +12,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from trouper.jobs.archive import Archive, link_or_copy
+from trouper.jobs.archive import Archive
 from trouper.jobs.errors import Missing, Outage
 from trouper.jobs.record import Commit, StoredFile
+from trouper.storage.files import link_or_copy
 from trouper.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

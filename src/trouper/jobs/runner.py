@@ -124,7 +124,10 @@ def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, repor
         bundles.unpack(zipped.read_bytes(), code)
     job = (draft := opened(task.text, code, task.permissions)).job()
     restore(task.commit, archive, run)
-    launch = Launch(observer=reporter, name=task.name or task.job_id, most_cpus=task.most_cpus)
+    parent = RunFolder(work / "parent") if task.parent else None
+    if task.parent and parent:
+        restore(task.parent, archive, parent)
+    launch = Launch(observer=reporter, name=task.name or task.job_id, most_cpus=task.most_cpus, parent=parent)
     with ExitStack() as exits:
         if task.ray and job.resources.actors != 0:
             exits.enter_context(_on_the_cluster(task, zipped, reporter))

@@ -10,7 +10,7 @@ from trouper.errors import JobError, RunError
 from trouper.jobs.errand import answer
 from trouper.jobs.errors import NotAllowed
 from trouper.jobs.opening import opened
-from trouper.jobs.permissions import Permissions
+from trouper.jobs.permissions import Permissions, parent_job
 from trouper.spec.draft import job_text
 from trouper.training.hardware import Capacity
 
@@ -33,7 +33,9 @@ def try_job(
         capacity = Capacity(cluster["cpus"], cluster["gpus"], cluster=True) if cluster else None
         # A cluster may grow, so the scheduler judges its memory.
         nodes = [sys.maxsize] if cluster else None
-        plan = rehearse(draft.job(), draft.folder, "check" if thorough else "elsewhere", capacity, nodes)
+        if parent_job(job := draft.job()):  # Only its runner is given that job's files.
+            job = job.model_copy(update={"continue_from": None})
+        plan = rehearse(job, draft.folder, "check" if thorough else "elsewhere", capacity, nodes)
     except (JobError, RunError) as error:
         return {"error": str(error), "key": getattr(error, "key", ()), "forbidden": isinstance(error, NotAllowed)}
     memory = sum(shard.memory for shard in plan.replay_shards)

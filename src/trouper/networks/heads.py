@@ -204,7 +204,8 @@ _HEADS: dict[str, type[Head]] = {
 
 def make_head(settings: HeadSettings, arrays: Tree, epsilon_power: float = 1.0) -> Head:
     head = _HEADS[settings.kind](settings, arrays)
-    return SometimesRandom(head, settings, arrays, epsilon_power) if "epsilon" in arrays else head
+    warms_up = "epsilon" in arrays and settings.kind != "mixed"  # which starts out random enough
+    return SometimesRandom(head, settings, arrays, epsilon_power) if warms_up else head
 
 
 def _log_softmax(logits: Array) -> Array:

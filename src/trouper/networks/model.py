@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trouper.actions import option_table
 from trouper.arrays import Tree
 from trouper.devices.team import Team
 from trouper.devices.tensors import borrowed
@@ -122,6 +123,7 @@ class ActingModel(Model):
     epsilon: Tensor
     action_noise: Tensor
     support: Tensor
+    table: Tensor
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
@@ -130,6 +132,9 @@ class ActingModel(Model):
         self.policy = self.new_mlp(self.width, head.width, layer_norm=head.layer_norm)
         if head.kind == "squashed":
             self.policy.get_parameter(f"{len(network.hidden)}.bias").data[head.actions :] += network.log_std
+        dimensions = head.actions - sum(head.sizes) if head.kind == "mixed" else 0
+        self.log_std = nn.Parameter(torch.full((dimensions,), network.log_std)) if dimensions else None
+        self.register_buffer("table", torch.tensor(option_table(head.sizes)), persistent=False)
         self.register_buffer("epsilon", torch.ones(()))
         self.register_buffer("action_noise", torch.zeros(()))
         self.register_buffer("support", torch.tensor(head.support), persistent=False)

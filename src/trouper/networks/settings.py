@@ -29,6 +29,7 @@ class InitSettings(Section):
     checkpoint: Annotated[str | int, PlainValidator(lambda given: given if type(given) is int else str(given))] = (
         "final"
     )
+    trust_code: bool = False
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

@@ -27,11 +27,11 @@ class Layout:
     @cached_property
     def columns(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
         """The shape and dtype of each, for one row."""
-        action = self.spaces.action
+        action, columns = self.spaces.action, self.spaces.columns
         discrete = isinstance(action, Choices)
         return {
             **{leaf.name: (self.stacks.frame_shape(leaf), leaf.numpy_dtype) for leaf in self.spaces.leaves},
-            "action": ((), np.min_scalar_type(action.size - 1)) if discrete else ((action.size,), np.dtype("float32")),
+            "action": ((), np.min_scalar_type(action.size - 1)) if discrete else ((columns,), np.dtype("float32")),
             "reward": ((), np.dtype("float32")),
             "ahead": ((), np.dtype("int8")),
             "behind": ((), np.dtype("uint8")),

@@ -26,6 +26,8 @@ _SHORT_FORMS: dict[Key, str] = {
     ("env",): "id",
     ("algorithm",): "name",
     ("network", "init_from"): "run",
+    ("continue_from",): "run",
+    ("dataset",): "names",
     ("league",): "scheme",
     ("tracking", "wandb"): "project",
 }
@@ -58,16 +60,14 @@ class Draft:
 
     @staticmethod
     def from_file(path: Path) -> "Draft":
-        try:
-            with path.open("rb") as file:
-                content = file.read(syntax.MOST_BYTES + 1)
-        except OSError as error:
-            raise JobError(f"{path}: can't be read: {error.strerror}") from None
-        return Draft.from_text(syntax.decode(content, str(path)), str(path), path.absolute().parent)
+        return Draft.from_text(read_text(path), str(path), path.absolute().parent)
 
     @staticmethod
     def from_text(text: str, origin: str, folder: Path | None = None) -> "Draft":
-        parsed = syntax.parse(text, origin)
+        return Draft.from_parsed(syntax.parse(text, origin), origin, folder)
+
+    @staticmethod
+    def from_parsed(parsed: syntax.Parsed, origin: str, folder: Path | None) -> "Draft":
         draft = Draft(parsed.data, origin, folder)
         draft._places |= {key: f"{origin}:{line}" for key, line in parsed.lines.items()}
         return draft
@@ -79,7 +79,7 @@ class Draft:
         else:
             changes = [_read_assignment(text) for text in assignments]
         for name, value, place in sorted(changes, key=lambda change: change[0].count(".")):
-            self._set(tuple(name.split(".")), value, place)
+            self.set(tuple(name.split(".")), value, place)
         return self
 
     def text(self) -> str:
@@ -109,8 +109,9 @@ class Draft:
         place = next(self._places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self._places)
         return f"{place}: {message}" if place else message
 
-    def _set(self, key: Key, value: Any, place: str) -> None:
-        if not all(key) or len(key) > syntax.MOST_DEPTH:
+    def set(self, key: Key, value: Any, place: str = "") -> None:
+        """An error at this key will name the `place`."""
+        if "" in key or len(key) > syntax.MOST_DEPTH:
             raise JobError(f"{place}: write KEY=VALUE, such as algorithm.lr=1e-3")
         key = _with_index(key)
         self._places = {k: where for k, where in self._places.items() if k[: len(key)] != key} | {key: place}
@@ -130,6 +131,14 @@ class Draft:
             section = section[name]
             self._places.setdefault(key[:depth], place)
         section[key[-1]] = value
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return syntax.decode(file.read(syntax.MOST_BYTES + 1), str(path))
+    except OSError as error:
+        raise JobError(f"{path}: can't be read: {error.strerror}") from None
 
 
 def _without_group(key: Key) -> Key:

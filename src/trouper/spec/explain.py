@@ -60,6 +60,8 @@ _KNOWN_AS = {
 }
 _VARIANTS = {
     "ddpg": "it is td3 with critics: 1, policy_delay: 1 and target_noise: 0, as in the recipe ddpg-pendulum",
+    "a2c": "it is ppo with one epoch and one minibatch, as in the recipe a2c-cartpole",
+    "rainbow": "it is dqn with the settings of the recipe rainbow-cartpole",
     "c51": "it is dqn with distributional: true",
     **dict.fromkeys(("apex", "ape-x"), "it is dqn with the settings of the recipe apex-cartpole"),
 }
@@ -73,6 +75,7 @@ _WORDING = {
     "string_type": "must be text",
     "bool_type": "must be true or false",
     "bool_parsing": "must be true or false",
+    "too_short": "must not be empty",
     "too_long": "may have {max_length} items at most",
     "greater_than": "must be above {gt}",
     "greater_than_equal": "must be at least {ge}",
@@ -104,13 +107,18 @@ def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
         return (*key, "name"), f"unknown algorithm {name!r:.60}{advice} Valid: {', '.join(KINDS)}"
     if key[-1] in ("start", "end") and not isinstance(_lookup(data, key[:-1]), dict):
         key = key[:-1]  # a schedule that was given as a bare number
-    cause = _WORDING[kind].format(**error.get("ctx", {})) if kind in _WORDING else error["msg"]
+    cause = wording(error)
     if kind == "value_error" and isinstance(given, dict) and _section(key, algorithm):
         return key, f"{dotted(key)}: {cause}"
     hint = ""
     if kind == "literal_error" and isinstance(given, str):
         hint = _offer(given, error["ctx"]["expected"].split("'")[1::2])
     return key, f"{dotted(key)} {cause}, not {_show(given)}{hint}"
+
+
+def wording(error: ErrorDetails) -> str:
+    """What must be so of a value."""
+    return _WORDING[error["type"]].format(**error.get("ctx", {})) if error["type"] in _WORDING else error["msg"]
 
 
 def without_repeats(messages: Iterable[str]) -> Iterator[str]:

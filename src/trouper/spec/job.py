@@ -9,15 +9,17 @@ from pydantic import (
     PlainValidator,
     SerializationInfo,
     TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
 from trouper.algorithms.settings import KINDS, OWN, AlgorithmSettings, kind_of
 from trouper.arrays import mapped
+from trouper.datasets.settings import DatasetSettings
 from trouper.envs.settings import EnvSettings
 from trouper.league.settings import LeagueSettings, PolicySettings, Script
 from trouper.machine import usable_cpus
-from trouper.networks.settings import NetworkSettings, NormalizeSettings
+from trouper.networks.settings import InitSettings, NetworkSettings, NormalizeSettings
 from trouper.replay.settings import ReplaySettings
 from trouper.settings import (
     AnyCase,
@@ -102,6 +104,7 @@ class RolloutSettings(Section):
 class StopSettings(Section):
     mean_return: Real | None = None
     minutes: Positive | None = None
+    at_step: Count | None = None
 
 
 class EvaluationSettings(Section):
@@ -139,6 +142,16 @@ def algorithm_long_form(value: Any) -> Any:
     return {**section, "name": name}
 
 
+def _env_for(dataset: Any, env: Any) -> Any:
+    """One that isn't named is the dataset's."""
+    if not isinstance(env, dict) or env.keys() & {"id", "factory"}:
+        return env
+    try:
+        return {"source": "minari", "id": DatasetSettings.model_validate(dataset).names[0], **env}
+    except ValidationError:  # which its own key reports
+        return {"source": "minari", "id": "?", **env}
+
+
 class Job(Section):
     """A run's whole description. It takes a job file's keys, as in `Job(env="CartPole-v1", steps=1e5)`."""
 
@@ -147,10 +160,12 @@ class Job(Section):
     steps: Count = 1_000_000
     stop: StopSettings = StopSettings()
     seed: Whole = 0
+    continue_from: InitSettings | None = None
     network: NetworkSettings = NetworkSettings()
     normalize: NormalizeSettings = NormalizeSettings()
     rollout: RolloutSettings
     replay: ReplaySettings | None = None
+    dataset: DatasetSettings | None = None
     policies: Annotated[
         dict[str, PolicySettings] | Literal["shared", "separate"],
         PlainValidator(_mapping_or_rule),
@@ -175,6 +190,8 @@ class Job(Section):
                 data["network"] = {"central_critic": True, **network}
         if isinstance(rollout := data.get("rollout"), dict) and str(rollout.get("order")).strip().lower() == "arrival":
             data["rollout"] = {"lag": ARRIVAL_LAG, **rollout}
+        if data.get("dataset"):
+            data["env"] = _env_for(data["dataset"], data.get("env") or {})
         sections = KINDS.get(kind_of(algorithm) or "", KINDS["ppo"]).section_defaults
         given = {name: data.get(name) or {} for name in sections if isinstance(data.get(name), dict | None)}
         job = validate(data | {name: sections[name] | keys for name, keys in given.items()})

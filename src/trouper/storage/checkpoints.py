@@ -6,8 +6,8 @@ import logging
 import re
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -189,14 +189,23 @@ class Checkpoints:
         if isinstance(which, str) or which not in self.steps():
             steps = ", ".join(map(str, self.steps())) or "none"
             raise JobError(f"no checkpoint {which!r} in {self.folder}; give final, best, or a step of: {steps}")
-        try:
+        with self._refusing_damage(which):
             return self._read_policy(which)
-        except Damaged as damage:
-            raise RunError(f"checkpoint {self._path(which)} is damaged: {damage}") from None
 
     def state(self, step: int) -> State:
+        return self.whole(step, with_replay=False).state
+
+    def whole(self, step: int, with_replay: bool = True) -> Checkpoint:
+        with self._refusing_damage(step):
+            checkpoint = self._read_all(step)
+            if with_replay and (damage := self._replay_damage(checkpoint)):
+                raise Damaged(damage)
+        return checkpoint if with_replay else replace(checkpoint, segments=None)
+
+    @contextmanager
+    def _refusing_damage(self, step: int) -> Iterator[None]:
         try:
-            return self._read_all(step).state
+            yield
         except Damaged as damage:
             raise RunError(f"checkpoint {self._path(step)} is damaged: {damage}") from None
 

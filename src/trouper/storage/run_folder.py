@@ -1,10 +1,12 @@
 """The run folder."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,8 @@ from filelock import FileLock, Timeout
 
 from trouper.errors import JobError, RunError
 from trouper.secrecy import Secrets
-from trouper.storage.checkpoints import Checkpoints
-from trouper.storage.files import append_row, read_rows, replace_file, sync
+from trouper.storage.checkpoints import Checkpoint, Checkpoints
+from trouper.storage.files import append_row, read_rows, replace_file, replace_rows, sync
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -58,6 +60,10 @@ class RunFolder:
         finally:
             lock.release()
 
+    def wait_until_free(self, seconds: float) -> None:
+        with suppress(Timeout), FileLock(self.path / _LOCK, timeout=seconds):
+            pass
+
     def write_job(self, text: str) -> None:
         replace_file(self.job_file, text)
 
@@ -97,6 +103,18 @@ class RunFolder:
     def add_metrics(self, row: dict[str, Any]) -> None:
         append_row(self._metrics, row)
 
+    def rows(self, until: float = math.inf) -> list[dict[str, Any]]:
+        """Of the metrics, up to a step."""
+        return [row for row in read_rows(self._metrics) if row.get("env_steps", 0) <= until]
+
+    def copy_from(self, other: "RunFolder", checkpoint: Checkpoint) -> None:
+        """Starts this folder with a checkpoint and its job, and the other's replay and rows up to there."""
+        self.write_job(checkpoint.policy.job)
+        for name in chain.from_iterable(checkpoint.segments or ()):
+            self.checkpoints.segments.take(other.checkpoints.segments, name)
+        self.checkpoints.save(checkpoint, keep=1)
+        replace_rows(self._metrics, other.rows(checkpoint.policy.env_steps))
+
     def sync_logs(self) -> None:
         for path in (self._events, self._metrics):
             path.touch()
@@ -108,9 +126,8 @@ class RunFolder:
     def rewind(self, env_steps: int) -> None:
         """Drops what was written after the checkpoint at this step, because it will be written again."""
         self.checkpoints.set_aside_after(env_steps)
-        rows = [row for row in read_rows(self._metrics) if row.get("env_steps", 0) <= env_steps]
-        for path, kept in ((self._metrics, rows), (self._events, read_rows(self._events))):
-            replace_file(path, "".join(json.dumps(row) + "\n" for row in kept))
+        replace_rows(self._metrics, self.rows(env_steps))
+        replace_rows(self._events, read_rows(self._events))
 
     @contextmanager
     def _writable(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import numpy as safetensors
 
 from trouper.arrays import Tree
-from trouper.storage.files import read_bytes, replace_file, sync
+from trouper.storage.files import link_or_copy, read_bytes, replace_file, sync
 
 
 class Segments:
@@ -21,6 +21,13 @@ class Segments:
         replace_file(self._path(name), content)
         sync(self._folder)
         return name
+
+    def take(self, other: "Segments", name: str) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._path(name).unlink(missing_ok=True)
+        link_or_copy(other._path(name), self._path(name))
+        sync(self._path(name))
+        sync(self._folder)
 
     def check(self, name: str) -> None:
         """Raises `Damaged`, as `read` does."""

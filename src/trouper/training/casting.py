@@ -1,6 +1,5 @@
 """Resolving the job's `policies` and `league` against its env's agents."""
 
-import os
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -18,7 +17,7 @@ from trouper.spaces import Spaces
 from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
-from trouper.storage.run_folder import RunFolder
+from trouper.training.saved_runs import SavedRun
 from trouper.user_code import UserCode, suggest
 from trouper.workers.company import Company, Role, Scripted
 
@@ -152,14 +151,12 @@ def _origin(
     before = Draft.from_text(trained.job, "the checkpoint's job").job().policies if trained else {}
     if trained and isinstance(before, dict) and name in before and before[name].frozen == wanted:
         return wanted, trained.named(name)
-    path = os.path.expanduser(wanted.run)
-    path = os.path.abspath(folder / path if folder and (folder / path).exists() else path)
     try:
-        saved = RunFolder.existing(path).checkpoints.policy(wanted.checkpoint)
+        saved = (run := SavedRun.named_by(wanted, folder)).policy(wanted.checkpoint)
         chosen = saved.named(wanted.policy) if wanted.policy else saved.playing(policy.agents[0])
     except (JobError, RunError) as error:
         raise JobError(f"policies.{name}.frozen: {error}", ("policies", name, "frozen")) from None
-    return wanted.model_copy(update={"run": path, "checkpoint": saved.env_steps}), chosen
+    return wanted.model_copy(update={"run": run.name, "checkpoint": saved.env_steps}), chosen
 
 
 def _frozen_blueprint(name: str, origin: SavedPolicy, spaces: Spaces, code: UserCode) -> Blueprint:

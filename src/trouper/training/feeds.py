@@ -147,10 +147,12 @@ class ReplayFeed:
 
     def _warn_of_losses(self, report: Report, size: int) -> None:
         """Once each: what would otherwise make a run learn badly with no sign of why."""
-        warnings = {}
-        if size < min(self._pace.steps, self._settings.capacity * 2 / 3):
+        warnings, due = {}, min(self._pace.steps, self._settings.capacity * 2 / 3)
+        if (lanes := self._plan.lanes) and not lanes.online:
+            due = lanes.steps if report.env_steps else 0
+        if size < due:
             warnings["rows"] = (
-                f"the replay is dropping steps at {size:,}, far below replay.capacity. Short episodes, broken frame "
+                f"the replay is dropping steps at {size:,}, for lack of room. Short episodes, broken frame "
                 "stacks and uneven shards take rows too; raise the capacity, or set replay.share_frames: false"
             )
         if (outside := report.totals.get("outside_support", [0])[0]) > 0.25:

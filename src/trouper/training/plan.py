@@ -11,6 +11,7 @@ from trouper.algorithms.settings import OWN, kind_of
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.algorithms.settings.on_policy import ActorCriticSettings
 from trouper.arrays import State
+from trouper.datasets.lanes import Lanes
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError
 from trouper.league.league import learning_players
@@ -20,10 +21,12 @@ from trouper.networks.inputs import route
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces, Stacks
 from trouper.spec.job import EvaluationSettings, Job, changed
-from trouper.storage.checkpoints import SavedPolicy, SavedRole
+from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
+from trouper.storage.run_folder import RunFolder
 from trouper.storage.segment_writer import MOST_WAITING
 from trouper.training.casting import Casting, cast, refuse_without_agents
 from trouper.training.hardware import Capacity, device_settings, with_devices
+from trouper.training.offline import deal, with_dataset
 from trouper.training.replay_sizes import fit_replay
 from trouper.training.sources import Sources, try_envs, with_versions
 from trouper.weights import Weights
@@ -46,6 +49,14 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Parent:
+    """What a new run continues from."""
+
+    folder: RunFolder
+    checkpoint: Checkpoint
+
+
+@dataclass(frozen=True)
 class Plan:
     """A job in which nothing that affects the result is left to choose."""
 
@@ -56,6 +67,8 @@ class Plan:
     measured_bytes: int = 0  # of the weights, if they have been built
     origin: Origin | None = None
     casting: Casting | None = None  # where the env has several agents
+    parent: Parent | None = None
+    lanes: Lanes | None = None  # of its dataset
 
     @property
     def setup(self) -> Setup:
@@ -83,6 +96,7 @@ class Plan:
             shard_sizes=job.rollout.sizes,
             learners=resources.learners,
             unit=getattr(algorithm, "minibatches", 1) if by_env else 1,
+            has_dataset=bool(self.lanes),
         )
 
     @property
@@ -121,7 +135,8 @@ class Plan:
         """At most, of fragments, weights, and samples and segments from the replay."""
         rollout, spaces, algorithm = self.job.rollout, self.spaces, self.job.algorithm
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
-        fragments = self.round_steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
+        steps = sum(rollout.sizes) * max(rollout.length, self.lanes.length if self.lanes else 0)
+        fragments = steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
         fragments *= len(self.casting.company.sides) if self.casting else 1
         total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
         if isinstance(algorithm, OffPolicySettings) and self.replay_shards:
@@ -145,6 +160,7 @@ class Plan:
             reward_clip=job.normalize.reward_clip,
             return_gamma=algorithm.gamma if job.normalize.rewards else None,
             least_columns=job.resources.learners * max(self.learner.unit, math.ceil(minibatches / job.rollout.length)),
+            lanes=self.lanes and self.lanes.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
         )
 
     def require_spaces(self, trained: SavedPolicy) -> None:
@@ -183,6 +199,9 @@ def make_plan(
     """
     if job.replay and not isinstance(job.algorithm, OffPolicySettings):
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
+    if job.algorithm.name == "bc" and not (job.dataset or trained):
+        raise JobError("bc copies a dataset's actions; name one, as in dataset=pendulum/expert-v0", ("algorithm",))
+    job = with_dataset(job, folder)
     if job.names_modules:
         bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
         resolved = os.path.normpath if folder == SHIPPED else os.path.abspath
@@ -210,7 +229,8 @@ def make_plan(
     else:
         refuse_without_agents(job)
         spaces = route(spaces, job.network)
-    plan = Plan(_resolve(job, sources, Layout(spaces, stacks)), sources, spaces, stacks, origin=origin, casting=casting)
+    job = _resolve(job, sources, Layout(spaces, stacks), lanes := deal(job, spaces))
+    plan = Plan(job, sources, spaces, stacks, origin=origin, casting=casting, lanes=lanes)
     if not job.has_own_learner_code:
         return plan
     from trouper.workers.rehearsal import rehearse
@@ -218,7 +238,7 @@ def make_plan(
     return replace(plan, measured_bytes=rehearse(plan.setup.blueprint, plan.job.algorithm))
 
 
-def _resolve(job: Job, sources: Sources, layout: Layout) -> Job:
+def _resolve(job: Job, sources: Sources, layout: Layout, lanes: Lanes | None) -> Job:
     """Fills in every default that depends on the env or the machine."""
     job = with_versions(job, sources)
     if sources.own.clips_rewards:
@@ -233,7 +253,7 @@ def _resolve(job: Job, sources: Sources, layout: Layout) -> Job:
     elif job.normalize.values:
         job = _without_value_normaliser(job)
     if isinstance(algorithm, OffPolicySettings):
-        job = fit_replay(job, algorithm, layout, all(s.tensors and s.on_gpu for s in sources.by_shard))
+        job = fit_replay(job, algorithm, layout, all(s.tensors and s.on_gpu for s in sources.by_shard), lanes)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
     if threads > usable_cpus():
         log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")

@@ -3,6 +3,7 @@
 import logging
 
 from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.datasets.lanes import Lanes
 from trouper.errors import JobError
 from trouper.replay.layout import Layout
 from trouper.replay.pace import Pace
@@ -14,9 +15,9 @@ log = logging.getLogger(__name__)
 _MOST_DEFAULT_BYTES = 4 * 2**30
 
 
-def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout, all_on_gpu: bool) -> Job:
+def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout, all_on_gpu: bool, lanes: Lanes | None) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    replay = _fit_storage(job, _fit_place(job, job.replay or ReplaySettings(), all_on_gpu), layout)
+    replay = _fit_storage(job, _fit_place(job, job.replay or ReplaySettings(), all_on_gpu), layout, lanes)
     replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
     usual = ReplaySettings()
     if not replay.prioritized and (replay.alpha, replay.beta) != (usual.alpha, usual.beta):
@@ -36,11 +37,16 @@ def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySett
     return replay
 
 
-def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout) -> ReplaySettings:
-    envs = sum(job.rollout.sizes)
+def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout, lanes: Lanes | None) -> ReplaySettings:
+    envs, batch_size = sum(job.rollout.sizes), getattr(job.algorithm, "batch_size", 0)
     row_bytes = layout.device_row_bytes if replay.on_device else layout.row_bytes
     least = envs * (job.rollout.length + 2 * layout.stacks.depth)
-    replay = replay.defaulting(capacity=max(least, min(replay.capacity, _MOST_DEFAULT_BYTES // row_bytes)))
+    recorded = lanes.rows(layout.stacks.depth) if lanes else 0
+    usual = min(replay.capacity, _MOST_DEFAULT_BYTES // row_bytes) if not lanes or lanes.online else batch_size
+    replay = replay.defaulting(capacity=max(least, recorded + usual))
+    if replay.capacity < recorded:
+        message = f"replay.capacity is {replay.capacity:,}, and the dataset needs {recorded:,}; raise it, or remove it"
+        raise JobError(message, ("replay", "capacity"))
     if replay.capacity < least:
         raise JobError(
             f"replay.capacity is {replay.capacity:,}, so a round of {envs * job.rollout.length:,} steps would "

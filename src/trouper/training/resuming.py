@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from trouper.algorithms.settings import OWN, kind_of
 from trouper.errors import JobError, Key
 from trouper.spaces import Stacks
 from trouper.spec.explain import dotted
@@ -28,6 +29,22 @@ MAY_CHANGE = (
 )
 
 
+# What no saved state overrules or is shaped by, so that a run that continues from another may change it.
+_RETUNABLE = {
+    *("lr", "gamma", "max_grad_norm", "entropy_weight", "value_weight", "minibatches", "epochs", "gae_lambda", "clip"),
+    *("value_clip", "normalize_advantages", "target_kl", "bounds_weight", "barrier_weight", "vtrace_lambda"),
+    *("rho_clip", "c_clip", "batch_size", "tau", "target_interval", "target_entropy", "policy_delay", "epsilon"),
+    *("exploration_noise", "target_noise", "target_noise_clip", "expectile", "advantage_scale", "max_weight"),
+}
+
+
+def retunable(job: Job) -> list[str]:
+    """Keys of the job's algorithm. An adaptive rate is state, and so may be anything of the user's own algorithm."""
+    keys = () if kind_of(job.algorithm) == OWN else type(job.algorithm).model_fields
+    adaptive = getattr(job.algorithm, "adaptive_kl", None)
+    return [f"algorithm.{key}" for key in keys if key in _RETUNABLE and not (adaptive and key == "lr")]
+
+
 def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
     """The last good checkpoint. None only for a run that is known to have died before its first."""
     if folder.never_saved:
@@ -36,13 +53,16 @@ def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
     return folder.checkpoints.latest(needs_replay=bool(job.replay and job.replay.save))
 
 
-def check_changes(before: Job, after: Job) -> None:
+def check_changes(before: Job, after: Job, retuning: bool = False) -> None:
     """Refuses a job that differs from the one that was trained, except where that is allowed."""
+    tunable = retunable(before)
+    allowed = (*MAY_CHANGE, *tunable, "continue_from") if retuning else MAY_CHANGE
     for key, old, new in _differences(_as_data(before), _as_data(after), ()):
-        if key[0] not in MAY_CHANGE and dotted(key) not in MAY_CHANGE:
+        if key[0] not in allowed and dotted(key[:2]) not in allowed:
+            cure = "add --out DIR to branch off" if dotted(key[:2]) in tunable else "train a new run"
             raise JobError(
-                f"a resume can't change {dotted(key)} (from {old!r:.40} to {new!r:.40}); train a new run for "
-                f"that. It can change: {', '.join(MAY_CHANGE)}",
+                f"{'continue_from' if retuning else 'a resume'} can't change {dotted(key)} (from {old!r:.40} to "
+                f"{new!r:.40}); {cure} for that. It can change: {', '.join(allowed)}",
                 key,
             )
 

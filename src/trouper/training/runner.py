@@ -35,6 +35,8 @@ def reason_to_end(job: Job, tally: Tally) -> str | None:
         return "mean_return"
     if tally.env_steps >= job.steps:
         return "steps"
+    if job.stop.at_step and tally.env_steps >= job.stop.at_step:
+        return "at_step"
     return "minutes" if minutes and tally.seconds >= 60 * minutes else None
 
 
@@ -180,7 +182,7 @@ class Runner:
     def _show(self, last: bool) -> None:
         job, tally = self._job, self._tally
         rates = {name: amount / seconds for name, (amount, seconds) in self._rates.items()}
-        left = (job.steps - tally.env_steps) / rates["steps_per_second"]
+        left = (min(job.steps, job.stop.at_step or job.steps) - tally.env_steps) / rates["steps_per_second"]
         if job.stop.minutes:
             left = min(left, 60 * job.stop.minutes - tally.seconds)
         self._observer.progress(

@@ -15,7 +15,7 @@ class Result:
 
     path: Path
     status: str  # running, succeeded, interrupted or failed
-    reason: str | None  # which of steps, mean_return and minutes ended the run, or its error
+    reason: str | None  # which of steps, mean_return, at_step and minutes ended the run, or its error
     env_steps: int
     updates: int
     episodes: int

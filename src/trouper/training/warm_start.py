@@ -1,26 +1,24 @@
 """`network.init_from`: starting from an earlier run's weights."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trouper.agents import MAIN, prefix
-from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
-from trouper.networks.settings import InitSettings
 from trouper.spaces import Spaces
-from trouper.spec.draft import Draft
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import SavedPolicy
-from trouper.storage.run_folder import RunFolder
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Origin, Plan, make_plan
+from trouper.training.saved_runs import SavedRun
 from trouper.weights import Weights
 
 _KEY = ("network", "init_from")
+_FAMILIES = dict.fromkeys(("bc", "iql", "sac"), "bc, iql or sac")  # which have the same policy and critics
+_NORMALISERS = {"observations", "pixels", "rewards"}
 _SHAPING = (
     "hidden",
     "activation",
@@ -34,36 +32,33 @@ _SHAPING = (
 )
 
 
-def starting_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> Plan:
-    """`make_plan` for a run that has no checkpoint yet. The network keys that the job leaves out are the origin's."""
-    if not (wanted := job.network.init_from):
-        return make_plan(job, folder, purpose, capacity=capacity)
-    path = os.path.expanduser(wanted.run)
-    path = os.path.abspath(folder / path if folder and (folder / path).exists() else path)
-    try:
-        checkpoints = RunFolder.existing(path).checkpoints
-        saved = checkpoints.policy(wanted.checkpoint)
-        state = checkpoints.state(saved.env_steps)["learner"]["algorithm"] if job.replay else None
-    except (JobError, RunError) as error:
-        raise JobError(f"network.init_from: {error}", _KEY) from None
-    old = Draft.from_text(saved.job, f"the job of {path}").job()
+def shaped_like(job: Job, old: Job) -> Job:
+    """The keys that shape the networks are the old job's, where this one leaves them out."""
     inherited = {
         "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
-        "normalize": job.normalize.defaulting(
-            **old.normalize.model_dump(include={"observations", "pixels", "rewards"})
-        ),
+        "normalize": job.normalize.defaulting(**old.normalize.model_dump(include=_NORMALISERS)),
         "module_paths": job.module_paths + old.module_paths * bool(old.network.own_encoder),
     }
+    return job.model_copy(update=inherited)
+
+
+def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> Plan:
+    wanted = job.network.init_from
+    assert wanted
+    try:
+        saved = (run := SavedRun.named_by(wanted, folder)).policy(wanted.checkpoint)
+        state = run.folder.checkpoints.state(saved.env_steps)["learner"]["algorithm"] if job.replay else None
+    except (JobError, RunError) as error:
+        raise JobError(f"network.init_from: {error}", _KEY) from None
+    old, path = run.draft(saved).job(), run.name
     # The step is written down, so that job.yaml never names other weights after the origin has trained on.
-    job = changed(
-        job.model_copy(update=inherited), "network", init_from=InitSettings(run=path, checkpoint=saved.env_steps)
-    )
-    plan = make_plan(job, folder, purpose, capacity=capacity)
+    pinned = wanted.model_copy(update={"run": path, "checkpoint": saved.env_steps})
+    plan = make_plan(changed(shaped_like(job, old), "network", init_from=pinned), folder, purpose, capacity=capacity)
     arrays = {} if plan.origin is None else plan.origin.weights.unpack()
     for start, spaces, source in _takers(plan, saved):
         theirs = _shape(old, source.spaces)
         for name, own in _shape(plan.job, spaces).items():
-            if own != theirs.get(name):
+            if own != theirs.get(name, own):
                 message = f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}"
                 raise JobError(message, _KEY)
         arrays |= {start + name: array for name, array in source.weights.unpack().items()}
@@ -86,14 +81,14 @@ def _shape(job: Job, spaces: Spaces) -> dict[str, Any]:
     """What must be equal for weights to carry over. The env and its bounds may differ."""
     algorithm = job.algorithm
     shape = {
-        "the algorithm": algorithm.name if isinstance(algorithm, OffPolicySettings) else "an on-policy one",
+        "the algorithm": _FAMILIES.get(algorithm.name, algorithm.name if job.replay else "an on-policy one"),
         **{f"network.{key}": getattr(job.network, key) for key in _SHAPING},
         "normalize.observations": job.normalize.observations,
         "normalize.pixels": job.normalize.pixels,
         "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
     }
-    keys = ("critics", "layer_norm", "duelling", "distributional") if isinstance(algorithm, OffPolicySettings) else ()
+    keys = ("critics", "layer_norm", "duelling", "distributional") if job.replay and algorithm.name != "bc" else ()
     return shape | {f"algorithm.{key}": algorithm.model_dump().get(key) for key in keys}
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from trouper.arrays import State, is_tensor, mapped, on_host
@@ -14,6 +15,7 @@ from trouper.networks.acting import ActingPolicy
 from trouper.weights import Weights
 from trouper.workers.apart import evaluate_anywhere
 from trouper.workers.company import Stable
+from trouper.workers.dataset_shard import DatasetShard
 from trouper.workers.evaluation import Score, Trial
 from trouper.workers.game_shard import GameShard
 from trouper.workers.journal import changes
@@ -28,7 +30,7 @@ class Actor:
     def __init__(self, setup: Setup, keep_tensors: bool = False) -> None:
         """Unless it is to `keep_tensors` on their device, its fragments hold NumPy arrays."""
         self._setup, self._keep_tensors = setup, keep_tensors
-        self._shards: dict[int, Shard | TensorShard | GameShard] = {}
+        self._shards: dict[int, Shard | TensorShard | GameShard | DatasetShard] = {}
         self._plans: dict[int, ShardPlan] = {}
         self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
         self._policies: dict[DeviceSettings | None, ActingPolicy | Stable] = {}
@@ -38,7 +40,7 @@ class Actor:
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
         """Builds or rebuilds a shard. Gives the reason why a rebuild is inexact, if it is."""
-        kind = _kind(plan)
+        kind = partial(DatasetShard, _kind(plan)) if plan.lanes else _kind(plan)
         if plan.source.tensors:  # Each step makes and frees large arrays.
             keep_freed_memory()
         with watchdog(self._setup.timeout_s + SECONDS_TO_BUILD):

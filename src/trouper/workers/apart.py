@@ -17,6 +17,7 @@ from trouper.errors import RunError
 from trouper.weights import Weights
 from trouper.workers.evaluation import Film, Score, Trial, evaluate
 from trouper.workers.matches import evaluate_company
+from trouper.workers.recording import Recorder, Sink
 from trouper.workers.setup import Setup
 
 
@@ -37,6 +38,12 @@ def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights, film: Film |
     raise RunError(
         f"the process that evaluates {trial.source.settings.name} ended with status {done.returncode}\n{output}"
     )
+
+
+def record(setup: Setup, trial: Trial, weights: Weights, sink: Sink) -> Score:
+    """Evaluates in this process, and gives the `sink` each episode."""
+    with watchdog(setup.timeout_s + SECONDS_TO_BUILD):
+        return evaluate(setup, trial, weights, recorder=Recorder(sink))
 
 
 def _watched(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:

@@ -6,6 +6,22 @@ from trouper.arrays import Array, State
 from trouper.experience import Episodes
 
 
+class RunningReturns:
+    """Discounted since each episode began. With no `gamma`, none are wanted."""
+
+    def __init__(self, envs: int, gamma: float | None, carried: Array | None = None) -> None:
+        self._gamma, self.open = gamma, np.zeros(envs) if carried is None else carried  # replaced, never changed
+
+    def add(self, rewards: Array, ended: Array) -> Array:
+        if self._gamma is None:
+            return np.empty((0, len(self.open)))
+        returns = np.empty(rewards.shape)
+        for t, goes_on in enumerate(~ended):
+            returns[t] = self.open + rewards[t]
+            self.open = self._gamma * returns[t] * goes_on
+        return returns
+
+
 class EpisodeCounter:
     def __init__(self, envs: int) -> None:
         self._open = np.zeros((envs, 2))  # each env's return and length so far; replaced, never changed

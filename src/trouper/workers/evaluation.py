@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from trouper.machine import use_one_thread
 from trouper.randomness import GlobalGenerators, stream
 from trouper.spaces import Mismatch
 from trouper.weights import Weights
+from trouper.workers.recording import Recorder
 from trouper.workers.setup import Setup
 
 
@@ -47,7 +49,9 @@ class Score:
 Film = Callable[[Array, float], None]
 
 
-def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
+def evaluate(
+    setup: Setup, trial: Trial, weights: Weights, film: Film | None = None, recorder: Recorder | None = None
+) -> Score:
     """Plays one episode in each of a batch of envs, and again until there are enough.
 
     Taking whichever episodes end first would favour short ones. The same seed gives the same starts.
@@ -77,8 +81,10 @@ def evaluate(setup: Setup, trial: Trial, weights: Weights, film: Film | None = N
                 scores, memory = policy.step(envs.observations, memory)
                 actions = head.best(scores) if trial.deterministic else head.sample(scores, head.noise(generator, size))
                 step += 1
-                outcome = envs.step(actions)
-                envs.check(outcome)
+                before = deepcopy(envs.observations) if recorder else {}
+                envs.check(outcome := envs.step(actions))
+                if recorder:
+                    recorder.add(before, actions, outcome, envs.observations, playing[wave], step == trial.max_length)
                 returns[wave] += outcome.rewards * playing[wave]
                 lengths[wave] += playing[wave]
                 ended = outcome.terminated | outcome.truncated

@@ -122,8 +122,8 @@ class Learner(Member, Generic[M, A]):
             arrays |= {name: own for name, own in self._arrays().items() if name.startswith("return_moments.")}
         with failing_the_run("network.init_from", lambda: "loading"):
             self._model.take(arrays)
-        if algorithm:
-            self._algorithm.load(algorithm)
+        if algorithm:  # It may be another, which lacks some of this one's networks.
+            self._algorithm.load(self._algorithm.state() | algorithm)
 
     def close(self) -> None:
         self.residents.close()
@@ -138,7 +138,7 @@ class Learner(Member, Generic[M, A]):
             env_steps = int(self.team.sum(torch.tensor([sum(fragment.steps for fragment in portion.counted)])))
             generator = device.generator(derive_seed(plan.setup.seed, "minibatches", self._version))
             now = Round(self._env_steps, plan.total_steps, device, generator, portion.envs, portion.all_envs)
-            update = learn(portion, now, env_steps) if env_steps else Update(0, {})
+            update = learn(portion, now, env_steps) if env_steps or plan.has_dataset else Update(0, {})
         self._intake.stage_while_busy(upcoming)
         metrics, arrays = self._read(update.metrics), self._arrays()
         self._env_steps += env_steps

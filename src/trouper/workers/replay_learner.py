@@ -1,4 +1,4 @@
-"""The learners of SAC, TD3 and DQN: one loop over minibatches, from replay shards or from a replay of its own."""
+"""The learners that learn from replay: one loop over minibatches, from replay shards or from a replay of its own."""
 
 import math
 from collections.abc import Callable, Collection, Sequence

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trouper.algorithms.settings.base import BaseSettings
+from trouper.datasets.lanes import Lanes
 from trouper.devices.settings import DeviceSettings
 from trouper.envs.source import EnvSource
 from trouper.networks.blueprint import Blueprint
@@ -34,6 +35,7 @@ class ShardPlan:
     reward_clip: float | None
     return_gamma: float | None  # if the learner needs running returns
     least_columns: int = 1  # of a policy's fragment, where there are several agents
+    lanes: Lanes | None = None  # its part of the job's dataset
 
     @property
     def acts_on(self) -> DeviceSettings | None:
@@ -52,4 +54,5 @@ class LearnerPlan:
     shard_sizes: tuple[int, ...]
     learners: int
     unit: int  # each learner's envs start at a multiple of it
+    has_dataset: bool = False
     rank: int = 0

@@ -11,7 +11,7 @@ from trouper.envs.info_meter import InfoMeter
 from trouper.experience import Fragment
 from trouper.networks.acting import ActingPolicy
 from trouper.randomness import GlobalGenerators, differing, stream
-from trouper.workers.episodes import EpisodeCounter
+from trouper.workers.episodes import EpisodeCounter, RunningReturns
 from trouper.workers.setup import Setup, ShardPlan
 
 
@@ -23,7 +23,7 @@ class Shard:
         self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
         self._step: int = snapshot["step"] if snapshot else 0
         self._memory: Array | None = None  # replaced, never changed
-        self._running = np.zeros(plan.envs)  # each open episode's discounted return; like the last
+        self._returns = RunningReturns(plan.envs, plan.return_gamma)
         self.inexact = ""  # why a restore may differ from the shard that was saved
         with self._blame(), self._globals.active():
             seeds = stream(setup.seed, "episodes", plan.index)
@@ -79,7 +79,7 @@ class Shard:
             truncated=truncated,
             valid=valid,
             steps=int(np.count_nonzero(valid)),
-            running_returns=self._running_returns(clipped, terminated | truncated),
+            running_returns=self._returns.add(clipped, terminated | truncated),
             memory=first_memory,
             final_observations={name: np.concatenate([rows[name] for rows in finals]) for name in observations},
             episodes=self._episodes.add(rewards, valid, (terminated | truncated) & ~continues),
@@ -93,21 +93,12 @@ class Shard:
             "envs": self._envs.snapshot(),
             "episodes": self._episodes.state(),
             "memory": self._memory,
-            "running": self._running,
+            "running": self._returns.open,
             "globals": self._globals.state(),
         }
 
     def close(self) -> None:
         self._envs.close()
-
-    def _running_returns(self, rewards: Array, ended: Array) -> Array:
-        if (gamma := self._plan.return_gamma) is None:
-            return np.empty((0, self._plan.envs))
-        returns = np.empty(rewards.shape)
-        for t, goes_on in enumerate(~ended):
-            returns[t] = self._running + rewards[t]
-            self._running = gamma * returns[t] * goes_on
-        return returns
 
     def _record(self, observations: Tree, t: int) -> None:
         for name, values in self._envs.observations.items():
@@ -120,7 +111,7 @@ class Shard:
         after = self._globals.state()
         self._globals.load(snapshot["globals"])
         self._episodes.load(snapshot["episodes"], rebuild.restarted)
-        self._running = np.where(rebuild.restarted, 0.0, snapshot["running"])
+        self._returns.open = np.where(rebuild.restarted, 0.0, snapshot["running"])
         if (memory := snapshot.get("memory")) is not None:
             self._memory = np.where(rebuild.restarted[:, None], np.float32(0), memory)
         self.inexact = rebuild.reason

@@ -6,6 +6,7 @@ from pydantic import Discriminator, Tag
 
 from trouper.algorithms.settings.base import BaseSettings
 from trouper.algorithms.settings.off_policy import DqnSettings, SacSettings, Td3Settings
+from trouper.algorithms.settings.offline import BcSettings, IqlSettings
 from trouper.algorithms.settings.on_policy import ImpalaSettings, OwnSettings, PpoSettings
 
 OWN = "module:name"  # the kind of every algorithm of the user's
@@ -15,6 +16,8 @@ ALGORITHMS: dict[str, type[BaseSettings]] = {
     "sac": SacSettings,
     "td3": Td3Settings,
     "dqn": DqnSettings,
+    "bc": BcSettings,
+    "iql": IqlSettings,
 }
 KINDS: dict[str, type[BaseSettings]] = {**ALGORITHMS, OWN: OwnSettings}
 
@@ -32,6 +35,8 @@ AlgorithmSettings = Annotated[
     | Annotated[SacSettings, Tag("sac")]
     | Annotated[Td3Settings, Tag("td3")]
     | Annotated[DqnSettings, Tag("dqn")]
+    | Annotated[BcSettings, Tag("bc")]
+    | Annotated[IqlSettings, Tag("iql")]
     | Annotated[OwnSettings, Tag(OWN)],
     Discriminator(kind_of),
 ]

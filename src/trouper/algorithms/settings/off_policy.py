@@ -37,7 +37,7 @@ def _section_defaults(envs_per_shard: int) -> dict[str, dict[str, Any]]:
 
 
 class OffPolicySettings(BaseSettings):
-    """What SAC, TD3 and DQN share."""
+    """What the algorithms that learn from replay share."""
 
     section_defaults = _section_defaults(envs_per_shard=2)
 

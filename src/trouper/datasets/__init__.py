@@ -1,0 +1,1 @@
+"""Recorded episodes, in Minari's format."""

@@ -1,0 +1,120 @@
+"""Finding the runs of a report, and reading them. It imports none of their code."""
+
+import json
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trouper.api.league import Standings, standings
+from trouper.arrays import Array
+from trouper.errors import JobError, RunError
+from trouper.spec import syntax
+from trouper.spec.draft import read_text
+from trouper.storage.run_folder import RunFolder
+from trouper.sweep import ledger
+from trouper.training.saved_runs import SavedRun, is_on_the_hub
+
+log = logging.getLogger(__name__)
+
+# They don't change what is learned, or they are what makes two runs of the same thing.
+_INCIDENTAL = (
+    *("seed", "tracking", "checkpoint", "module_paths", "continue_from", "stop.at_step", "rollout.timeout_s"),
+    *("resources.actors", "resources.move_shards", "resources.colocate", "resources.gpus_per_actor"),
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    env: str
+    seed: str
+    settings: dict[str, str]  # by dotted key
+    summary: dict[str, Any]
+    rows: list[dict[str, Any]]
+    league: Standings | None
+
+    @property
+    def status(self) -> str:
+        return str(self.summary.get("status", "unknown"))
+
+    def curve(self, across: str, metric: str) -> Array:
+        """[points, 2]."""
+        pairs = ((row.get(across), row.get(metric)) for row in self.rows)
+        return np.array([pair for pair in pairs if all(map(is_number, pair))], float).reshape(-1, 2)
+
+    def final(self, metric: str) -> float | None:
+        return float(curve[-1, 1]) if len(curve := self.curve("env_steps", metric)) else None
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < math.sqrt(np.finfo(float).max)
+
+
+def gather(places: Sequence[str]) -> tuple[list[Run], dict[str, ledger.Ledger]]:
+    """A place is a run, or a folder with runs at any depth. Also gives the sweeps that were found, by name."""
+    found, sweeps = dict[Path, str](), dict[str, ledger.Ledger]()
+    for place in places:
+        if is_on_the_hub(place):
+            found[SavedRun.open(place).folder.path] = place
+        elif paths := list(_search(Path(os.path.abspath(os.path.expanduser(place))), sweeps)):
+            found |= {path.resolve(): str(path) for path in paths}
+        else:
+            raise JobError(f"{place} holds no run; give run folders, a sweep's folder, or a folder that holds some")
+    names, runs = Counter(map(os.path.basename, found.values())), []
+    shared = os.path.commonpath([name for name in found.values() if os.path.isabs(name)] or ["/"])
+    for path, name in found.items():
+        if not is_on_the_hub(name):
+            name = os.path.basename(name) if max(names.values()) == 1 else os.path.relpath(name, shared)
+        try:
+            runs.append(_read(RunFolder(path), name))
+        except (JobError, OSError) as error:
+            log.warning(f"leaving out {name}: {error}")
+    if not runs:
+        raise JobError("none of the runs can be read")
+    return runs, sweeps
+
+
+def _search(folder: Path, sweeps: dict[str, ledger.Ledger]) -> Iterator[Path]:
+    for home, inner, files in os.walk(folder):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        if {"job.yaml", "summary.json"} <= set(files) or {"job.yaml", "metrics.jsonl"} <= set(files):
+            inner.clear()
+            yield Path(home)
+        elif ledger.FILE in files and any(name[:3].isdecimal() for name in inner):
+            sweeps[os.path.basename(home)] = found = ledger.Ledger.read(Path(home))
+            inner[:] = [trial.name for trial in found.current() if trial.name in inner]
+
+
+def _read(folder: RunFolder, name: str) -> Run:
+    job = syntax.parse(read_text(folder.job_file), str(folder.job_file)).data
+    if not isinstance(job, dict):
+        raise JobError(f"{folder.job_file} holds no job")
+    flat, league = dict(_flattened(job, "")), None
+    if job.get("league"):
+        with suppress(JobError, RunError):  # It may have no checkpoint yet.
+            league = standings(folder.path)
+    settings = {
+        key: value for key, value in flat.items() if not f"{key}.".startswith(tuple(f"{k}." for k in _INCIDENTAL))
+    }
+    env = flat.get("env.id") or flat.get("env.factory") or flat.get("env", "")
+    name = name.encode(errors="replace").decode()
+    return Run(name, env, flat.get("seed", "0"), settings, folder.summary(), folder.rows(), league)
+
+
+def _flattened(data: dict[Any, Any], start: str) -> Iterator[tuple[str, str]]:
+    for name, value in data.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{start}{name}.")
+        elif value is not None:
+            yield (
+                f"{start}{name}",
+                value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, skipkeys=True),
+            )

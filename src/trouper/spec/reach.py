@@ -1,0 +1,104 @@
+"""What a job reaches for outside itself: the modules that it imports, and the paths that it names."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from trouper.envs.settings import EnvSettings
+from trouper.errors import Key
+from trouper.networks.settings import InitSettings
+from trouper.spec.job import Job
+
+_WRAPPERS = "gymnasium.wrappers"
+# Those of Gymnasium's that take no path or function, and open no window.
+_HARMLESS_WRAPPERS = {
+    *("AddWhiteNoise", "AtariPreprocessing", "ClipAction", "ClipReward", "DelayObservation", "DiscretizeAction"),
+    *("DiscretizeObservation", "FilterObservation", "FlattenObservation", "FrameStackObservation"),
+    *("GrayscaleObservation", "MaxAndSkipObservation", "NormalizeObservation", "NormalizeReward", "OrderEnforcing"),
+    *("RecordEpisodeStatistics", "RescaleAction", "RescaleObservation", "ReshapeObservation", "ResizeObservation"),
+    *("StickyAction", "TimeAwareObservation", "TimeLimit"),
+}
+_PATH_KEY = re.compile(r"(?i)(^|_)(file|path|dir|folder|url|uri)(name)?s?($|_)")
+_PATH_TEXT = re.compile(r"(?i)[/\\]|^[~.]|\.[a-z]\w{0,10}$|(file|path)(name)?\s*=")
+_CODE_TEXT = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.-]*")
+_ENV_ID = re.compile(r"\w+/[\w-]+-v\d+")
+
+
+def imports(job: Job) -> Iterator[tuple[Key, str]]:
+    """Each `module:name` that is imported, or that code which isn't ours might import."""
+    yield from callables(job)
+    yield from (((*key, "id"), env.id) for key, env in _envs(job) if env.id and ":" in env.id)
+    yield from ((key, text) for key, text in _argument_texts(job) if _CODE_TEXT.fullmatch(text))
+
+
+def callables(job: Job) -> Iterator[tuple[Key, str]]:
+    """Each `module:name` that will be called."""
+    named: list[tuple[Key, str | None]] = [
+        (("algorithm", "name"), job.algorithm.name),
+        (("network", "encoder"), job.network.encoder),
+        (("evaluation", "opponent"), job.evaluation.opponent if job.evaluation else None),
+        *((("policies", name, "scripted"), policy.scripted) for name, policy in _policies(job).items()),
+    ]
+    for key, env in _envs(job):
+        named.append(((*key, "factory"), env.factory))
+        for i, wrapper in enumerate(env.wrappers):
+            name = wrapper.name if ":" in wrapper.name else f"{_WRAPPERS}:{wrapper.name}"
+            if name.removeprefix(f"{_WRAPPERS}:") not in _HARMLESS_WRAPPERS:
+                named.append(((*key, "wrappers", i), name))
+    return ((key, name) for key, name in named if name and ":" in name)
+
+
+def paths(job: Job) -> Iterator[tuple[Key, str]]:
+    """What looks like one, among the arguments of code that isn't ours."""
+    texts = _argument_texts(job)
+    return ((key, text) for key, text in texts if not _CODE_TEXT.fullmatch(text) and _is_path(key, text))
+
+
+def origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
+    """The earlier runs that it starts from."""
+    named: list[tuple[Key, InitSettings | None]] = [
+        (("continue_from",), job.continue_from),
+        (("network", "init_from"), job.network.init_from),
+        *((("policies", name, "frozen"), policy.frozen) for name, policy in _policies(job).items()),
+    ]
+    return ((key, origin) for key, origin in named if origin)
+
+
+def datasets(job: Job) -> Iterator[tuple[Key, str]]:
+    yield from ((("dataset",), name) for name in (job.dataset.names if job.dataset else ()))
+    yield from (((*key, "id"), env.name) for key, env in _envs(job) if env.source == "minari")
+
+
+def _envs(job: Job) -> Iterator[tuple[Key, EnvSettings]]:
+    yield ("env",), job.env
+    yield from ((("rollout", "shards", i, "env"), g.env) for i, g in enumerate(job.rollout.groups) if g.env)
+
+
+def _policies(job: Job) -> dict[str, Any]:
+    return job.policies if isinstance(job.policies, dict) else {}
+
+
+def _argument_texts(job: Job) -> Iterator[tuple[Key, str]]:
+    yield from _texts(("algorithm",), job.algorithm.model_extra)
+    yield from _texts(("network", "encoder_kwargs"), job.network.encoder_kwargs)
+    for name, policy in _policies(job).items():
+        yield from _texts(("policies", name, "kwargs"), policy.kwargs)
+    for key, env in _envs(job):
+        yield from _texts((*key, "kwargs"), env.kwargs)
+        for i, wrapper in enumerate(env.wrappers):
+            yield from _texts((*key, "wrappers", i, "kwargs"), wrapper.kwargs)
+        if env.source == "openspiel":  # whose ids hold parameters
+            yield (*key, "id"), env.name
+
+
+def _texts(key: Key, value: Any) -> Iterator[tuple[Key, str]]:
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts((*key, name if isinstance(name, int) else str(name)), inner)
+
+
+def _is_path(key: Key, text: str) -> bool:
+    name = next(part for part in reversed(key) if isinstance(part, str))
+    return bool(text and (_PATH_KEY.search(name) or (_PATH_TEXT.search(text) and not _ENV_ID.fullmatch(text))))

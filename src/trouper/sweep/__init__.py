@@ -1,0 +1,1 @@
+"""Many runs of one job: seeds, grids, a search, or a population."""

@@ -1,0 +1,126 @@
+"""Starting a sweep in a folder, or going on with the one that is there."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from trouper.errors import JobError, RunError
+from trouper.sweep.bench import Bench
+from trouper.sweep.definition import Definition
+from trouper.sweep.driver import Driver
+from trouper.sweep.ledger import FILE, Ledger, Trial
+from trouper.sweep.local import LocalBench
+from trouper.sweep.strategy import merit
+from trouper.training.signals import stop_requests
+
+log = logging.getLogger(__name__)
+
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Where:
+    parallel: int | None = None
+    server: str | None = None  # like the next two, for a job service
+    ca: Path | None = None
+    code: Path | None = None
+
+
+def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list[dict[str, Any]]:
+    """Gives the settings that were tried, the best first, each with its mean `score` and its `runs`."""
+    if not where.server and (where.ca or where.code):
+        raise JobError("--code and --ca are for a job service; name one with --server")
+    definition, out = Definition(file, overrides), out.expanduser().absolute()
+    with stop_requests(), _claimed(out):
+        ledger = _ledger(out, _fixed(definition, where))
+        try:
+            with closing(_bench(out, ledger, where)) as bench:
+                Driver(definition, ledger, out, bench).run()
+        except KeyboardInterrupt:
+            log.warning(
+                f"{'its jobs go on' if where.server else 'its runs are saved'}; the same command resumes the sweep"
+            )
+            raise
+        except ConnectionError:
+            raise
+        except OSError as error:
+            raise RunError(f"can't write in {out}: {error.strerror}; make room, and run the same command") from None
+    if failed := sum(trial.state == "failed" for trial in ledger.trials):
+        log.warning(f"{failed} of {len(ledger.trials)} runs failed; {out / FILE} has the reasons")
+    return _ranking(ledger, out, definition.settings.goal)
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[None]:
+    lock = FileLock(out / _LOCK, blocking=False)
+    try:
+        if not (out / FILE).exists() and out.exists() and {e.name for e in out.iterdir()} - {_LOCK, f".{FILE}.part"}:
+            raise JobError(f"{out} holds something other than a sweep; choose another --out")
+        out.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise JobError(f"another process is sweeping in {out}; stop it, or let it end") from None
+    except OSError as error:
+        raise JobError(f"can't use {out}: {error.strerror}; choose another --out") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _fixed(definition: Definition, where: Where) -> dict[str, Any]:
+    """A grid may grow, and so may a search's trials. So may the seeds, unless a search's scores are their means."""
+    settings = definition.settings.model_dump(exclude={"job": True, "grid": True, "search": {"trials"}})
+    settings["seeds"] = settings["seeds"] if definition.settings.search else None
+    fixed: dict[str, Any] = json.loads(
+        json.dumps({"job": definition.job_text, **settings, "--server": bool(where.server)})
+    )
+    return fixed
+
+
+def _ledger(out: Path, fixed: dict[str, Any]) -> Ledger:
+    if not (out / FILE).exists():
+        return Ledger(fixed=fixed)
+    ledger = Ledger.read(out)
+    if not (any(out.glob("*/job.yaml")) or any(trial.job_id for trial in ledger.trials)):
+        return Ledger(fixed=fixed)  # Every job was refused, so there is nothing to lose.
+    free = () if any(trial.score is not None for trial in ledger.trials) else ("metric", "goal")
+    if changed := [key for key in fixed if key not in free and repr(fixed[key]) != repr(ledger.fixed.get(key))]:
+        raise JobError(f"the sweep in {out} had another {changed[0]}; restore that, or choose another --out")
+    ledger.fixed = fixed
+    return ledger
+
+
+def _bench(out: Path, ledger: Ledger, where: Where) -> Bench:
+    if not where.server:
+        return LocalBench(out, where.parallel)
+    from trouper.client.client import Client
+    from trouper.sweep.remote import ServiceBench
+
+    return ServiceBench(Client(where.server, ca=where.ca), out, ledger.id, where.parallel, where.code)
+
+
+def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
+    groups: dict[str, list[Trial]] = {}
+    for trial in ledger.current():
+        alike = trial.name if trial.generation is not None else repr((trial.cell, trial.candidate))
+        groups.setdefault(alike, []).append(trial)
+    found = []
+    for trials in groups.values():
+        scores = [trial.score for trial in trials if trial.state == "succeeded" and trial.score is not None]
+        runs = [
+            {"path": str(out / trial.name), "seed": trial.values["seed"]}
+            | trial.model_dump(include={"state", "score", "env_steps", "weights_sha256", "reason"})
+            for trial in trials
+        ]
+        found.append(
+            {"settings": trials[0].cell | trials[0].settings, "score": fmean(scores) if scores else None, "runs": runs}
+        )
+    return sorted(found, key=lambda group: -merit(group["score"], goal))  # type: ignore[arg-type]

@@ -1,0 +1,144 @@
+"""Training a sweep's runs on this machine, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from trouper.devices.settings import usable_gpus
+from trouper.jobs.errand import ending, kill_group
+from trouper.jobs.pool import demand_of
+from trouper.jobs.site import python
+from trouper.machine import usable_cpus, usable_memory
+from trouper.spec.draft import Draft
+from trouper.spec.job import Job
+from trouper.storage.run_folder import RunFolder
+from trouper.sweep.bench import Ending
+from trouper.sweep.ledger import Trial
+from trouper.sweep.worker import ERROR
+
+_PROCESS_BYTES, _MEMORY_SHARE = 600 * 2**20, 0.9
+_SECONDS_TO_MEASURE, _LONGEST_REASON = 120, 2000
+
+
+@dataclass
+class _Run:
+    process: "subprocess.Popen[bytes]"
+    cpus: int
+    memory: int
+    gpus: list[int]
+
+
+class LocalBench:
+    def __init__(self, folder: Path, parallel: int | None) -> None:
+        """With `parallel`, that many run at once, whether or not they fit."""
+        self._folder, self._parallel, self._runs = folder, parallel, dict[str, _Run]()
+        self._gpus, self._measured = usable_gpus(), dict[str, int]()
+
+    def has_room(self, draft: Draft) -> bool:
+        if self._parallel or not self._runs:
+            return len(self._runs) < (self._parallel or 1)
+        job, runs = _settled(draft).job(), self._runs.values()
+        return (
+            demand_of(job).cpus + sum(run.cpus for run in runs) <= usable_cpus()
+            and self._gpus_for(job) + sum(len(run.gpus) for run in runs) <= self._gpus
+            and self._memory(draft) + sum(run.memory for run in runs) <= _MEMORY_SHARE * usable_memory()
+        )
+
+    def start(self, trial: Trial, draft: Draft, parent: Trial | None) -> None:
+        job, memory = _settled(draft).job(), 0 if self._parallel else self._memory(draft)
+        if parent:
+            draft.override({"continue_from": {"run": str(self._folder / parent.name), "checkpoint": parent.env_steps}})
+        busy = [gpu for run in self._runs.values() for gpu in run.gpus]
+        gpus = sorted(range(self._gpus), key=busy.count)[: self._gpus_for(job)]
+        self._log(trial).parent.mkdir(exist_ok=True)
+        with self._log(trial).open("ab") as log:
+            process = _launch(draft, self._folder / trial.name, log, gpus)
+        self._runs[trial.name] = _Run(process, demand_of(job).cpus, memory, gpus)
+
+    def ending(self, trial: Trial) -> Ending | None:
+        if (status := self._runs[trial.name].process.poll()) is None:
+            return None
+        _reap(self._runs.pop(trial.name).process)
+        if status == 0:
+            return Ending()
+        _, found, error = self._log(trial).read_text(errors="replace").rpartition(ERROR)
+        if found and status in (1, 2):
+            return Ending(error.strip()[:_LONGEST_REASON], refused=status == 2)
+        return Ending(f"its process {ending(status)}; see {self._log(trial)}", lost=True)
+
+    def rows(self, trial: Trial) -> list[dict[str, Any]]:
+        return RunFolder(self._folder / trial.name).rows()
+
+    def stop(self, trial: Trial) -> None:
+        self._runs[trial.name].process.terminate()
+
+    def close(self) -> None:
+        """Each run saves first, unless this is interrupted too."""
+        try:
+            for run in self._runs.values():
+                run.process.terminate()
+            for run in self._runs.values():
+                run.process.wait()
+        finally:
+            while self._runs:
+                _reap(self._runs.popitem()[1].process)
+
+    def _gpus_for(self, job: Job) -> int:
+        return min(self._gpus, demand_of(job).gpus)
+
+    def _memory(self, draft: Draft) -> int:
+        """A replay's size follows from the env, which only another process may build: it could hang or exit."""
+        job = draft.job()
+        kind = job.model_dump_json(include={"env", "replay", "rollout", "dataset"})
+        if job.replay and kind not in self._measured:
+            self._measured[kind] = 0
+            with tempfile.TemporaryFile() as output, suppress(subprocess.TimeoutExpired, ValueError, IndexError):
+                process = _launch(draft, None, output, [])
+                try:
+                    process.wait(_SECONDS_TO_MEASURE)
+                finally:
+                    _reap(process)
+                output.seek(0)
+                self._measured[kind] = 0 if process.returncode else int(output.read().split()[-1])
+        return self._measured.get(kind, 0) + _PROCESS_BYTES * demand_of(job).cpus
+
+    def _log(self, trial: Trial) -> Path:
+        return self._folder / "logs" / f"{trial.name}.log"
+
+
+def _settled(draft: Draft) -> Draft:
+    """Runs side by side use the CPUs better than actors do, and the weights are the same."""
+    resources = draft.job().resources
+    return draft.override({"resources.actors": 0} if resources.actors == "auto" and resources.learners == 1 else {})
+
+
+def _launch(draft: Draft, out: Path | None, output: IO[bytes], gpus: list[int]) -> "subprocess.Popen[bytes]":
+    environment, visible = dict(os.environ), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] if any(visible) else str(gpu) for gpu in gpus)
+    process = subprocess.Popen(
+        python("trouper.sweep.worker"),
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        env=environment,
+        start_new_session=True,  # A terminal's Ctrl-C is for the sweep, which passes it on.
+    )
+    task = {"text": draft.text(), "folder": draft.folder and str(draft.folder), "out": out and str(out)}
+    assert process.stdin
+    with suppress(BrokenPipeError):
+        process.stdin.write(json.dumps(task).encode() + b"\n")
+        process.stdin.flush()
+    return process
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> None:
+    kill_group(process)
+    assert process.stdin
+    with suppress(BrokenPipeError):
+        process.stdin.close()

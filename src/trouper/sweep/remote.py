@@ -1,0 +1,76 @@
+"""Training a sweep's runs on a job service. They go on there if the sweep is interrupted."""
+
+import shutil
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trouper.client.client import Client
+from trouper.errors import JobError, RunError
+from trouper.spec import syntax
+from trouper.spec.draft import Draft
+from trouper.sweep.bench import Ending
+from trouper.sweep.ledger import Trial
+from trouper.training.saved_runs import JOB_SCHEME
+
+
+class ServiceBench:
+    def __init__(self, client: Client, folder: Path, sweep_id: str, parallel: int | None, code: Path | None) -> None:
+        self._client, self._folder, self._sweep_id = client, folder, sweep_id
+        self._parallel, self._code = parallel, code
+        self._states: dict[str, str] = {}  # of the jobs under way
+        self._rows: dict[str, list[dict[str, Any]]] = {}
+        client.list(limit=1)  # A wrong address or token is no fault of a trial's.
+
+    def has_room(self, draft: Draft) -> bool:
+        """The service knows what fits, so there is room until one of the sweep's jobs has to wait."""
+        return len(self._states) < self._parallel if self._parallel else "QUEUED" not in self._states.values()
+
+    def start(self, trial: Trial, draft: Draft, parent: Trial | None) -> None:
+        if parent:
+            draft.override({"continue_from": {"run": f"{JOB_SCHEME}{parent.job_id}", "checkpoint": parent.env_steps}})
+        trial.job_id = trial.job_id or self._client.submit(
+            syntax.parse(draft.text(), trial.name).data,
+            name=f"{self._folder.name[:100]}/{trial.name}",
+            request_id=f"sweep-{self._sweep_id}-{trial.name}-{trial.tries}",  # in case the ledger missed the answer
+            code=self._code,
+        )
+        self._states[trial.name] = "QUEUED"
+
+    def ending(self, trial: Trial) -> Ending | None:
+        assert trial.job_id
+        try:
+            job = self._client.get(trial.job_id)
+            self._states[trial.name] = state = job["state"]
+            if state not in ("SUCCEEDED", "FAILED", "CANCELLED"):
+                return None
+            if job["summary"]:
+                shutil.rmtree(self._folder / trial.name, ignore_errors=True)  # an earlier try's download
+                self._client.download(trial.job_id, self._folder / trial.name)
+            error = None if state == "SUCCEEDED" else job["reason"] or f"job {trial.job_id} was cancelled"
+        except (JobError, RunError) as failure:
+            error = str(failure)
+        del self._states[trial.name]
+        self._rows.pop(trial.name, None)
+        return Ending(error)
+
+    def rows(self, trial: Trial) -> list[dict[str, Any]]:
+        def follow(job_id: str, rows: list[dict[str, Any]]) -> None:
+            with suppress(JobError, RunError, ConnectionError, ValueError):  # which `ending` meets too
+                for event in self._client.watch(job_id):
+                    if row := event.get("row"):
+                        rows.append({"env_steps": row["env_steps"], **row["values"]})
+
+        if trial.name not in self._rows:
+            self._rows[trial.name] = []
+            threading.Thread(target=follow, args=[trial.job_id, self._rows[trial.name]], daemon=True).start()
+        return list(self._rows[trial.name])
+
+    def stop(self, trial: Trial) -> None:
+        assert trial.job_id
+        with suppress(JobError):  # It has just ended.
+            self._client.cancel(trial.job_id)
+
+    def close(self) -> None:
+        self._client.close()

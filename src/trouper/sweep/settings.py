@@ -1,0 +1,67 @@
+"""The sweep file's schema."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from trouper.settings import AnyCase, Count, Fraction, Real, Section, Whole, as_list
+from trouper.sweep.space import Dimension
+
+
+def _dotted(given: Any) -> Any:
+    """`algorithm: {lr: [...]}` is `algorithm.lr: [...]`."""
+    if not isinstance(given, dict):
+        return {} if given is None else given
+    flat: dict[str, Any] = {}
+    for name, value in given.items():
+        nested = isinstance(value, dict) and value and not value.keys() & {"low", "high", "values"}
+        flat |= {f"{name}.{key}": inner for key, inner in _dotted(value).items()} if nested else {name: value}
+    return flat
+
+
+Space = Annotated[dict[str, Dimension], BeforeValidator(_dotted), Field(min_length=1)]
+
+
+class SearchSettings(Section):
+    space: Space
+    trials: Annotated[Count, Field(le=10_000)] = 20
+    pruning: bool = True
+
+
+class PopulationSettings(Section):
+    space: Space
+    size: Annotated[Count, Field(ge=2, le=1000)] = 4
+    every_steps: Count | None = None  # a tenth of the job's `steps` unless given
+    laggards: Annotated[Fraction, Field(gt=0, le=0.5)] = 0.25
+    factor: Annotated[Real, Field(gt=1, le=100)] = 1.25
+    redraw: Fraction = 0.25
+    start: Annotated[Literal["random", "job"], AnyCase] = "random"
+
+
+class SweepSettings(Section):
+    job: Any
+    seeds: Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = ()
+    grid: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(_dotted)] = Field({})
+    search: SearchSettings | None = None
+    population: PopulationSettings | None = None
+    metric: str | None = None
+    goal: Annotated[Literal["max", "min"], AnyCase] = "max"
+
+    @property
+    def space(self) -> dict[str, Dimension]:
+        method = self.search or self.population
+        return method.space if method else {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.search and self.population:
+            raise ValueError("has a search or a population, and not both; remove one")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("lists a seed twice, which would only repeat its runs; remove one")
+        if empty := next((key for key, values in self.grid.items() if not values), None):
+            raise ValueError(f"has no values for grid.{empty}; list some, or remove it")
+        if twice := self.grid.keys() & self.space.keys():
+            raise ValueError(f"has {min(twice)} in both its grid and its space; keep one")
+        if "seed" in self.space or ("seed" in self.grid and (self.seeds or self.space)):
+            raise ValueError("takes its seeds as `seeds: [1, 2]`; move them there")
+        return self

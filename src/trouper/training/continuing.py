@@ -1,0 +1,59 @@
+"""`continue_from`: a new run that takes up the whole of another's checkpoint, perhaps with other settings."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from trouper.envs.probe import Purpose
+from trouper.errors import JobError, RunError
+from trouper.spec.draft import job_text
+from trouper.spec.job import Job, changed
+from trouper.storage.checkpoints import Checkpoint
+from trouper.storage.run_folder import RunFolder
+from trouper.training.hardware import Capacity
+from trouper.training.plan import Parent, Plan, make_plan
+from trouper.training.resuming import carry_over, check_changes, saved_stacks
+from trouper.training.runner import reason_to_end
+from trouper.training.saved_runs import SavedRun
+from trouper.training.tally import Tally
+from trouper.training.warm_start import shaped_like
+
+_KEY = ("continue_from",)
+
+
+def continuing_plan(
+    job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity, fetched: RunFolder | None = None
+) -> Plan:
+    """`fetched` is a copy of the earlier run, where the job service has made one."""
+    wanted = job.continue_from
+    assert wanted
+    try:
+        run = SavedRun(wanted.run, fetched) if fetched else SavedRun.named_by(wanted, folder)
+        saved = run.policy(wanted.checkpoint)
+        start = replace(run.folder.checkpoints.whole(saved.env_steps), policy=saved)
+    except (JobError, RunError) as error:
+        raise JobError(f"continue_from: {error}", _KEY) from None
+    old = run.draft(saved).job()
+    job = changed(shaped_like(job, old), "network", init_from=old.network.init_from)
+    # The step is written down, as it is for `network.init_from`.
+    pinned = wanted.model_copy(update={"run": run.name, "checkpoint": saved.env_steps})
+    job = job.model_copy(update={"continue_from": pinned})
+    if job.dataset and not start.segments:
+        message = f"{run.name} holds no replay, and so no dataset; start from its weights with network.init_from"
+        raise JobError(message, _KEY)
+    plan = make_plan(job, folder, purpose, saved_stacks(start), capacity, saved)
+    check_changes(old, plan.job, retuning=True)
+    carry_over(start, old, plan)
+    if reason := reason_to_end(job, Tally(**start.state["tally"])):
+        key = reason if reason == "steps" else f"stop.{reason}"
+        raise JobError(f"at step {saved.env_steps:,}, {run.name} is past this job's end; raise {key}", _KEY)
+    return replace(plan, parent=Parent(run.folder, start))
+
+
+def take_over(plan: Plan, folder: RunFolder) -> Checkpoint:
+    """Makes the parent's checkpoint the folder's own first one, so the run no longer depends on the parent."""
+    assert plan.parent
+    theirs = plan.parent.checkpoint
+    tally = theirs.state["tally"] | {"best_return": None, "best_step": None}
+    policy = replace(theirs.policy, job=job_text(plan.job), best_step=None)
+    folder.copy_from(plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": tally}, theirs.segments))
+    return start

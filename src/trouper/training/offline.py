@@ -1,0 +1,82 @@
+"""Resolving a job's `dataset`."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.algorithms.settings.offline import ImitationSettings
+from trouper.datasets.lanes import Lanes
+from trouper.datasets.reading import KEY, Dataset, locate
+from trouper.envs.registry import find_registration
+from trouper.envs.settings import EnvSettings
+from trouper.errors import JobError
+from trouper.spaces import Spaces
+from trouper.spec import reach
+from trouper.spec.job import Job, changed
+
+_NOT_THE_TASK = ("render_mode",)
+
+
+def with_dataset(job: Job, folder: Path | None) -> Job:
+    """Finds the datasets, and the env where the job names none. Call it before the env is tried."""
+    if not job.dataset:
+        if job.env.source == "minari":
+            raise JobError(
+                f"only the spaces of {job.env.name}'s env are known, so it can't be played; name one, as in env=Hopper-v5",
+                ("env",),
+            )
+        return job
+    if not isinstance(job.algorithm, OffPolicySettings):
+        raise JobError(f"{job.algorithm.name} can't learn from a dataset; use bc or iql, or sac, td3 or dqn", KEY)
+    names, online = tuple(locate(name, folder) for name in job.dataset.names), job.dataset.online
+    if empty := next((name for name in names if not any(Dataset(name).lengths)), None):
+        raise JobError(f"the dataset {empty} holds no steps", KEY)
+    online = not isinstance(job.algorithm, ImitationSettings) if online == "auto" else online
+    job = changed(job, "dataset", names=names, online=online)
+    if job.env.source == "minari":
+        job = _with_recorded_env(job, Dataset(locate(job.env.name, folder)))
+    assert job.replay
+    played = "which the dataset doesn't name; name it, as in env=Hopper-v5"
+    for key, wrong, why in (
+        (("dataset", "online"), online and job.algorithm.name == "bc", "would have bc copy itself; use iql"),
+        (("dataset", "online"), online and job.env.source == "minari", f"needs the real env, {played}"),
+        (("evaluation",), job.evaluation and job.env.source == "minari", f"needs the real env, {played}"),
+        (
+            ("stop", "mean_return"),
+            job.stop.mean_return is not None and not online,
+            "needs training episodes; remove it",
+        ),
+        (("rollout", "order"), job.rollout.order != "fixed", "must be fixed, so that all of it is read first"),
+        (("replay", "save"), not job.replay.save, "must be true, since a resume finds the dataset there"),
+        (("replay", "on_device"), job.replay.on_device is True, "must be false"),
+    ):
+        if wrong:
+            raise JobError(f"with this dataset, {'.'.join(key)} {why}", key)
+    job = job.model_copy(update={"algorithm": job.algorithm.defaulting(warmup_steps=0)})
+    return changed(job, "replay", on_device=False)
+
+
+def _with_recorded_env(job: Job, dataset: Dataset) -> Job:
+    """Only one that is registered here, and whose arguments name no code or file. A dataset may be a stranger's."""
+    spec, limits = dataset.env_spec, job.env.model_dump(include={"action_bounds", "action_clip"})
+    with suppress(JobError, LookupError, ValueError, TypeError, AttributeError):
+        own = find_registration(spec["id"])
+        kwargs = {k: v for k, v in spec["kwargs"].items() if k not in _NOT_THE_TASK and own.kwargs.get(k, ...) != v}
+        if spec["max_episode_steps"] not in (None, own.max_episode_steps):
+            kwargs["max_episode_steps"] = spec["max_episode_steps"]
+        found = job.model_copy(update={"env": EnvSettings(id=own.id, kwargs=kwargs, **limits)})
+        named = (key for key, _ in (*reach.imports(found), *reach.paths(found)) if key[0] == "env")
+        plain = spec["entry_point"] == own.entry_point and not spec.get("additional_wrappers")
+        if plain and not any(named) and "ale_py" not in str(own.entry_point):  # We would preprocess its screens.
+            return found
+    return changed(job, "env", id=dataset.name)
+
+
+def deal(job: Job, spaces: Spaces) -> Lanes | None:
+    """It reads an episode of each dataset, so that one of another env is refused now."""
+    if not job.dataset:
+        return None
+    datasets = [Dataset(name) for name in job.dataset.names]
+    for dataset in datasets:
+        dataset.episode(next(index for index, steps in enumerate(dataset.lengths) if steps), spaces)
+    return Lanes.deal(datasets, sum(job.rollout.sizes), spaces.observation_bytes, bool(job.dataset.online))
