@@ -50,7 +50,7 @@ def write_tables(page: Path, results: dict[str, Any]) -> None:
         details += _details(work, results[work])
     where = " ".join(_where(results, own) for own in sorted({result["hardware"] for result in results.values()}))
     before, rest = page.read_text().split(START)
-    page.write_text("\n".join([before + START, where, "", *verdicts, "", *details, END + rest.split(END)[1]]))
+    page.write_text("\n".join([before + START, where, "", *verdicts, "", *details, END + rest.split(END, 1)[1]]))
 
 
 def _where(results: dict[str, Any], hardware: str) -> str:

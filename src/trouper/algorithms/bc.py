@@ -41,7 +41,7 @@ def _regression(means: Tensor, log_stds: Tensor, actions: Tensor) -> Tensor:
     variances = (2 * log_stds).exp()
     surprises = 0.5 * (squares.detach() + torch.e ** (2 * _LEAST_LOG_STD)) / variances + log_stds
     scale = variances.detach().clamp(max=1)  # to that of the squares, since both share the hidden layers
-    return (squares + scale * (surprises - surprises.detach())).sum(1)
+    return torch.sum(squares + scale * (surprises - surprises.detach()), 1)
 
 
 class Bc:

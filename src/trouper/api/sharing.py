@@ -47,8 +47,8 @@ def push(run: RunLike, repo: str, checkpoint: str | None, private: bool, code: P
         result = write_summary(folder, job, Tally(**state["tally"]), saved, status or "interrupted")
         if code:
             bundles.unpack(bundles.pack(code), folder.path / hub.CODE)
-        scores = [row["eval_return"] for row in folder.rows()[-1:] if "eval_return" in row]
-        (folder.path / "README.md").write_text(_card(address, job, saved.job, result, scores), "utf-8")
+        score = next((row.get("eval_return") for row in folder.rows()[-1:]), None)
+        (folder.path / "README.md").write_text(_card(address, job, saved.job, result, score), "utf-8")
         return hub.upload(folder.path, address, private, f"Push the checkpoint of step {saved.env_steps:,}")
 
 
@@ -70,10 +70,9 @@ def _last_part(place: str) -> str:
     return os.path.basename(place) if os.path.isabs(place) else place
 
 
-def _card(address: hub.Address, job: Job, text: str, result: Result, evaluations: list[float]) -> str:
+def _card(address: hub.Address, job: Job, text: str, result: Result, evaluation: float | None) -> str:
     algorithm, env = job.algorithm.name, job.env.name
-    returns = {"Training return, last 100 episodes": result.mean_return}
-    returns |= {"Evaluation return": score for score in evaluations}
+    returns = {"Training return, last 100 episodes": result.mean_return, "Evaluation return": evaluation}
     figures = {name: score for name, score in returns.items() if score is not None}
     measured = {
         "task": {"type": "reinforcement-learning", "name": "reinforcement-learning"},

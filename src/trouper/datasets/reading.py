@@ -74,7 +74,7 @@ class Dataset:
     def env_spec(self) -> dict[str, Any]:
         """Of the env to evaluate on. It is plain data, and empty if there is none."""
         with suppress(ValueError, TypeError):
-            return dict(json.loads(self._metadata.get("eval_env_spec") or self._metadata.get("env_spec")))
+            return dict(json.loads(self._metadata.get("eval_env_spec") or self._metadata.get("env_spec", "")))
         return {}
 
     def raw(self, index: int) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class Writer:
             rewards=list(rewards),
             terminations=list(last & terminated),
             truncations=list(last & truncated),
-            infos={MASK_KEY: observations[MASK].astype(np.int8) for leaf in leaves if leaf.in_info},
+            infos={MASK_KEY: observations[MASK].astype(np.int8)} if any(leaf.in_info for leaf in leaves) else {},
         )
         self._storage.update_episodes([episode])
 

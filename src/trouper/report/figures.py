@@ -4,6 +4,7 @@ import io
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -17,7 +18,7 @@ from trouper.report.groups import Group
 
 MOST_COLOURS, _LONGEST_LABEL, _MOST_NAMES = 20, 64, 30
 _ACROSS = {"env_steps": "Steps", "seconds": "Seconds of training"}
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A name with dollar signs is still a name.
     "text.usetex": False,
     "axes.spines.top": False,

@@ -15,8 +15,10 @@ _OF_SUMMARY = ("env_steps", "seconds", "steps_per_second", "weights_sha256")
 def runs_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
     keys = differing([run for group in groups for run in group.runs])
     rows = (
-        [run.name, run.env, group.label, run.seed, run.status, *map(run.final, metrics)]
-        + [*map(run.summary.get, _OF_SUMMARY), *map(run.settings.get, keys)]
+        [
+            *(run.name, run.env, group.label, run.seed, run.status, *map(run.final, metrics)),
+            *(*map(run.summary.get, _OF_SUMMARY), *map(run.settings.get, keys)),
+        ]
         for group in groups
         for run in group.runs
     )

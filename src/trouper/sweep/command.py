@@ -123,4 +123,4 @@ def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
         found.append(
             {"settings": trials[0].cell | trials[0].settings, "score": fmean(scores) if scores else None, "runs": runs}
         )
-    return sorted(found, key=lambda group: -merit(group["score"], goal))  # type: ignore[arg-type]
+    return sorted(found, key=lambda group: -merit(group["score"], goal))

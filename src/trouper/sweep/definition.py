@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trouper.errors import JobError, Key
+from trouper.settings import Section
 from trouper.spec import syntax
 from trouper.spec.draft import Draft, read_text
 from trouper.spec.explain import dotted, wording
@@ -25,7 +26,7 @@ MOST_RUNS = 10_000
 Values = dict[str, Any]
 """By a job's dotted keys."""
 
-_SECTIONS = {"search": SearchSettings, "population": PopulationSettings}
+_SECTIONS: dict[str, type[Section]] = {"search": SearchSettings, "population": PopulationSettings}
 
 
 class Definition:
@@ -70,7 +71,7 @@ class Definition:
 
     def own_values(self, cell: Values) -> Values:
         """What the job itself gives the keys of the space, where that lies inside."""
-        found, job = {}, self.job(cell).model_dump(mode="json")
+        found, job = Values(), self.job(cell).model_dump(mode="json")
         for name, dimension in self.space.items():
             with suppress(LookupError, TypeError):
                 value = job

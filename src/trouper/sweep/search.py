@@ -51,7 +51,7 @@ class Search(Strategy):
         study = optuna.create_study(
             sampler=sampler,
             pruner=optuna.pruners.MedianPruner(_COMPLETE_BEFORE_PRUNING, _FIRST_RUNG_TO_PRUNE_AT),
-            direction=f"{self._definition.settings.goal}imize",
+            direction="maximize" if self._definition.settings.goal == "max" else "minimize",
         )
         study.add_trials(map(self._frozen, candidates.values()))
         return study

@@ -22,7 +22,7 @@ def with_dataset(job: Job, folder: Path | None) -> Job:
     if not job.dataset:
         if job.env.source == "minari":
             raise JobError(
-                f"only the spaces of {job.env.name}'s env are known, so it can't be played; name one, as in env=Hopper-v5",
+                f"the dataset {job.env.name} gives only its env's spaces; name an env to play, as in env=Hopper-v5",
                 ("env",),
             )
         return job

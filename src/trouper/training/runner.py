@@ -120,7 +120,9 @@ class Runner:
             self._smooth(tally.add(report, clock - previous, warm, crew.hosts.of_shards), clock - previous)
             self._incidents.at(tally.env_steps, tally.seconds)
             warm, self._ratings = warm or report.updates > 0, report.ratings or self._ratings
-            if not report.env_steps:  # Every env spent the round on resetting.
+            if not tally.env_steps:  # A large dataset takes many rounds, and there is nothing to save yet.
+                self._stop.raise_if_made()
+            if not report.env_steps:  # Every env spent the round on resetting, or on the dataset.
                 continue
             reason = reason_to_end(job, tally)
             scores = {}

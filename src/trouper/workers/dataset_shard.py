@@ -26,7 +26,7 @@ class DatasetShard:
         self.inexact: str = self._live.inexact if self._live else ""
         self.fragments: int = snapshot["fragments"] if snapshot else 0
         self._rounds: int = snapshot["rounds"] if snapshot else plan.lanes.rounds
-        self._returns = RunningReturns(plan.envs, plan.return_gamma, snapshot and snapshot["running"])
+        self._returns = RunningReturns(plan.envs, plan.return_gamma, snapshot["running"] if snapshot else None)
         self._open: dict[int, tuple[int, Episode]] = {}  # by lane
 
     def collect(self, policy: ActingPolicy) -> Fragment:
@@ -66,7 +66,7 @@ class DatasetShard:
                 at += count
                 if there.stop == len(episode.rewards) or steps[at - 1] == stretch[-1]:
                     fragment.truncated[at - 1, lane] = True
-                for t in np.flatnonzero(fragment.terminated[here] | fragment.truncated[here]):
+                for t in np.flatnonzero(fragment.terminated[here] | fragment.truncated[here]).tolist():
                     finals[at - count + t, lane] = {n: v[first + t + 1, None] for n, v in episode.observations.items()}
         if clip := self._plan.reward_clip:
             fragment.rewards.clip(-clip, clip, out=fragment.rewards)

@@ -19,7 +19,7 @@ class Recorder:
         """One step of the envs that are `playing`. After the `last`, their episodes are cut."""
         ended = outcome.terminated | outcome.truncated
         over = ended & ~np.asarray(outcome.continues)
-        for env in np.flatnonzero(playing):
+        for env in np.flatnonzero(playing).tolist():
             steps = self._steps.setdefault(env, [])
             steps.append(
                 ({name: rows[env].copy() for name, rows in before.items()}, actions[env], outcome.rewards[env])

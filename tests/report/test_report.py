@@ -1,0 +1,113 @@
+"""`trouper report`, with its page in a real browser."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib.image import imread
+from rig import KUHN, command, rows, small_job, train
+from scipy import stats
+
+from trouper import JobError
+from trouper.report.page import write_report
+from trouper.report.statistics import estimate, interquartile_mean
+
+AWKWARD = ["<script>", "=1+1", "<img src=x onerror=console.error(1)>", '$\\frac{$ & "it\'s"', "@SUM(1),-2", "走行"]
+JOB = small_job("CartPole-v1", steps=128, algorithm={"epochs": 1}, tracking={"tensorboard": False})
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts, self.links = [], [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, text):
+        self.texts.append(text.strip())
+
+
+def table(name):
+    with open(f"files/{name}.csv", encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=30))
+def test_the_interquartile_mean_is_scipys(scores):
+    assert interquartile_mean(np.array(scores)) == pytest.approx(stats.trim_mean(scores, 0.25), abs=1e-6)
+
+
+def test_the_interval_is_scipys_percentile_bootstrap():
+    scores = np.random.default_rng(1).exponential(size=(3, 20))
+    theirs = stats.bootstrap(
+        [scores], lambda x, axis: stats.trim_mean(x, 0.25, axis), axis=1, method="percentile", rng=0
+    )
+    assert np.array(estimate(scores)[1:]) == pytest.approx(np.array(theirs.confidence_interval), abs=0.05)
+
+
+def test_twenty_runs_open_in_a_browser_and_their_names_stay_text(program):
+    names = AWKWARD + [f"run{i}" for i in range(len(AWKWARD), 19)]
+    for i, name in enumerate(names):
+        train(JOB, f"runs/{name}", seed=i, **{"algorithm.lr": [1e-3, 1e-2][i % 2], "checkpoint.keep": 1 + i})
+    train(small_job(KUHN, league={"snapshot_every_steps": 64}), "runs/<b>league")
+    done = command("report", "runs", "--out", "report.html", "--export", "files")
+    assert (done.stdout, done.stderr) == ("wrote report.html, on 20 runs\n", "")
+
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr", "--user-data-dir=profile"]
+    flags += ["--disable-quic", "--no-first-run", "--disable-component-update", "--disable-sync"]
+    flags += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
+    address = Path("report.html").absolute().as_uri()
+    shown = subprocess.run([program("chromium"), *flags, address], capture_output=True, text=True, timeout=120)
+    assert "CONSOLE" not in shown.stderr
+    page = Page(shown.stdout)
+    assert set(names) <= set(page.texts)
+    assert "The league of <b>league" in page.texts
+    assert (page.tags.count("img"), {"script", "b"} & set(page.tags)) == (len(list(Path("files").glob("*.png"))), set())
+    assert all(link.startswith("data:") for link in page.links)
+    assert all(imread(path).std() > 0.05 for path in Path("files").glob("*.png"))
+
+    cells = [cell for name in ("runs", "groups", "curves") for row in table(name) for cell in row.values()]
+    assert {"'=1+1", "'@SUM(1),-2", "<script>"} <= set(cells)
+    assert not [cell for cell in cells if re.match(r"[=+@]|-\D", cell)]
+    groups = {row["group"]: row for row in table("groups") if row["env"] == "CartPole-v1"}
+    assert {label: row["runs"] for label, row in groups.items()} == {"lr=0.001": "10", "lr=0.01": "9"}
+    finals = [rows(f"runs/{name}")[-1]["episode_return"] for name in names[::2]]
+    assert float(groups["lr=0.001"]["interquartile_mean"]) == pytest.approx(stats.trim_mean(finals, 0.25))
+
+
+def test_unfinished_damaged_and_namesake_runs_leave_the_rest_whole(caplog):
+    train(JOB, "a/run")
+    for name in ("b/run", "torn", "empty", "damaged"):
+        shutil.copytree("a/run", name)
+    with open("torn/metrics.jsonl", "a") as file:
+        file.write(json.dumps({"env_steps": 999, "episode_return": "text"}) + '\n{"env_st')
+    Path("empty/metrics.jsonl").unlink()
+    Path("damaged/job.yaml").write_text("[")
+    assert write_report([".", "a/run"], Path("report.html"), ["value_loss"], Path("files")) == 4
+    assert sorted(row["run"] for row in table("runs")) == ["a/run", "b/run", "empty", "torn"]
+    assert "leaving out damaged" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("place", "out", "metric", "message"),
+    [
+        ("nowhere", "report.html", "kl", "holds no run"),
+        ("run", "report.png", "kl", "takes an .html file"),
+        ("run", "report.html", "episode_retrun", "did you mean episode_return"),
+    ],
+)
+def test_a_bad_call_names_its_cure(place, out, metric, message):
+    train(JOB)
+    with pytest.raises(JobError, match=message):
+        write_report([place], Path(out), [metric])
