@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m pytest
 
-.PHONY: install demo test test-long test-compose test-k8s dashboards lint benchmark gpu stubs
+.PHONY: install demo test test-long test-compose test-k8s dashboards lint benchmark gpu stubs keys
 
 install: .venv/installed
 
@@ -44,6 +44,9 @@ lint: install
 
 stubs: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" proto/generate.sh src
+
+keys: install
+	$(BIN)/python docs/make_keys.py
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

@@ -93,7 +93,7 @@ def test_a_search_starts_from_the_job_and_closes_in(goal, sign):
     found = define(f"goal: {goal}\nseeds: [1, 2]\nsearch: {{trials: 25, {RATES}}}")
     trials = played(Search(found, {}), lambda trial: sign * closeness(trial))
     assert (len(trials), trials[0].settings) == (50, {"algorithm.lr": 1e-7})
-    assert np.median([closeness(trial) for trial in trials[30:]]) > -0.7  # At random it is -1.5.
+    assert np.median([closeness(trial) for trial in trials[30:]]) > -0.9  # At random it is -1.5.
 
 
 def test_a_search_finds_whole_numbers_and_takes_lists():

@@ -24,7 +24,8 @@ def test_an_unchanged_continuation_is_the_whole_run_and_needs_its_parent_no_more
     shutil.rmtree("first")
     result = trouper.resume("second", overrides={"stop": {}}, progress=False)
     assert (result.weights_sha256, result.exact) == (train(job, "whole").weights_sha256, True)
-    assert timeless_rows("second") == timeless_rows("whole")
+    for own, other in zip(timeless_rows("second"), timeless_rows("whole"), strict=True):
+        assert own.items() >= other.items()  # A league is evaluated wherever it stops.
 
 
 OTHERS = {

@@ -8,7 +8,7 @@ from torch import Tensor
 from trouper.actions import Choices
 from trouper.algorithms.minibatch import Minibatch
 from trouper.algorithms.optimiser import FlatAdam
-from trouper.algorithms.settings.off_policy import OffPolicySettings, SacSettings, Td3Settings
+from trouper.algorithms.settings.off_policy import BootstrapSettings, SacSettings, Td3Settings
 from trouper.algorithms.settings.offline import IqlSettings
 from trouper.arrays import State
 from trouper.devices.base import Device
@@ -41,7 +41,7 @@ def _errors(
 class Target:
     """A copy of a network, which moves `tau` of the way to it every `target_interval` updates."""
 
-    def __init__(self, online: Tower, settings: OffPolicySettings) -> None:
+    def __init__(self, online: Tower, settings: BootstrapSettings) -> None:
         self.network = copy.deepcopy(online).requires_grad_(False)
         self._own, self._online, self._settings = list(self.network.parameters()), list(online.parameters()), settings
 

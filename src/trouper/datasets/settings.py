@@ -18,7 +18,9 @@ def is_id(name: str) -> bool:
 
 class DatasetSettings(Section):
     names: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1, max_length=64)]
+    """Minari ids or folders. `dataset: NAME` and `dataset: [A, B]` are short for this."""
     online: BoolOrAuto = "auto"
+    """Whether the env is stepped too, once the datasets are in the replay. `auto` is false for BC and IQL."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

@@ -39,7 +39,9 @@ def _wrapper_name(name: str) -> str:
 
 class WrapperSettings(Section):
     name: Annotated[str, Importable, AfterValidator(_wrapper_name)]
+    """One of `gymnasium.wrappers`, or `module:name`."""
     kwargs: Kwargs = Field({})
+    """Its arguments after the env."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:
@@ -53,16 +55,26 @@ class WrapperSettings(Section):
 
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
+    """As its `source` [names it](environments.md#naming-an-env)."""
     factory: Annotated[str | None, Importable] = None
+    """In place of an id: `module:name` of a class or function that gives the env."""
     source: Annotated[
         Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas", "minari"], AnyCase
     ] = "gymnasium"
+    """Whose id it is: see [tensor envs](tensor-envs.md), [several agents](agents.md) and
+    [datasets](offline.md#the-env)."""
     kwargs: Kwargs = Field({})
+    """The env's arguments."""
     wrappers: Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
+    """[Wrappers](environments.md#wrappers), the innermost first."""
     batched: bool = False
+    """The factory takes `num_envs`, and gives a vector or tensor env."""
     native: bool = True
+    """Uses an id's own vector form, where it has one."""
     action_bounds: Annotated[tuple[Any, Any] | None, BeforeValidator(_low_and_high)] = None
+    """[The range](environments.md#spaces) of Box actions to use, within the env's own."""
     action_clip: Positive | None = None
+    """Clips the policy's own values to ± this, before they are mapped to the bounds."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

@@ -26,10 +26,14 @@ def _encoder(name: str) -> str:
 
 class InitSettings(Section):
     run: Annotated[str, Field(min_length=1)]
+    """A run folder, or `hf://OWNER/NAME`. A relative path is tried from the job file's folder and then the working
+    one."""
     checkpoint: Annotated[str | int, PlainValidator(lambda given: given if type(given) is int else str(given))] = (
         "final"
     )
+    """Or `best`, or a step."""
     trust_code: bool = False
+    """Lets a run from the Hub [import the code that it names](sharing.md#code)."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:
@@ -38,16 +42,28 @@ class InitSettings(Section):
 
 class NetworkSettings(Section):
     hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Field(max_length=32)] = (64, 64)
+    """Layer sizes of the policy, and of each separate critic."""
     activation: Annotated[Literal["tanh", "relu", "elu"], AnyCase] = "tanh"
+    """Of those layers."""
     encoder: Annotated[str, Importable, AfterValidator(_encoder)] = "nature"
+    """The [CNN for pictures](networks.md#pictures): `nature`, `resnet` or `flat`. `module:name` is [your
+    own](extending.md#an-encoder)."""
     encoder_kwargs: Kwargs = Field({})
+    """The arguments of your own encoder."""
     channels: Annotated[Literal["auto", "first", "last"], AnyCase] = "auto"
+    """Where a picture has them."""
     memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(lambda given: given or "none")] = "none"
+    """A [recurrent layer](networks.md#memory), for PPO and IMPALA."""
     memory_size: Annotated[Count, Field(le=8192)] = 64
+    """Its units."""
     critic_only: Names = ()
+    """Keys of the observation that [only the critic sees](networks.md#a-critic-that-sees-more)."""
     central_critic: bool = False
+    """With several agents, [the critic sees them all](agents.md#a-central-critic)."""
     log_std: Annotated[Real, Field(ge=-20, le=5)] = 0.0
+    """The first log-deviation of Box actions, except in TD3."""
     init_from: InitSettings | None = None
+    """A run whose [weights to start from](networks.md#starting-from-an-earlier-run)."""
 
     @property
     def own_encoder(self) -> bool:
@@ -82,12 +98,20 @@ class HeadSettings:
 
 class NormalizeSettings(Section):
     observations: bool = True
+    """Standardises Box observations by their running moments."""
     pixels: bool = False
+    """[Standardises each pixel](networks.md#pictures) of a picture too."""
     values: bool = True
+    """PPO's or IMPALA's critic learns standardised returns, so the scale of the rewards doesn't matter."""
     rewards: bool = False
+    """Divides rewards by the deviation of the discounted running return."""
     reward_clip: Positive | None = None
+    """Clips the rewards that are learned from to ± this; 1 by default for Atari. Logs keep the env's own."""
     reward_scale: Positive = 1.0
+    """Multiplies the rewards that are learned from, after the two above."""
     observation_clip: Positive | None = None
+    """Clips standardised observations to ± this many deviations, 10 by default. Without the normaliser, it is in their
+    own units."""
 
     def standardises(self, leaf: Leaf) -> bool:
         return (leaf.kind == "real" and self.observations) or (leaf.kind == "pixels" and self.pixels)

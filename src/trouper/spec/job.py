@@ -42,9 +42,14 @@ ARRIVAL_LAG = 16
 
 class ShardGroup(Section):
     count: Annotated[Count, Field(le=4096)] = 1
-    envs: Annotated[Count, Field(le=2**20)] | None = None  # of each; `envs_per_shard` unless given
+    """Shards."""
+    envs: Annotated[Count, Field(le=2**20)] | None = None
+    """Of each shard; `rollout.envs_per_shard` by default."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    env: EnvSettings | None = None  # the job's unless given
+    """Of the policy and of a tensor env. `auto` is the learner's for a tensor env, and otherwise `cpu`."""
+    env: EnvSettings | None = None
+    """The job's by default. It must have the spaces of the job's `env`, whose `action_bounds` and `action_clip` it
+    takes. Only the job's is evaluated."""
 
 
 _COUNT: TypeAdapter[Any] = TypeAdapter(CountOrAuto)
@@ -82,11 +87,20 @@ class RolloutSettings(Section):
         PlainValidator(_count_or_groups),
         PlainSerializer(_sections_as_data),
     ] = 4
+    """Batches of envs, and so the most actors that can be used. `auto` is one for each CPU here. A list gives
+    [groups](gpus.md#groups-of-shards) of other sizes, devices and envs."""
     envs_per_shard: Annotated[Count, Field(le=2**20)]
+    """Envs that are stepped, and acted for, as one batch."""
     length: Annotated[Count, Field(le=2**20)]
+    """Steps of each env in a fragment."""
     lag: Annotated[Whole, Field(le=256)]
+    """How many rounds old the acting weights may be. Above 0, acting overlaps learning. With `order: arrival` the
+    default is 16."""
     order: Annotated[Literal["fixed", "arrival"], AnyCase] = "fixed"
+    """`arrival` learns from whichever shards are quickest, and gives up [reproducibility](reproducibility.md)."""
     timeout_s: Annotated[Positive, Field(le=1e6)] = 300.0
+    """How long one fragment may take, before [its actor is replaced](reproducibility.md#when-something-fails). Building
+    an env gets 15 s more."""
 
     @property
     def groups(self) -> tuple[ShardGroup, ...]:
@@ -103,33 +117,55 @@ class RolloutSettings(Section):
 
 class StopSettings(Section):
     mean_return: Real | None = None
+    """When the last 100 training episodes average this."""
     minutes: Positive | None = None
+    """After this much training, counted across resumes."""
     at_step: Count | None = None
+    """At this step, with schedules that still span `steps`."""
 
 
 class EvaluationSettings(Section):
     every_steps: Count = 100_000
+    """The last round is evaluated too."""
     episodes: Annotated[Count, Field(le=10**6)] = 20
+    """The same starts each time, apart from training's."""
     deterministic: bool = True
+    """Takes the most likely action."""
     max_length: Count = 30_000
+    """Ends an episode that the env doesn't."""
     opponent: Script = "random"
+    """The [script](agents.md#policies) that a league's `main` plays against, on both sides. Training never meets it."""
 
 
 class CheckpointSettings(Section):
     every_steps: Count = 100_000
+    """The last round is saved too."""
     keep: Count = 3
+    """The newest, besides the best."""
 
 
 class ResourceSettings(Section):
     actors: WholeOrAuto = "auto"
+    """`auto` is one for each CPU, within a container's quota and the number of shards. 0 is one process, without Ray.
+    It never changes the result."""
     learners: Annotated[Count, Field(le=256)] = 1
+    """[Data-parallel learners](gpus.md#several-learners)."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    """The learner's. `auto` is `cuda` where this machine or the cluster has a GPU that torch can use."""
     precision: Annotated[Literal["auto", "fp32", "tf32", "bf16"], AnyCase] = "auto"
+    """`auto` is `tf32` on a GPU and `fp32` on a CPU. `bf16`, on either, is for encoders and hidden layers; weights,
+    last layers and memories stay float32."""
     graphs: BoolOrAuto = "auto"
+    """CUDA graphs for updates and rollouts; `false` is eager, as a CPU always is. `auto` is off with several learners
+    or agents, or your own encoder or algorithm."""
     colocate: BoolOrAuto = "auto"
+    """Whether tensor shards [live in the learner's process](gpus.md#placement)."""
     gpus_per_actor: ShareOrAuto = "auto"
+    """Up to 1: what each actor with a GPU shard asks Ray for."""
     threads: CountOrAuto = 1
+    """The learner's. `auto` is one for each CPU here."""
     move_shards: bool = True
+    """Whether shards move to [CPUs that join a cluster](runs.md#an-existing-ray-cluster)."""
 
 
 def algorithm_long_form(value: Any) -> Any:
@@ -156,27 +192,48 @@ class Job(Section):
     """A run's whole description. It takes a job file's keys, as in `Job(env="CartPole-v1", steps=1e5)`."""
 
     env: EnvSettings
+    """An id, or a section. With a `dataset`, the default is the env that it names."""
     algorithm: AlgorithmSettings
+    """A name, `ppo` by default, or a section with `name`.
+    `mappo` is PPO with a central critic, and `module:name` is [your
+    own](extending.md#an-algorithm)."""
     steps: Count = 1_000_000
+    """Env steps, over all envs. A run that only learns from a `dataset` counts them without taking them."""
     stop: StopSettings = StopSettings()
+    """Ways to end before `steps`."""
     seed: Whole = 0
+    """Of every random choice."""
     continue_from: InitSettings | None = None
+    """A run to [branch off from](runs.md#branching-off), with its optimiser, envs and replay."""
     network: NetworkSettings = NetworkSettings()
+    """The policy's and the critics' [networks](networks.md)."""
     normalize: NormalizeSettings = NormalizeSettings()
+    """What happens to observations and rewards before they are learned from."""
     rollout: RolloutSettings
+    """How steps are collected. A round is `shards` x `envs_per_shard` x `length` steps."""
     replay: ReplaySettings | None = None
+    """For every algorithm that [learns from a replay](replay.md)."""
     dataset: DatasetSettings | None = None
+    """[Recorded episodes](offline.md) to learn from."""
     policies: Annotated[
         dict[str, PolicySettings] | Literal["shared", "separate"],
         PlainValidator(_mapping_or_rule),
         PlainSerializer(_sections_as_data),
     ] = Field({})
+    """Which of [several agents](agents.md#policies) share a policy, and which are frozen or scripted."""
     league: Annotated[LeagueSettings | None, Switch] = None
+    """[Self-play](leagues.md), for a game with two sides. `league: {}` takes every default, and `league: fictitious`
+    names the scheme."""
     evaluation: Annotated[EvaluationSettings | None, Switch] = None
+    """`true`, or any of its keys, turns on evaluation and keeps the best checkpoint."""
     tracking: TrackingSettings = TrackingSettings()
+    """Where metrics go, besides the run folder."""
     checkpoint: CheckpointSettings = CheckpointSettings()
+    """How often the run is saved."""
     resources: ResourceSettings = ResourceSettings()
+    """Where it runs."""
     module_paths: tuple[str, ...] = ()
+    """More folders to find your modules in, relative to the job file."""
 
     @model_validator(mode="wrap")
     @classmethod

@@ -24,28 +24,46 @@ Space = Annotated[dict[str, Dimension], BeforeValidator(_dotted), Field(min_leng
 
 class SearchSettings(Section):
     space: Space
+    """The job's keys to vary, each with a range or a list."""
     trials: Annotated[Count, Field(le=10_000)] = 20
+    """Candidates to try, each with every seed."""
     pruning: bool = True
+    """Stops a candidate that falls below the median of the finished ones."""
 
 
 class PopulationSettings(Section):
     space: Space
+    """The algorithm's keys to vary, each with a range or a list."""
     size: Annotated[Count, Field(ge=2, le=1000)] = 4
-    every_steps: Count | None = None  # a tenth of the job's `steps` unless given
+    """Members."""
+    every_steps: Count | None = None
+    """A generation's length; a tenth of the job's `steps` by default."""
     laggards: Annotated[Fraction, Field(gt=0, le=0.5)] = 0.25
+    """The share that is replaced after each generation, and the share that leads."""
     factor: Annotated[Real, Field(gt=1, le=100)] = 1.25
+    """A laggard takes a leader's values, times or over this."""
     redraw: Fraction = 0.25
+    """The chance that a value is drawn anew instead."""
     start: Annotated[Literal["random", "job"], AnyCase] = "random"
+    """The first member has the job's own values. With `job`, so have the others."""
 
 
 class SweepSettings(Section):
     job: Any
+    """A job's keys, a job file beside the sweep's, or a recipe."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = ()
+    """Each setting is trained with each; the job's own seed by default."""
     grid: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(_dotted)] = Field({})
+    """The job's keys, each with a list. Every combination is trained, with a search or a population of its own."""
     search: SearchSettings | None = None
+    """[Optuna's search](sweeps.md#a-search)."""
     population: PopulationSettings | None = None
+    """[Population-based training](sweeps.md#a-population)."""
     metric: str | None = None
+    """The [metric](runs.md#metrics) whose last value is a run's score. By default `episode_return`, or without training
+    episodes, `eval_return`."""
     goal: Annotated[Literal["max", "min"], AnyCase] = "max"
+    """Which way is better."""
 
     @property
     def space(self) -> dict[str, Dimension]:

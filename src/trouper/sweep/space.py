@@ -13,10 +13,15 @@ class Dimension(Section):
     """A range, or else a list of values."""
 
     low: Real | None = None
+    """The least value of a range."""
     high: Real | None = None
+    """The greatest."""
     log: bool = False
+    """Draws and nudges on a logarithmic scale."""
     integer: bool = False
+    """Only whole numbers. A key that takes no others has this anyway."""
     values: Annotated[tuple[Any, ...], Field(max_length=1000)] = ()
+    """In place of a range. A bare list is short for this."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

@@ -25,12 +25,19 @@ class WandbSettings(Section):
     """It has no key for the API key, since the job is written into the run folder."""
 
     project: Annotated[str, AfterValidator(_project)] = "trouper"
+    """`wandb: my-project` is short for this, and `wandb: true` takes every default."""
     entity: str | None = None
-    name: str | None = None  # the run folder's, or the submitted job's
+    """As in W&B."""
+    name: str | None = None
+    """The run folder's or the submitted job's by default."""
     group: str | None = None
+    """As in W&B."""
     tags: Names = ()
-    mode: Annotated[Literal["online", "offline"] | None, AnyCase] = None  # WANDB_MODE's
+    """As in W&B."""
+    mode: Annotated[Literal["online", "offline"] | None, AnyCase] = None
+    """By default `WANDB_MODE`, or else `online`."""
     video: bool = True
+    """Films an episode at the end, if [the env can](export.md#video)."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:
@@ -39,5 +46,8 @@ class WandbSettings(Section):
 
 class TrackingSettings(Section):
     tensorboard: bool = True
+    """Writes the run folder's `tensorboard/`."""
     wandb: Annotated[WandbSettings | None, Switch] = None
+    """[Weights & Biases](monitoring.md#weights--biases)."""
     info: Annotated[bool | tuple[str, ...], BeforeValidator(_as_keys)] = False
+    """Keys of the env's `info` to log, as `[success, score.left]`, or `true` for its first 100 numbers."""

@@ -14,6 +14,7 @@ class BaseSettings(Section):
 
     name: str
     gamma: Fraction = 0.99
+    """The discount."""
 
     @abstractmethod
     def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:

@@ -42,13 +42,16 @@ class OffPolicySettings(BaseSettings):
     section_defaults = _section_defaults(envs_per_shard=2)
 
     lr: Schedule = constant(1e-3)
+    """Adam's rate for everything that is learned. With pictures the default is 3e-4, except for DQN."""
     max_grad_norm: Positive | None = None
+    """`null` turns clipping off."""
     batch_size: Annotated[Count, Field(le=2**20)] = 256
+    """Samples in an update. With pictures, DQN's default is 32."""
     updates_per_step: Annotated[Positive, Field(le=1000)] = 1.0
+    """Gradient steps for each env step after the warm-up, however many envs there are."""
     warmup_steps: Whole = 500
-    tau: Annotated[Fraction, Field(gt=0)] = 0.005
-    target_interval: Count = 1
-    layer_norm: bool = False
+    """Env steps before the first update; 0 by default with a dataset. Until that update reaches the actors, actions are
+    uniformly random."""
 
     def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
         if network.memory != "none":
@@ -83,13 +86,29 @@ class OffPolicySettings(BaseSettings):
             )
 
 
-class SacSettings(OffPolicySettings):
+class BootstrapSettings(OffPolicySettings):
+    """Of those that learn values towards a target network's."""
+
+    tau: Annotated[Fraction, Field(gt=0)] = 0.005
+    """How far a target network moves towards its original. For DQN with a `target_interval`, the default is 1, a
+    copy."""
+    target_interval: Count = 1
+    """Updates between those moves. TD3's default is its `policy_delay`."""
+    layer_norm: bool = False
+    """In the hidden layers of the critics, or of DQN's network."""
+
+
+class SacSettings(BootstrapSettings):
     implementation = "trouper.algorithms.sac:Sac"
 
     name: Literal["sac"] = "sac"
     critics: Annotated[Count, Field(le=64)] = 2
+    """Targets use the lowest value of them all."""
     temperature: PositiveOrAuto = "auto"
+    """The weight of the entropy. `auto` starts at 1 and is tuned to `target_entropy`; a number is fixed."""
     target_entropy: RealOrAuto = "auto"
+    """In nats. `auto` is minus the number of dimensions for Box, and half the log of the number of actions for
+    Discrete. Under a mask it shrinks with the log of the number that are legal."""
 
     def fitted(self, action: Action) -> Self:
         if isinstance(action, Choices):
@@ -113,15 +132,20 @@ class SacSettings(OffPolicySettings):
         return HeadSettings("categorical" if isinstance(action, Choices) else "squashed", action.size, from_replay=True)
 
 
-class Td3Settings(OffPolicySettings):
+class Td3Settings(BootstrapSettings):
     implementation = "trouper.algorithms.td3:Td3"
 
     name: Literal["td3"] = "td3"
     critics: Annotated[Count, Field(le=64)] = 2
+    """Targets use the lowest value of them all."""
     policy_delay: Count = 2
+    """Updates of the critics for each of the policy."""
     exploration_noise: Schedule = constant(0.1)
+    """A deviation, where the bounds are -1 and 1."""
     target_noise: NonNegative = 0.2
+    """The deviation of the noise on the target policy's actions."""
     target_noise_clip: NonNegative = 0.5
+    """That noise's limit."""
 
     def fitted(self, action: Action) -> Self:
         if not isinstance(action, Ranges):
@@ -140,8 +164,13 @@ class SupportSettings(Section):
     """The returns that a distributional head can tell apart."""
 
     atoms: Annotated[Count, Field(ge=2, le=1024)] = 101
+    """Evenly spaced returns."""
     low: Real | None = None
+    """The least of them; by default -1 / (1 - `gamma`). Like `high`, it is in normalised units under
+    `normalize.rewards`."""
     high: Real | None = None
+    """The greatest; by default 1 / (1 - `gamma`), which covers rewards up to 1. The run warns if over a quarter of the
+    targets fall outside."""
 
     def fitted(self, gamma: float) -> Self:
         """By default it covers any return from rewards between -1 and 1."""
@@ -156,7 +185,7 @@ class SupportSettings(Section):
         return self.model_copy(update={"low": low, "high": high})
 
 
-class DqnSettings(OffPolicySettings):
+class DqnSettings(BootstrapSettings):
     implementation = "trouper.algorithms.dqn:Dqn"
     section_defaults: ClassVar[dict[str, dict[str, Any]]] = _section_defaults(envs_per_shard=4)
 
@@ -168,10 +197,16 @@ class DqnSettings(OffPolicySettings):
     tau: Annotated[Fraction, Field(gt=0)] = 0.01
     layer_norm: bool = True
     double: bool = True
+    """The online network picks the action that the target network values."""
     duelling: bool = True
+    """Separate outputs for the state's value and the actions' advantages."""
     distributional: Annotated[SupportSettings | None, Switch] = None
+    """`true`, or any of its keys, gives a C51 head."""
     epsilon: FractionSchedule = Schedule(start=1, end=0.05, steps=20_000)
+    """The share of random actions."""
     epsilon_spread: NonNegative = 0.0
+    """Env shard i of `rollout.shards` = N uses `epsilon` ^ (1 + `epsilon_spread` x i / (N - 1)). Ape-X has 7, with an
+    `epsilon` of 0.4."""
 
     def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
         super().defaults_for(network, pictures)

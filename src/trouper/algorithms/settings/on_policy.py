@@ -45,10 +45,15 @@ class ActorCriticSettings(OnPolicySettings):
     """What PPO and IMPALA share."""
 
     lr: Schedule
+    """Adam's rate. With pictures the default is 5e-4."""
     entropy_weight: Schedule
+    """Of the policy's entropy."""
     value_weight: NonNegative = 0.5
+    """Of the critic's squared error."""
     max_grad_norm: Positive | None = 0.5
+    """`null` turns clipping off."""
     minibatches: Count
+    """Parts of a round, which need not be equal. IMPALA, and a policy with a memory, split by env."""
 
     def fitted(self, action: Action) -> Self:
         return self if action.sizes else self.defaulting(**self.defaults_for_box_actions())
@@ -74,16 +79,31 @@ class PpoSettings(ActorCriticSettings):
     entropy_weight: Schedule = constant(0.003)
     minibatches: Count = 4
     epochs: Annotated[Count, Field(le=1000)] = 4
+    """Passes over a round."""
     gae_lambda: Fraction = 0.95
+    """GAE's trade of bias for variance."""
     clip: Schedule = constant(0.2)
+    """Of the probability ratio."""
     value_clip: Positive | None = None
+    """Of the critic's change, in its normalised units."""
     normalize_advantages: bool = True
+    """Over the whole round."""
     target_kl: Positive | None = None
+    """Ends a round's updates at the first minibatch whose KL exceeds it."""
     adaptive_kl: Positive | None = None
+    """rl_games' rule, after each epoch: `lr` is divided by 1.5 above twice this KL, and multiplied by 1.5 below half of
+    it, within 1e-6 and 1e-2. A common value is 0.008."""
     bounds_weight: NonNegative = 0.0
+    """Of rl_games' bounds loss: the square of how far each mean of a Box action lies beyond ±1.1. A common value is
+    1e-4."""
     barrier_weight: Schedule = constant(0.0)
+    """Of the KL from uniform play over the legal options to the policy. Unlike the entropy's, its pull doesn't fade as
+    an option gets rare. It leaves Box actions alone."""
     magnet_weight: NonNegative = 0.0
+    """Of the KL to a slow average of the policy, which makes [self-play
+    converge](leagues.md#converging-in-games-of-hidden-information)."""
     magnet_steps: Count = 500_000
+    """In which that average closes 63% of its gap to the policy."""
 
     @model_validator(mode="after")
     def _one_rule_for_the_rate(self) -> Self:
@@ -104,8 +124,11 @@ class ImpalaSettings(ActorCriticSettings):
     entropy_weight: Schedule = constant(0.001)
     minibatches: Count = 4
     vtrace_lambda: Fraction = 1.0
+    """V-trace's trade of bias for variance."""
     rho_clip: Positive = 1.0
+    """V-trace's limit on the importance ratios of its errors."""
     c_clip: Positive = 1.0
+    """V-trace's limit on the importance ratios of its traces."""
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {**super().defaults_for_box_actions(), "lr": constant(1e-3)}
