@@ -113,6 +113,11 @@ def as_list(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else () if given is None else (given,)
 
 
+def can_be_imported(name: str) -> bool:
+    """Whether it reads as `module:name`, in a module that workers can import too."""
+    return all(name.partition(":")) and not name.startswith("__main__:")
+
+
 def importable_name(given: Any) -> Any:
     """Lets Python callers pass a class or a function itself, in place of `module:name`."""
     if not callable(given):

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import redis
@@ -15,6 +16,7 @@ from rig import KUHN, command, replay_job, small_job, train, write_job
 from servers import Redis, Server
 
 import trouper
+from trouper.training import plan
 
 SMALL = {"network": {"hidden": [4]}, "tracking": {"tensorboard": False}, "steps": 96}
 RUNS = {
@@ -37,7 +39,7 @@ def fill(server):
 
 
 def main(out):
-    expected = {}
+    expected, plan.ReplayPlan = {}, partial(plan.ReplayPlan, segment_bytes=1000)  # so that the replay has files too
     for name, (job, observation) in RUNS.items():
         policy = trouper.load_policy(train(job, name).path)
         output = policy.act(observation) if name == "sac" else policy.probabilities(observation)
@@ -50,7 +52,7 @@ def main(out):
         redis.Redis.from_url(store.url).save()
     shutil.move("dump.rdb", "redis")
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    shutil.copytree(".", out, ignore=shutil.ignore_patterns("*.log", "*.lock", "appendonlydir", "logs"))
+    shutil.copytree(".", out, ignore=shutil.ignore_patterns("*.log", "*.lock", "appendonlydir", "logs", "work"))
 
 
 if __name__ == "__main__":

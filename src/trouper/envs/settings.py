@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trouper.actions import UNBOUNDED
-from trouper.settings import AnyCase, Importable, Kwargs, Positive, Section, as_list
+from trouper.settings import AnyCase, Importable, Kwargs, Positive, Section, as_list, can_be_imported
 
 # Each with the module of `trouper.envs` that has its `maker`.
 TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
@@ -32,7 +32,7 @@ def _low_and_high(given: Any) -> Any:
 def _wrapper_name(name: str) -> str:
     """`gymnasium.wrappers.TimeLimit`, as other libraries write it, is `gymnasium.wrappers:TimeLimit`."""
     name = name.strip() if ":" in name else ":".join(name.strip().rsplit(".", 1))
-    if not all(name.split(":")) or name.startswith("__main__:"):
+    if not (name.isidentifier() or can_be_imported(name)):
         raise ValueError("must be one of Gymnasium's wrappers, or module:name in a module other than the script")
     return name
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from trouper.settings import AnyCase, Count, Importable, Kwargs, Names, Positive, Real, Section
+from trouper.settings import AnyCase, Count, Importable, Kwargs, Names, Positive, Real, Section, can_be_imported
 from trouper.spaces import Leaf
 
 VARIANCE_FLOOR = 1e-8
@@ -19,7 +19,7 @@ ENCODERS = ("nature", "resnet", "flat")
 
 def _encoder(name: str) -> str:
     name = name.strip() if ":" in name else name.strip().lower()
-    if name not in ENCODERS and (not all(name.partition(":")) or name.startswith("__main__:")):
+    if name not in ENCODERS and not can_be_imported(name):
         raise ValueError("must be nature, resnet (IMPALA's), flat, or module:name in a module other than the script")
     return name
 

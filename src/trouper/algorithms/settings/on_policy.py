@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 from trouper.actions import Action
 from trouper.algorithms.settings.base import BaseSettings
 from trouper.networks.settings import HeadSettings, NetworkSettings
-from trouper.settings import Count, Fraction, NonNegative, Positive, Schedule, constant
+from trouper.settings import Count, Fraction, NonNegative, Positive, Schedule, can_be_imported, constant
 
 
 def _section_defaults(lag: int) -> dict[str, dict[str, Any]]:
@@ -36,7 +36,7 @@ class OwnSettings(OnPolicySettings):
 
     @model_validator(mode="after")
     def _importable(self) -> Self:
-        if not all(self.name.partition(":")) or self.name.startswith("__main__:"):
+        if not can_be_imported(self.name):
             raise ValueError("an algorithm of your own is named module:name, in a module other than the script")
         return self
 
