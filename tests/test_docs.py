@@ -56,7 +56,7 @@ def test_every_command_parses_and_every_example_is_valid():
         while hasattr(found, "commands"):
             found = found.commands[name := words.pop(0)]
         given = found.make_context(name, words).params
-        if name == "train" and "job.yaml" not in words:
+        if name == "train" and "job.yaml" not in given["words"]:
             keys = [word for word in given["words"] if "=" in word]
             assert Draft.of(next((word for word in given["words"] if "=" not in word), {})).override(keys).job()
     assert all(Definition(path).cells for path in Path("examples/sweeps").iterdir())

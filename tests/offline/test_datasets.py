@@ -129,6 +129,14 @@ def test_a_dataset_of_no_env_trains_and_says_what_needs_one():
         check(offline_job("bc", name, evaluation=True))
 
 
+def test_actions_beyond_the_envs_bounds_are_clipped_with_a_warning(caplog):
+    episode = np.zeros((5, 3), "f"), np.float32([[-1], [2], [50], [-9]]), np.zeros(4), False
+    name = write("wide-v0", spaces.Box(-9, 9, (3,)), spaces.Box(-99, 99, (1,)), [episode])
+    (fragment,) = Rig(offline_job("iql", name, env="Pendulum-v1")).collect()
+    assert fragment.actions.ravel().tolist() == [-0.5, 1, 1, -1]
+    assert "50% of the first episode's actions in wide-v0 lie outside" in caplog.text
+
+
 def test_a_datasets_env_spec_imports_nothing(cartpole):
     Path("planted.py").write_text("open('imported', 'w')")
     metadata = json.loads((path := Path("minari", cartpole, "data/metadata.json")).read_text())

@@ -42,12 +42,17 @@ def test_a_sweep_is_found_complete(expected):
     assert write_report(["sweep", "ppo", "sac", "league"], Path("report.html")) == 4
 
 
+def stored(events):
+    return [event for event in events if "progress" not in event]
+
+
 def assert_store_is_whole(client, facts):
     jobs = {job["name"]: job for job in client.list()}
     for old in facts["jobs"]:
         assert jobs[old["name"]].items() >= {key: old[key] for key in old.keys() - {"run_folder"}}.items()
     done = jobs["done"]
-    assert (list(client.watch(done["id"])), list(client.logs(done["id"]))) == (facts["events"], facts["logs"])
+    assert stored(client.watch(done["id"])) == stored(facts["events"])
+    assert list(client.logs(done["id"])) == facts["logs"]
     weights = RunFolder(client.download(done["id"], "download")).checkpoints.policy(None).weights
     assert weights.sha256() == done["summary"]["weights_sha256"]
     client.resume(jobs["paused"]["id"])

@@ -80,10 +80,18 @@ def test_twenty_runs_open_in_a_browser_and_their_names_stay_text(program):
     cells = [cell for name in ("runs", "groups", "curves") for row in table(name) for cell in row.values()]
     assert {"'=1+1", "'@SUM(1),-2", "<script>"} <= set(cells)
     assert not [cell for cell in cells if re.match(r"[=+@]|-\D", cell)]
-    groups = {row["group"]: row for row in table("groups") if row["env"] == "CartPole-v1"}
+    groups = {row["group"]: row for row in table("groups") if row["env"] == "CartPole-v1" and row["low"]}
     assert {label: row["runs"] for label, row in groups.items()} == {"lr=0.001": "10", "lr=0.01": "9"}
     finals = [rows(f"runs/{name}")[-1]["episode_return"] for name in names[::2]]
     assert float(groups["lr=0.001"]["interquartile_mean"]) == pytest.approx(stats.trim_mean(finals, 0.25))
+
+
+def test_a_trunk_and_its_branch_are_not_two_samples():
+    train(JOB, "runs/trunk", **{"stop.at_step": 64})
+    train(JOB, "runs/branch", continue_from="runs/trunk")
+    train(JOB, "runs/other", seed=1)
+    write_report(["runs"], Path("report.html"), export=Path("files"))
+    assert [row["runs"] for row in table("groups")] == ["1", "1", "1"]
 
 
 def test_unfinished_damaged_and_namesake_runs_leave_the_rest_whole(caplog):

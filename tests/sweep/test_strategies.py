@@ -70,6 +70,8 @@ def test_the_job_may_be_a_recipe_or_a_file_beside_the_sweep():
         ("search: {space: {algorithm.lr: {low: 0, high: 1, log: true}}}", "with log, above 0"),
         ("search: {space: {algorithm.gamma: {low: 0.5, high: 2}}}", "algorithm.gamma must be at most 1"),
         (f"search: {{{RATES}}}\npopulation: {{{RATES}}}", "not both"),
+        (f"grid: {{algorithm: [bc], dataset: [a-v0]}}\nsearch: {{{RATES}}}", "give the job `evaluation`"),
+        (f"grid: {{stop.at_step: [5]}}\npopulation: {{{RATES}}}", "sets stop.at_step itself"),
         ("population: {space: {network.hidden: [[8], [9]]}}", "can't change network.hidden as it goes on"),
     ],
 )

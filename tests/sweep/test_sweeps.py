@@ -30,12 +30,15 @@ def trials(out="out"):
 
 def test_each_run_has_the_weights_of_its_job_alone_and_a_failed_one_ends_nothing():
     envs = [toy("Missing"), "CartPole-v1"]
-    working, broken = sweep({"job": JOB, "seeds": [1, 2], "grid": {"env": envs}})
+    working, broken = sweep({"job": JOB, "seeds": [1, 2], "grid": {"env": envs, "steps": [256]}})
     assert [run["state"] for run in broken["runs"]] == ["failed"] * 2
     assert "Missing" in broken["runs"][0]["reason"]
     alone = [train(JOB, str(seed), seed=seed) for seed in (1, 2)]
     assert [summary(run["path"])["weights_sha256"] for run in working["runs"]] == [r.weights_sha256 for r in alone]
     assert working["score"] == pytest.approx((alone[0].mean_return + alone[1].mean_return) / 2)
+    mended = {"job": dict(reversed(JOB.items())), "seeds": [2, 1], "grid": {"steps": [256], "env": envs[1:]}}
+    assert sweep(mended) == [working, broken]
+    assert "no longer hold" in sweep(mended | {"seeds": [1]}, status=2)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

@@ -24,7 +24,7 @@ def imitation_losses(model: ActingModel, batch: Minibatch) -> Tensor:
         return -distributions.categorical(outputs, batch.mask, actions)[0]
     if head.kind == "squashed":
         means, log_stds = outputs.chunk(2, 1)
-        return _regression(means.tanh(), log_stds, actions.clamp(-1, 1))
+        return _regression(means.tanh(), log_stds, actions)
     options, choices = sum(head.sizes), len(head.sizes)
     losses = -distributions.mixed(outputs[:, :options], batch.mask, model.table, None, actions)[0] if choices else 0
     if model.log_std is None:

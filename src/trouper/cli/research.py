@@ -77,4 +77,5 @@ def _as_text(ranking: list[dict[str, Any]]) -> str:
         share = f"{states.count('succeeded')} of {len(states)}"
         lines.append(f"{shown:>10}  {share:>9}  {settings}".rstrip())
     lines += [f"and {len(ranking) - _MOST_LINES} more"] * (len(ranking) > _MOST_LINES)
-    return "\n".join([*lines, *(f"best: {run['path']}" for run in ranking[0]["runs"] if run["state"] == "succeeded")])
+    best = [run for run in ranking[0]["runs"] if run["state"] == "succeeded" and run["score"] is not None]
+    return "\n".join([*lines, *(f"best: {run['path']}" for run in best)])

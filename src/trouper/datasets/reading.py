@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from trouper.actions import Ranges, parts
 from trouper.arrays import Array, Tree
 from trouper.datasets.settings import is_id
 from trouper.errors import JobError
@@ -45,6 +46,7 @@ class Episode:
     actions: Array  # [T, ...], as a policy gives them
     rewards: Array
     terminated: Array  # [T]. Whatever else ended it was a cut.
+    clipped: float  # the share of the actions that lay outside the bounds
 
 
 class Dataset:
@@ -91,8 +93,9 @@ class Dataset:
             rewards = np.asarray(raw["rewards"], np.float64).reshape(length)
             if not (finite := np.abs(rewards) <= np.finfo(np.float32).max).all():
                 raise Mismatch(f"at step {finite.argmin()}, the reward is {rewards[finite.argmin()]}")
-            actions = _actions(raw["actions"], length, spaces, observations.get(MASK))
-            return Episode(observations, actions, rewards, np.asarray(raw["terminations"], bool).reshape(length))
+            actions, clipped = _actions(raw["actions"], length, spaces, observations.get(MASK))
+            terminated = np.asarray(raw["terminations"], bool).reshape(length)
+            return Episode(observations, actions, rewards, terminated, clipped)
 
     @cached_property
     def _metadata(self) -> dict[str, Any]:
@@ -121,7 +124,7 @@ def _read(leaf: Leaf, raw: dict[str, Any], length: int) -> Array:
     return leaf.read(raw["observations"], infos, (length + 1,))
 
 
-def _actions(recorded: Any, length: int, spaces: Spaces, masks: Array | None) -> Array:
+def _actions(recorded: Any, length: int, spaces: Spaces, masks: Array | None) -> tuple[Array, float]:
     try:
         columns = spaces.actions_from_env(recorded, length)
     except (ValueError, LookupError, TypeError):
@@ -131,4 +134,9 @@ def _actions(recorded: Any, length: int, spaces: Spaces, masks: Array | None) ->
         chosen = columns[:, : len(sizes)].astype(np.int64) + np.cumsum((0, *sizes[:-1]))
         if not (legal := np.take_along_axis(masks[:-1], chosen, 1).all(1)).all():
             raise Mismatch(f"at step {legal.argmin()}, its action_mask forbids its action")
-    return columns[:, 0].astype(np.int64) if spaces.action.kind == "discrete" else columns
+    reach = np.full(spaces.columns, np.inf, np.float32)
+    for part in parts(spaces.action):
+        if isinstance(part.action, Ranges):
+            reach[part.columns] = np.where(part.action.bounded, 1, np.inf)
+    clipped = float((np.abs(columns) > 1.001 * reach).any(1).mean())
+    return columns[:, 0].astype(np.int64) if spaces.action.kind == "discrete" else columns.clip(-reach, reach), clipped

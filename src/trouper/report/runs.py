@@ -5,9 +5,9 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +24,10 @@ from trouper.training.saved_runs import SavedRun, is_on_the_hub
 
 log = logging.getLogger(__name__)
 
-# They don't change what is learned, or they are what makes two runs of the same thing.
+_NEVER_SHOWN = ("seed", "continue_from.run", "continue_from.trust_code")
+# They don't change what is learned at a step.
 _INCIDENTAL = (
-    *("seed", "tracking", "checkpoint", "module_paths", "continue_from", "stop.at_step", "rollout.timeout_s"),
+    *("tracking", "checkpoint", "module_paths", "continue_from", "stop.at_step", "rollout.timeout_s"),
     *("resources.actors", "resources.move_shards", "resources.colocate", "resources.gpus_per_actor"),
 )
 
@@ -79,7 +80,21 @@ def gather(places: Sequence[str]) -> tuple[list[Run], dict[str, ledger.Ledger]]:
             log.warning(f"leaving out {name}: {error}")
     if not runs:
         raise JobError("none of the runs can be read")
-    return runs, sweeps
+    return _without_incidentals(runs), sweeps
+
+
+def _without_incidentals(runs: list[Run]) -> list[Run]:
+    """Keeps those that alone set apart two runs of one seed, such as a trunk and its branch: they are one sample."""
+
+    def kept(run: Run, telling: Collection[str] = ()) -> dict[str, str]:
+        starts = tuple(f"{key}." for key in _INCIDENTAL)
+        return {key: text for key, text in run.settings.items() if key in telling or not f"{key}.".startswith(starts)}
+
+    firsts, telling = dict[Any, Run](), set[str]()
+    for run in runs:
+        twin = firsts.setdefault((run.seed, frozenset(kept(run).items())), run)
+        telling |= {key for key, _ in run.settings.items() ^ twin.settings.items()}
+    return [replace(run, settings=kept(run, telling)) for run in runs]
 
 
 def _search(folder: Path, sweeps: dict[str, ledger.Ledger]) -> Iterator[Path]:
@@ -101,9 +116,7 @@ def _read(folder: RunFolder, name: str) -> Run:
     if job.get("league"):
         with suppress(JobError, RunError):  # It may have no checkpoint yet.
             league = standings(folder.path)
-    settings = {
-        key: value for key, value in flat.items() if not f"{key}.".startswith(tuple(f"{k}." for k in _INCIDENTAL))
-    }
+    settings = {key: value for key, value in flat.items() if key not in _NEVER_SHOWN}
     env = flat.get("env.id") or flat.get("env.factory") or flat.get("env", "")
     name = name.encode(errors="replace").decode()
     return Run(name, env, flat.get("seed", "0"), settings, folder.summary(), folder.rows(), league)

@@ -27,10 +27,10 @@ def runs_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
 
 def groups_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
     rows = (
-        [group.runs[0].env, group.label, len(group.runs), metric, *map(float, found)]
+        [group.runs[0].env, group.label, len(group.runs), metric, *(map(float, found) if found else [None] * 3)]
         for group in groups
         for metric in metrics
-        if (found := group.final(metric))
+        for found in [group.final(metric)]
     )
     return _csv(["env", "group", "runs", "metric", "interquartile_mean", "low", "high"], rows)
 

@@ -1,6 +1,5 @@
 """Starting a sweep in a folder, or going on with the one that is there."""
 
-import json
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -15,7 +14,7 @@ from trouper.errors import JobError, RunError
 from trouper.sweep.bench import Bench
 from trouper.sweep.definition import Definition
 from trouper.sweep.driver import Driver
-from trouper.sweep.ledger import FILE, Ledger, Trial
+from trouper.sweep.ledger import FILE, Ledger, Trial, identity
 from trouper.sweep.local import LocalBench
 from trouper.sweep.strategy import merit
 from trouper.training.signals import stop_requests
@@ -39,7 +38,7 @@ def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list
         raise JobError("--code and --ca are for a job service; name one with --server")
     definition, out = Definition(file, overrides), out.expanduser().absolute()
     with stop_requests(), _claimed(out):
-        ledger = _ledger(out, _fixed(definition, where))
+        ledger = _ledger(out, definition, _fixed(definition, where))
         try:
             with closing(_bench(out, ledger, where)) as bench:
                 Driver(definition, ledger, out, bench).run()
@@ -54,6 +53,10 @@ def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list
             raise RunError(f"can't write in {out}: {error.strerror}; make room, and run the same command") from None
     if failed := sum(trial.state == "failed" for trial in ledger.trials):
         log.warning(f"{failed} of {len(ledger.trials)} runs failed; {out / FILE} has the reasons")
+    if all(trial.score is None for trial in ledger.trials):
+        log.warning(
+            "no run has a score, since no training episode ended; a `metric` or the job's `evaluation` gives one"
+        )
     return _ranking(ledger, out, definition.settings.goal)
 
 
@@ -79,21 +82,24 @@ def _fixed(definition: Definition, where: Where) -> dict[str, Any]:
     """A grid may grow, and so may a search's trials. So may the seeds, unless a search's scores are their means."""
     settings = definition.settings.model_dump(exclude={"job": True, "grid": True, "search": {"trials"}})
     settings["seeds"] = settings["seeds"] if definition.settings.search else None
-    fixed: dict[str, Any] = json.loads(
-        json.dumps({"job": definition.job_text, **settings, "--server": bool(where.server)})
-    )
-    return fixed
+    return {"job": definition.job_data, **settings, "--server": bool(where.server)}
 
 
-def _ledger(out: Path, fixed: dict[str, Any]) -> Ledger:
+def _ledger(out: Path, definition: Definition, fixed: dict[str, Any]) -> Ledger:
     if not (out / FILE).exists():
         return Ledger(fixed=fixed)
     ledger = Ledger.read(out)
     if not (any(out.glob("*/job.yaml")) or any(trial.job_id for trial in ledger.trials)):
         return Ledger(fixed=fixed)  # Every job was refused, so there is nothing to lose.
     free = () if any(trial.score is not None for trial in ledger.trials) else ("metric", "goal")
-    if changed := [key for key in fixed if key not in free and repr(fixed[key]) != repr(ledger.fixed.get(key))]:
-        raise JobError(f"the sweep in {out} had another {changed[0]}; restore that, or choose another --out")
+    if changed := [key for key in fixed if key not in free and identity(fixed[key]) != identity(ledger.fixed.get(key))]:
+        raise JobError(
+            f"the sweep in {out} had another {changed[0]}; restore that from its {FILE}, or choose another --out"
+        )
+    if gone := next((t for t in ledger.trials if t.state != "failed" and not definition.includes(t)), None):
+        raise JobError(
+            f"the grid and the seeds no longer hold {out / gone.name}; restore them, or choose another --out"
+        )
     ledger.fixed = fixed
     return ledger
 
@@ -110,9 +116,9 @@ def _bench(out: Path, ledger: Ledger, where: Where) -> Bench:
 def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
     groups: dict[str, list[Trial]] = {}
     for trial in ledger.current():
-        alike = trial.name if trial.generation is not None else repr((trial.cell, trial.candidate))
+        alike = trial.name if trial.generation is not None else identity(trial.cell, trial.candidate)
         groups.setdefault(alike, []).append(trial)
-    found = []
+    found: list[dict[str, Any]] = []
     for trials in groups.values():
         scores = [trial.score for trial in trials if trial.state == "succeeded" and trial.score is not None]
         runs = [
@@ -123,4 +129,9 @@ def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
         found.append(
             {"settings": trials[0].cell | trials[0].settings, "score": fmean(scores) if scores else None, "runs": runs}
         )
-    return sorted(found, key=lambda group: -merit(group["score"], goal))
+    return sorted(found, key=lambda group: (_is_partial(group), -merit(group["score"], goal)))
+
+
+def _is_partial(group: dict[str, Any]) -> bool:
+    """Its score is of the survivors, so it ranks below any that is whole."""
+    return any(run["state"] != "succeeded" for run in group["runs"])

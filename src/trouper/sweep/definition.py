@@ -17,8 +17,10 @@ from trouper.spec import syntax
 from trouper.spec.draft import Draft, read_text
 from trouper.spec.explain import dotted, wording
 from trouper.spec.job import Job
+from trouper.sweep.ledger import Trial, identity
 from trouper.sweep.settings import PopulationSettings, SearchSettings, SweepSettings
 from trouper.sweep.space import Dimension
+from trouper.training.offline import is_online
 from trouper.training.resuming import retunable
 from trouper.user_code import suggest
 
@@ -47,14 +49,18 @@ class Definition:
         if (count := math.prod(map(len, settings.grid.values())) * max(1, len(settings.seeds))) > MOST_RUNS:
             raise JobError(f"{path}: its grid and seeds make {count:,} runs, and {MOST_RUNS:,} is the most; split it")
         cells = (dict(zip(settings.grid, values, strict=True)) for values in product(*settings.grid.values()))
-        self.cells: list[Values] = list({repr(cell): cell for cell in cells}.values())
+        self._cells = {identity(cell): cell for cell in cells}
+        self.cells: list[Values] = list(self._cells.values())
         self.space = dict(settings.space)
         for cell in self.cells:
             self._check(cell)
 
     @property
-    def job_text(self) -> str:
-        return self._base.text()
+    def job_data(self) -> Any:
+        return syntax.parse(self._base.text(), str(self._path)).data
+
+    def includes(self, trial: Trial) -> bool:
+        return identity(trial.cell) in self._cells and trial.seed in self.seeds(trial.cell)
 
     def draft(self, values: Values) -> Draft:
         draft = copy.deepcopy(self._base)
@@ -95,6 +101,11 @@ class Definition:
                 self.job(cell | usual | {name: value})
             if not dimension.values and not self._takes(cell | usual | {name: sum(dimension.ends) / 2 + 1e-9}):
                 self.space[name] = dimension.model_copy(update={"integer": True})
+        if self.space and not (self.settings.metric or job.evaluation or is_online(job)):
+            problem = "a run that only reads a dataset has no return to compare; give the job `evaluation`"
+            raise JobError(self._at(("job",), f"{problem}, or the sweep a `metric`"))
+        if self.settings.population and job.stop.at_step:
+            raise JobError(self._at(("job",), "a population sets stop.at_step itself; end it with `steps`"))
         tunable = retunable(job)
         for name in self.space if self.settings.population else ():
             if ".".join(name.split(".")[:2]) not in tunable:

@@ -10,7 +10,7 @@ from trouper.errors import JobError, RunError
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.bench import Bench, Ending
 from trouper.sweep.definition import Definition
-from trouper.sweep.ledger import Ledger, Trial
+from trouper.sweep.ledger import Ledger, Trial, identity
 from trouper.sweep.population import Population
 from trouper.sweep.strategy import Strategy
 from trouper.telemetry.display import format_return
@@ -26,8 +26,10 @@ class Driver:
     def __init__(self, definition: Definition, ledger: Ledger, folder: Path, bench: Bench) -> None:
         self._definition, self._ledger, self._folder, self._bench = definition, ledger, folder, bench
         kind = _strategy(definition)
-        self._strategies = {repr(cell): kind(definition, cell) for cell in definition.cells}
-        self._trials = {cell: [t for t in ledger.trials if repr(t.cell) == cell] for cell in self._strategies}
+        self._strategies = {identity(cell): kind(definition, cell) for cell in definition.cells}
+        self._trials: dict[str, list[Trial]] = {cell: [] for cell in self._strategies}
+        for trial in filter(definition.includes, ledger.trials):
+            self._trials[identity(trial.cell)].append(trial)
         self._open = dict(self._strategies)  # those that may have something to propose
         self._active: dict[str, tuple[Trial, int]] = {}  # each with its job's steps
         self._pruned, self._losses, self._refusals = set[str](), dict[str, int](), list[str]()
@@ -40,7 +42,7 @@ class Driver:
                 if ending := self._bench.ending(trial):
                     del self._active[trial.name]
                     self._end(trial, ending, steps)
-                elif self._strategies[repr(trial.cell)].prunes and trial.name not in self._pruned:
+                elif self._strategies[identity(trial.cell)].prunes and trial.name not in self._pruned:
                     self._judge(trial, steps)
         if not any(trial.state == "succeeded" for trial in self._ledger.trials):
             if len(self._refusals) == len(self._ledger.trials):
@@ -95,7 +97,7 @@ class Driver:
     def _judge(self, trial: Trial, steps: int) -> None:
         if (rungs := self._rungs(self._bench.rows(trial), steps)).keys() <= trial.rungs.keys():
             return
-        trial.rungs, cell = rungs, repr(trial.cell)
+        trial.rungs, cell = rungs, identity(trial.cell)
         for hopeless in self._strategies[cell].hopeless(trial, self._trials[cell]) if max(rungs) < _RUNGS else ():
             self._pruned.add(hopeless.name)
             if hopeless.name in self._active:
@@ -116,7 +118,7 @@ class Driver:
         trial.env_steps, trial.weights_sha256 = summary.get("env_steps", 0), summary.get("weights_sha256")
         trial.rungs = self._rungs(rows, steps) if self._definition.settings.search else {}
         self._refusals += [str(ending.error)] * ending.refused
-        self._open[repr(trial.cell)] = self._strategies[repr(trial.cell)]
+        self._open[identity(trial.cell)] = self._strategies[identity(trial.cell)]
         try:
             trial.score = self._final_score(rows) if trial.state == "succeeded" else self._score(rows)
         finally:

@@ -15,6 +15,11 @@ FORMAT_VERSION = 1
 FILE = "sweep.json"
 
 
+def identity(*values: Any) -> str:
+    """The same for equal data, whatever the order of its keys, and after a round trip through JSON."""
+    return json.dumps(json.loads(json.dumps(values)), sort_keys=True)
+
+
 class Trial(BaseModel):
     """One run. Its name is that of its folder."""
 
@@ -84,5 +89,5 @@ class Ledger(BaseModel):
         newest: dict[str, int] = {}
         for trial in self.trials:
             if trial.state == "succeeded":
-                newest[repr((trial.cell, trial.seed))] = trial.generation or 0
-        return [t for t in self.trials if (t.generation or 0) == newest.get(repr((t.cell, t.seed)), 0)]
+                newest[identity(trial.cell, trial.seed)] = trial.generation or 0
+        return [t for t in self.trials if (t.generation or 0) == newest.get(identity(t.cell, t.seed), 0)]

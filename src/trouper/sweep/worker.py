@@ -13,6 +13,7 @@ from pathlib import Path
 
 from trouper.api.training import Launch, rehearse, resume_folder, train_draft
 from trouper.errors import JobError, RunError
+from trouper.spec import syntax
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import show_warnings
@@ -29,7 +30,7 @@ def _stop_with_the_sweep() -> None:
 
 def _work(text: str, folder: str | None, out: str | None) -> None:
     """With no `out`, it prints the bytes that the job's replay needs."""
-    draft = Draft.from_text(text, "the job", Path(folder) if folder else None)
+    draft = Draft(syntax.parse(text, "the job").data, "", Path(folder) if folder else None)
     if out is None:
         plan = rehearse(draft.job(), draft.folder, "elsewhere")
         print(f"\n{plan.bytes_in_flight + sum(shard.memory for shard in plan.replay_shards)}")

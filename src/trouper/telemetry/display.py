@@ -28,9 +28,9 @@ def format_return(value: float) -> str:
 def format_result(
     status: str, mean_return: float | None, env_steps: int, steps_per_second: float, weights_sha256: str | None
 ) -> str:
-    score = "no training episode ended" if mean_return is None else f"return {format_return(mean_return)}"
+    score = "" if mean_return is None else f": return {format_return(mean_return)}"
     return (
-        f"{status}: {score} after {env_steps:,} steps, at {steps_per_second:,.0f} steps/s\n"
+        f"{status}{score} after {env_steps:,} steps, at {steps_per_second:,.0f} steps/s\n"
         f"weights_sha256: {weights_sha256}"
     )
 

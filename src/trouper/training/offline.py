@@ -1,5 +1,6 @@
 """Resolving a job's `dataset`."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,15 @@ from trouper.spaces import Spaces
 from trouper.spec import reach
 from trouper.spec.job import Job, changed
 
+log = logging.getLogger(__name__)
+
 _NOT_THE_TASK = ("render_mode",)
+
+
+def is_online(job: Job) -> bool:
+    """Whether it steps its env."""
+    online = job.dataset.online if job.dataset else True
+    return not isinstance(job.algorithm, ImitationSettings) if online == "auto" else online
 
 
 def with_dataset(job: Job, folder: Path | None) -> Job:
@@ -28,10 +37,9 @@ def with_dataset(job: Job, folder: Path | None) -> Job:
         return job
     if not isinstance(job.algorithm, OffPolicySettings):
         raise JobError(f"{job.algorithm.name} can't learn from a dataset; use bc or iql, or sac, td3 or dqn", KEY)
-    names, online = tuple(locate(name, folder) for name in job.dataset.names), job.dataset.online
+    names, online = tuple(locate(name, folder) for name in job.dataset.names), is_online(job)
     if empty := next((name for name in names if not any(Dataset(name).lengths)), None):
         raise JobError(f"the dataset {empty} holds no steps", KEY)
-    online = not isinstance(job.algorithm, ImitationSettings) if online == "auto" else online
     job = changed(job, "dataset", names=names, online=online)
     if job.env.source == "minari":
         job = _with_recorded_env(job, Dataset(locate(job.env.name, folder)))
@@ -78,5 +86,10 @@ def deal(job: Job, spaces: Spaces) -> Lanes | None:
         return None
     datasets = [Dataset(name) for name in job.dataset.names]
     for dataset in datasets:
-        dataset.episode(next(index for index, steps in enumerate(dataset.lengths) if steps), spaces)
+        first = dataset.episode(next(index for index, steps in enumerate(dataset.lengths) if steps), spaces)
+        if first.clipped:
+            log.warning(
+                f"{first.clipped:.0%} of the first episode's actions in {dataset.name} lie outside the env's bounds, "
+                "and are clipped to them; check that it is a dataset of this env"
+            )
     return Lanes.deal(datasets, sum(job.rollout.sizes), spaces.observation_bytes, bool(job.dataset.online))
