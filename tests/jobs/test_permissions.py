@@ -25,6 +25,9 @@ IMPORTING = {
 }
 NAMING_A_PATH = {
     "network.init_from": lambda path: {"env": ENV, "network": {"init_from": path}},
+    "continue_from": lambda path: {"env": ENV, "continue_from": path},
+    "dataset": lambda path: {"env": ENV, "algorithm": "bc", "dataset": ["pendulum/expert-v0", path]},
+    "env.id": lambda path: {"env": {"source": "minari", "id": path}},
     "policies.foe": lambda path: {"env": GAME, "policies": {"me": {}, "foe": {"agents": ["b"], "frozen": path}}},
     "env.kwargs.xml_file": lambda path: {"env": {"id": "Ant-v5", "kwargs": {"xml_file": path}}},
     "env.kwargs.deep": lambda path: {"env": {**ENV, "kwargs": {"deep": [{"er": path}]}}},
@@ -84,6 +87,16 @@ def test_an_allowed_path_is_no_way_to_import_code(tmp_path):
             Permissions(paths=(str(tmp_path),), modules=modules).require_definitions(job)
 
 
+def test_a_run_on_the_hub_must_be_of_an_allowed_owner_and_its_code_needs_the_operators_consent():
+    job = {"env": ENV, "network": {"init_from": "hf://team/run@v1"}}
+    for paths in ((), ("/",), ("hf://tea",), ("hf://team/other",)):
+        with pytest.raises(NotAllowed, match="--allow-path hf://OWNER"):
+            require(job, paths=paths)
+    require(job, paths=("hf://team",))
+    with pytest.raises(NotAllowed, match="--allow-code"):
+        require({"env": ENV, "continue_from": {"run": "hf://team/run", "trust_code": True}}, paths=("hf://team",))
+
+
 def test_code_needs_the_operators_consent():
     job = Draft.of(IMPORTING["env.factory"]).job()
     with pytest.raises(NotAllowed, match="--allow-code"):
@@ -100,7 +113,7 @@ def test_every_recipe_is_allowed():
 
 
 def test_every_key_that_takes_free_text_has_been_judged():
-    """A new one may import code or name a path. Judge it in `permissions.py`, and then add it here."""
+    """A new one may import code or name a path. Judge it in `spec/reach.py`, and then add it here."""
     schemas = [model.model_json_schema() for model in (Job, PolicySettings, *ALGORITHMS.values())]
     sections = {
         name: s for schema in schemas for name, s in {schema["title"]: schema, **schema.get("$defs", {})}.items()
@@ -119,6 +132,6 @@ def test_every_key_that_takes_free_text_has_been_judged():
         *("WrapperSettings.kwargs", "NetworkSettings.encoder", "NetworkSettings.encoder_kwargs", "InitSettings.run"),
         *("EvaluationSettings.opponent", "Job.module_paths", "LeagueSettings.sides", "NetworkSettings.critic_only"),
         *(f"WandbSettings.{key}" for key in ("entity", "group", "name", "project", "tags")),
-        *("TrackingSettings.info", "FrozenSettings.run", "FrozenSettings.policy"),
+        *("TrackingSettings.info", "FrozenSettings.run", "FrozenSettings.policy", "DatasetSettings.names"),
         *(f"PolicySettings.{key}" for key in ("agents", "kwargs", "scripted")),
     }

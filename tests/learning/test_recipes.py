@@ -5,7 +5,14 @@ from trouper.api.evaluation import evaluate_run
 
 
 @pytest.mark.parametrize(
-    ("recipe", "target"), [("ppo-cartpole", 475), ("impala-cartpole", 475), ("ppo-pendulum", -200)]
+    ("recipe", "target"),
+    [
+        ("ppo-cartpole", 475),
+        ("impala-cartpole", 475),
+        ("a2c-cartpole", 475),
+        ("rainbow-cartpole", 475),
+        ("ppo-pendulum", -200),
+    ],
 )
 @pytest.mark.long_after_the_first
 def test_a_recipe_solves_its_task(recipe, target):

@@ -86,6 +86,12 @@ def test_a_resume_is_exact(cartpole, name, online, monkeypatch):
     assert timeless_rows("run")[-1] == timeless_rows("straight")[-1]
 
 
+@pytest.mark.long
+def test_any_number_of_actors_gives_the_same_weights(cartpole):
+    job = offline_job("iql", {"names": cartpole, "online": True}, rollout={"shards": 2}, replay={"shards": 2})
+    assert train(job, "ray", **{"resources.actors": 2}).weights_sha256 == train(job).weights_sha256
+
+
 def test_ctrl_c_need_not_wait_for_the_whole_dataset(cartpole, monkeypatch):
     monkeypatch.setattr(lanes, "_BYTES_IN_A_ROUND", 1)
     read, original = set(), Dataset.episode

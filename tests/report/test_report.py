@@ -38,6 +38,15 @@ class Page(HTMLParser):
         self.texts.append(text.strip())
 
 
+def browse(chromium, file):
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr", "--user-data-dir=profile"]
+    flags += ["--disable-quic", "--no-first-run", "--disable-component-update", "--disable-sync"]
+    flags += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
+    return subprocess.run(
+        [chromium, *flags, Path(file).absolute().as_uri()], capture_output=True, text=True, timeout=120
+    )
+
+
 def table(name):
     with open(f"files/{name}.csv", encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
@@ -64,12 +73,9 @@ def test_twenty_runs_open_in_a_browser_and_their_names_stay_text(program):
     done = command("report", "runs", "--out", "report.html", "--export", "files")
     assert (done.stdout, done.stderr) == ("wrote report.html, on 20 runs\n", "")
 
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--enable-logging=stderr", "--user-data-dir=profile"]
-    flags += ["--disable-quic", "--no-first-run", "--disable-component-update", "--disable-sync"]
-    flags += ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
-    address = Path("report.html").absolute().as_uri()
-    shown = subprocess.run([program("chromium"), *flags, address], capture_output=True, text=True, timeout=120)
-    assert "CONSOLE" not in shown.stderr
+    Path("faulty.html").write_text(Path("report.html").read_text("utf-8") + "<script>1</script>", "utf-8")
+    assert "CONSOLE" in browse(program("chromium"), "faulty.html").stderr
+    assert "CONSOLE" not in (shown := browse(program("chromium"), "report.html")).stderr
     page = Page(shown.stdout)
     assert set(names) <= set(page.texts)
     assert "The league of <b>league" in page.texts

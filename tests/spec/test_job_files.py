@@ -194,9 +194,8 @@ def test_any_value_at_any_key_is_a_job_or_a_clear_refusal(value, algorithm):
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_valid(name):
     family = name.partition("-")[0]
-    assert Draft.of(name).job().algorithm.name == {"apex": "dqn", "league": "ppo", "mappo": "ppo", "ddpg": "td3"}.get(
-        family, family
-    )
+    variants = {"apex": "dqn", "rainbow": "dqn", "a2c": "ppo", "league": "ppo", "mappo": "ppo", "ddpg": "td3"}
+    assert Draft.of(name).job().algorithm.name == variants.get(family, family)
 
 
 def test_json_escapes_of_wide_characters_are_joined():
