@@ -5,6 +5,7 @@ It goes on with any runs that it finds, stores their figures in scores.json, and
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,7 @@ class Row(NamedTuple):
     target: float
     seeds: tuple[int, ...]
     episodes: int = 100
+    job: str = ""  # the row's name, unless given
 
 
 ROWS = {
@@ -36,10 +38,12 @@ ROWS = {
     "ppo-halfcheetah": Row("TorchRL 2,770", 2770, (1, 2, 3)),
     "sac-halfcheetah": Row("CleanRL 9,635; TorchRL 11,077", 11_000, (1,)),
     "ppo-pong": Row("rl_games 20.0 at 1.5M; TorchRL 20.5", 19, (1,), episodes=20),
+    "ppo-pong-unsticky": Row("The same", 19, (1,), 20, "ppo-pong env.kwargs.repeat_action_probability=0 steps=1.5M"),
 }
 
 
-def train(recipe: str, overrides: list[str], run: RunFolder) -> None:
+def train(job: list[str], run: RunFolder) -> None:
+    recipe, *overrides = job
     words = ["train", recipe, *overrides, "--out", str(run.path)]
     if run.job_file.exists():
         wanted, found = Draft.of(recipe).override(overrides).job(), Draft.of(run.job_file).job()
@@ -69,7 +73,7 @@ def measured(run: RunFolder, episodes: int) -> dict[str, Any]:
 
 
 def write_table(results: dict[str, dict[str, Any]]) -> None:
-    lines = ["| Recipe | Steps | Published | Target | Mean | By seed | Minutes a run |", "|---" * 7 + "|"]
+    lines = ["| Row | Steps | Published | Target | Mean | By seed | Minutes a run |", "|---" * 7 + "|"]
     for recipe in filter(results.__contains__, ROWS):
         row, runs = ROWS[recipe], results[recipe].values()
         mean, form = fmean(run["score"] for run in runs), ",.0f" if row.target > 100 else ".2f"
@@ -91,21 +95,22 @@ def write_table(results: dict[str, dict[str, Any]]) -> None:
 
 def draw(results: dict[str, dict[str, Any]]) -> None:
     recipes = list(filter(results.__contains__, ROWS))
-    figure = Figure((2.5 * len(recipes), 2.6), layout="constrained")
-    for axes, recipe in zip(figure.subplots(1, len(recipes), squeeze=False)[0], recipes, strict=True):
+    figure = Figure((8, 4.2), layout="constrained")
+    for place, recipe in enumerate(recipes, 1):
+        axes = figure.add_subplot(2, math.ceil(len(recipes) / 2), place)
         for run in results[recipe].values():
             axes.plot(*zip(*run["curve"], strict=True), linewidth=1.4)
         axes.axhline(ROWS[recipe].target, color="grey", linestyle="--", linewidth=1)
         axes.set(title=recipe, xlabel="Steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("Training return")
+    figure.supylabel("Training return", fontsize="medium")
     figure.savefig(DOCS / "images" / "scores.png", dpi=110, metadata={"Software": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="+", metavar="RECIPE|KEY=VALUE", help=", ".join(ROWS))
+    parser.add_argument("words", nargs="+", metavar="ROW|KEY=VALUE", help=", ".join(ROWS))
     parser.add_argument("--out", type=Path, default=Path("runs/scores"), help="where the runs are kept")
     options = parser.parse_args()
     recipes, overrides = ([word for word in options.words if ("=" in word) == is_key] for is_key in (False, True))
@@ -114,7 +119,8 @@ def main() -> None:
     found: dict[str, dict[str, Any]] = {recipe: {} for recipe in recipes}
     for recipe in recipes:
         for seed in ROWS[recipe].seeds:
-            train(recipe, [*overrides, f"seed={seed}"], run := RunFolder(options.out / f"{recipe}-{seed}"))
+            job = (ROWS[recipe].job or recipe).split()
+            train([*job, *overrides, f"seed={seed}"], run := RunFolder(options.out / f"{recipe}-{seed}"))
             found[recipe][str(seed)] = measured(run, ROWS[recipe].episodes)
     means = {recipe: fmean(run["score"] for run in runs.values()) for recipe, runs in found.items()}
     print(*(f"{recipe}: {mean:,.1f}" for recipe, mean in means.items()), sep="\n")

@@ -16,11 +16,11 @@ from trouper.workers.replay_shard import ReplayShard
 SMALL = {"img_height": 16, "img_width": 16}
 
 
-@pytest.mark.parametrize("recipe", ["ppo-pong", "impala-pong"])
-def test_the_pong_recipes_run_on_real_frames(recipe):
+@pytest.mark.parametrize(("recipe", "width"), [("ppo-pong", 42), ("impala-pong", 84)])
+def test_the_pong_recipes_run_on_real_frames(recipe, width):
     small = {"rollout": {"shards": 1, "envs_per_shard": 2, "length": 16}, "resources.actors": 0}
     assert train(recipe, steps=64, **small).updates
-    (frames,), _ = AtariVectorEnv("pong", 1).reset(seed=0)
+    (frames,), _ = AtariVectorEnv("pong", 1, img_width=width).reset(seed=0)
     assert trouper.load_policy("run").act(frames) in range(6)
 
 

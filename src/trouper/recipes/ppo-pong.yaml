@@ -1,10 +1,14 @@
-# PPO plays Pong from its screen. It needs the atari extra.
-env: ALE/Pong-v5
+# PPO plays Pong from its screen, at half the usual width. It needs the atari extra.
+env: {id: ALE/Pong-v5, kwargs: {img_width: 42}}
 algorithm:
   name: ppo
   lr: {start: 5e-4, end: 0}
-  entropy_weight: 0.01
-  clip: 0.1
+  entropy_weight: {start: 0.02, end: 0}
+  clip: 0.15
+  epochs: 3
+  minibatches: 8
+  gae_lambda: 0.9
 network: {hidden: []}
-rollout: {shards: 2, envs_per_shard: 4, length: 128}
-steps: 3M
+normalize: {pixels: true}
+rollout: {shards: 2, envs_per_shard: 8, length: 128}
+steps: 2.5M
