@@ -75,7 +75,8 @@ def test_twenty_runs_open_in_a_browser_and_their_names_stay_text(program):
 
     Path("faulty.html").write_text(Path("report.html").read_text("utf-8") + "<script>1</script>", "utf-8")
     assert "CONSOLE" in browse(program("chromium"), "faulty.html").stderr
-    assert "CONSOLE" not in (shown := browse(program("chromium"), "report.html")).stderr
+    shown = browse(program("chromium"), "report.html")
+    assert "CONSOLE" not in shown.stderr
     page = Page(shown.stdout)
     assert set(names) <= set(page.texts)
     assert "The league of <b>league" in page.texts
