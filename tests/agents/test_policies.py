@@ -46,6 +46,7 @@ def test_each_policy_learns_its_own_best_action_and_loads_by_its_name_or_an_agen
         trouper.load_policy("run")
 
 
+@pytest.mark.long
 def test_a_central_critic_fits_what_an_agents_own_cannot_and_the_policy_does_without_it():
     for algorithm in ("ppo", "mappo"):
         train(small_job(game("Secret"), 1, 32, 4, steps=2000, algorithm=algorithm, policies="separate"), algorithm)

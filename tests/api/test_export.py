@@ -50,6 +50,7 @@ def test_the_graph_acts_as_the_policy_on_raw_observations_in_any_batch(job):
 
 
 @pytest.mark.parametrize(("kind", "width", "encoder"), [("lstm", 128, "nature"), ("gru", 64, "resnet")])
+@pytest.mark.long_after_the_first
 def test_a_recurrent_masked_dict_policy_matches_across_episode_starts_without_the_critics_keys(kind, width, encoder):
     network = {"memory": kind, "critic_only": ["cell"], "encoder": encoder}
     policy, run = exported(

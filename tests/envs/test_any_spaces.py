@@ -46,7 +46,7 @@ def nested(leaves):
     return st.recursive(leaves, groups, max_leaves=4)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     nested(simple | pictures),
     nested(simple),

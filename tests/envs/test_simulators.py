@@ -17,6 +17,7 @@ SMALL = {"img_height": 16, "img_width": 16}
 
 
 @pytest.mark.parametrize(("recipe", "width"), [("ppo-pong", 42), ("impala-pong", 84)])
+@pytest.mark.long_after_the_first
 def test_the_pong_recipes_run_on_real_frames(recipe, width):
     small = {"rollout": {"shards": 1, "envs_per_shard": 2, "length": 16}, "resources.actors": 0}
     assert train(recipe, steps=64, **small).updates

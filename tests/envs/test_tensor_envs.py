@@ -262,6 +262,7 @@ def test_a_bad_group_is_refused(groups, message):
         train(small_job("CartPole-v1", groups))
 
 
+@pytest.mark.long
 def test_a_groups_key_can_be_overridden_and_a_built_in_env_filmed():
     job = write_job(small_job(TENSOR_CARTPOLE, [{"device": "cuda"}, {"env": "CartPole-v1"}], steps=32))
     words = ["rollout.shards.0.device=cpu", "rollout.shards.1.env.native=false"]

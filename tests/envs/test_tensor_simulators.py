@@ -34,6 +34,7 @@ def test_a_playground_env_keeps_its_final_observations_and_starts_each_episode_a
     np.testing.assert_allclose(finals[:, 0], seen[4, :, 0] + 0.01 * finals[:, 3], atol=1e-3)
 
 
+@pytest.mark.long
 def test_a_brax_env_that_resets_itself_reports_time_outs_and_bootstraps_from_the_last_observation():
     pytest.importorskip("brax")
     (fragment,) = Rig(small_job(tensor("brax_as_created"), 1, 2, 10)).collect()

@@ -85,6 +85,7 @@ def test_the_payoff_is_the_home_sides():
     assert (rows("run")[0]["episode_return"], standings("run")["payoff"][0][1]) == (70, 1)
 
 
+@pytest.mark.long
 def test_kuhns_exploitability_is_openspiels_and_falls_and_the_command_shows_standings_and_tournaments():
     import pyspiel
     from open_spiel.python import policy as policies

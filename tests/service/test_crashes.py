@@ -121,6 +121,7 @@ def test_a_job_that_keeps_losing_its_runner_fails_and_can_be_resumed(slow, requi
         require_undisturbed(server, job_id)
 
 
+@pytest.mark.long
 def test_jobs_run_side_by_side_then_by_priority_and_can_be_paused_and_cancelled(slow, require_undisturbed):
     with Server("--cpus", "2", "--max-queued", "2") as server:
         client = server.client

@@ -91,6 +91,7 @@ def test_a_laggard_goes_on_from_the_leader_and_the_report_shows_it():
     assert "The lineage of out" in Path("report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_population_trains_on_the_job_service():
     with Server() as server:
         sweep(POPULATION, "--server", server.address)

@@ -14,7 +14,7 @@ ON_RAY = {"resources.actors": 2}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it adopts orphans, to find what is left")
-@pytest.mark.parametrize(("job", "kills"), [("sac", 6), ("league", 3)])
+@pytest.mark.parametrize(("job", "kills"), [("sac", 2), ("sac", 6), ("league", 3)])
 @pytest.mark.long_after_the_first
 def test_kills_at_random_moments_change_nothing(job, kills):
     chaos = [sys.executable, TESTS.parent / "benchmarks/chaos.py", f"--only=^{job}$", f"--kills={kills}"]

@@ -62,6 +62,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "dqn", "sac", "td3", "iql"])
+@pytest.mark.long_after_the_first
 def test_each_key_that_may_be_retuned_takes_effect(name):
     env = "Pendulum-v1" if name in ("sac", "td3") else "CartPole-v1"
     job = small_job(env, algorithm={"name": name}) if name in ("ppo", "impala") else replay_job(name, env)

@@ -35,6 +35,7 @@ Purpose = Literal["check", "here", "elsewhere"]
 """Only to check the job, or to use its env next: in this process, or in others."""
 
 _CHECKED_STEPS = _STEPS_FOR_STACKS = 200
+_MOST_ENV_STEPS = 2**22  # of one such trial, which a huge batch would otherwise make minutes long
 _HOW_TO_SEED = "Call super().reset(seed=seed), draw only from self.np_random"
 _OUR_NORMALISERS = {"NormalizeObservation": "normalize.observations", "NormalizeReward": "normalize.rewards"}
 
@@ -192,7 +193,7 @@ def _forgets_state(envs: Any) -> bool:
 def _random_steps(envs: EnvBatch, steps: int) -> Iterator[Outcome]:
     generator = stream(0, "probe", "actions")
     envs.check()
-    for _ in range(steps):
+    for _ in range(min(steps, max(1, _MOST_ENV_STEPS // len(envs.live)))):
         envs.check(outcome := envs.step(random_actions(envs.spaces, envs.observations, generator)))
         yield outcome
 
