@@ -31,6 +31,10 @@ class Agents(Frozen):
             for leaf in own.inputs
         }
 
+    def declared(self) -> list[object]:
+        """What follows from the env's spaces."""
+        return [self.names, [spaces.declared() for spaces in self.spaces], [leaf.declared() for leaf in self.state]]
+
     def with_central_critic(self, agent: int) -> Spaces:
         """An agent's spaces, and for its critic the env's state, or else all of the agents' observations."""
         named = {leaf.name: leaf for leaf in self.state} or {name: leaf for name, (_, leaf) in self.joined.items()}

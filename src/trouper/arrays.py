@@ -53,5 +53,15 @@ def on_host(nest: Any) -> Any:
     return mapped(lambda x: x.detach().to("cpu", copy=True).numpy() if is_tensor(x) else x, nest)
 
 
+def as_array(value: Any) -> Array:
+    """`np.asarray`, which also takes tensors that have a gradient or are on a GPU."""
+    if is_tensor(value):
+        value = value.detach().cpu()
+        return np.asarray(value.float() if value.is_floating_point() and value.element_size() < 4 else value)
+    if isinstance(value, list | tuple) and any(map(is_tensor, value)):
+        return np.array([as_array(item) for item in value])
+    return np.asarray(value)
+
+
 def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)

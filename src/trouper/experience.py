@@ -16,11 +16,23 @@ Totals = dict[str, list[float]]
 """For each metric, its sum and its count."""
 
 
+ENDINGS, SUCCESSES = "endings", "successes"
+"""Totals of the episodes that have ended, and of their `info["is_success"]` where they gave one."""
+
+
 def add_totals(totals: Totals, more: Totals) -> None:
     for name, (amount, count) in more.items():
         total = totals.setdefault(name, [0.0, 0])
         total[0] += amount
         total[1] += count
+
+
+def means_of(totals: Totals, reports_success: bool) -> dict[str, float]:
+    """With a `success_rate`, in which an episode that ended without an `is_success` is a failure."""
+    means = {name: amount / count for name, (amount, count) in totals.items() if name not in (ENDINGS, SUCCESSES)}
+    if reports_success and (endings := totals.get(ENDINGS, [0])[0]):
+        means["success_rate"] = totals.get(SUCCESSES, [0])[0] / endings
+    return dict(sorted(means.items()))
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_CPU_OVERRIDES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "OPENBLAS_CORETYPE")
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -50,6 +52,15 @@ def _numbers(*files: Path) -> list[int]:
         return [int(word) for file in files for word in file.read_text().split() if word.isdigit()]
     except OSError:
         return []
+
+
+def cpu_kind() -> str:
+    """What decides how this process rounds its sums: the CPU's maker, and the vector instructions that are in use."""
+    found = np.show_config(mode="dicts")["SIMD Extensions"]
+    words = [platform.machine(), *found.get("baseline", ()), *found.get("found", ())]
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        words[1:1] = next((line.split()[-1:] for line in lines if line.startswith("vendor_id")), [])
+    return " ".join([*words, *(f"{name}={os.environ[name]}" for name in _CPU_OVERRIDES if name in os.environ)])
 
 
 def use_one_thread() -> None:

@@ -1,20 +1,37 @@
 """What a policy sees, as plain data that a checkpoint can hold without the env."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from trouper.actions import Action, Choices, Frozen, Path, Ranges, parts
-from trouper.arrays import Array, Tree
+from trouper.arrays import Array, Tree, as_array
 
 MASK = "mask"
 """The name of the legal-action mask in an observation tree."""
 
 MASK_KEY = "action_mask"  # in an env's observation or info
+
+
+ENCODING = ("kind", "scale", "codes", "shared_axes", "keeps_flags", "embedded")
+"""The fields of a leaf that a trained policy keeps, however a new run would choose them."""
+
+MOST_ONE_HOT = 1024
+_LARGEST_BASE = 128
+
+
+class Digits(NamedTuple):
+    """The one-hot parts of a category's features. Each field has an entry for each part."""
+
+    elements: Array  # that it is a digit of
+    starts: Array
+    divisors: Array
+    bases: Array
+    offsets: Array  # of its first feature
 
 
 class Mismatch(ValueError):
@@ -36,6 +53,20 @@ class Leaf(Frozen):
     pieces: tuple[Path, ...] = ()  # mask: where its parts are, if the env nests it as the action is nested
     channels: Literal["first", "last"] | None = None  # of a picture, which goes through a CNN
     critic_only: bool = False
+    codes: bool = False  # real: it is declared as pixels, and holds small integers
+    shared_axes: tuple[int, ...] = ()  # real: those along which its elements share their running moments
+    keeps_flags: bool = False  # real: an element that has only been 0 or 1 is not standardised
+    embedded: bool = False  # category: an element with many values is written in digits, each of them one-hot
+
+    def changed(self, **fields: Any) -> "Leaf":
+        return Leaf(**self.model_dump() | fields)
+
+    def declared(self) -> dict[str, Any]:
+        """What follows from the env's space, as opposed to how the networks take it."""
+        return self.model_dump(exclude={*ENCODING, "channels", "critic_only"}) | {
+            "kind": "pixels" if self.codes else self.kind,
+            "scale": 255.0 if self.codes else self.scale,
+        }
 
     @cached_property
     def numpy_dtype(self) -> np.dtype[Any]:
@@ -48,7 +79,7 @@ class Leaf(Frozen):
     @property
     def features(self) -> int:
         """How many inputs it gives the network."""
-        return sum(self.sizes) if self.kind == "category" else self.size
+        return int(self.digits.bases.sum()) if self.kind == "category" else self.size
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -62,10 +93,21 @@ class Leaf(Frozen):
         return self.size // height // width, height, width
 
     @cached_property
-    def one_hot_offsets(self) -> Array:
-        """Added to a category's elements, these give the positions of its ones."""
-        offsets: Array = np.cumsum((0, *self.sizes[:-1])) - np.array(self.starts)
-        return offsets
+    def digits(self) -> Digits:
+        """The first layer then adds up one learned vector for each digit.
+
+        That is a compositional embedding (Shi et al., 2020, arXiv:1909.02107): no two values share a code, and a
+        million values take 300 vectors.
+        """
+        parts = []
+        for element, (start, size) in enumerate(zip(self.starts, self.sizes, strict=True)):
+            count, base = 1, size
+            while self.embedded and size > MOST_ONE_HOT and base > _LARGEST_BASE:
+                count += 1
+                base = next((b for b in range(2, _LARGEST_BASE + 1) if b**count >= size), size)
+            parts += [(element, start, base**place, base) for place in range(count)]
+        elements, starts, divisors, bases = np.array(parts, np.int64).T
+        return Digits(elements, starts, divisors, bases, np.cumsum(bases) - bases)
 
     def find(self, observation: Any, info: Mapping[str, Any]) -> Any:
         try:
@@ -102,7 +144,7 @@ class Leaf(Frozen):
 
     def _convert(self, value: Any, shape: tuple[int, ...]) -> Array:
         try:
-            array = np.asarray(value)
+            array = as_array(value)
         except (ValueError, TypeError, RuntimeError):
             array = np.array(None)
         if array.dtype.kind not in "biuf":
@@ -188,6 +230,10 @@ class Spaces(Frozen):
     def privileged(self) -> tuple[Leaf, ...]:
         return tuple(leaf for leaf in self.inputs if leaf.critic_only)
 
+    @cached_property
+    def has_mask_in_info(self) -> bool:
+        return any(leaf.in_info for leaf in self.leaves)
+
     @property
     def pictures(self) -> tuple[Leaf, ...]:
         return tuple(leaf for leaf in self.inputs if leaf.channels)
@@ -205,6 +251,25 @@ class Spaces(Frozen):
     def observation_bytes(self) -> int:
         return sum(leaf.size * leaf.numpy_dtype.itemsize for leaf in self.leaves)
 
+    def with_leaves(self, leaves: Iterable[Leaf]) -> "Spaces":
+        return Spaces(leaves=tuple(leaves), action=self.action)
+
+    def without_info_mask(self) -> "Spaces":
+        return self.with_leaves(leaf for leaf in self.leaves if not leaf.in_info)
+
+    def declared(self) -> list[Any]:
+        """What follows from the env's spaces. A mask in its `info` doesn't, and no weight depends on it."""
+        return [self.action.model_dump(), *(leaf.declared() for leaf in self.leaves if not leaf.in_info)]
+
+    def encoded_like(self, trained: "Spaces") -> "Spaces":
+        """Each leaf reaches the networks as the trained policy's leaf of its name did, if the two are of one kind."""
+        theirs = {
+            (leaf.name, leaf.declared()["kind"]): leaf.model_dump(include=set(ENCODING)) for leaf in trained.leaves
+        }
+        return self.with_leaves(
+            leaf.changed(**theirs.get((leaf.name, leaf.declared()["kind"]), {})) for leaf in self.leaves
+        )
+
     def allocate(self, *batch: int) -> Tree:
         return {leaf.name: np.empty(batch + leaf.shape, leaf.numpy_dtype) for leaf in self.leaves}
 
@@ -218,10 +283,7 @@ class Spaces(Frozen):
         """Whether a policy with these spaces can play an agent that has the other's."""
 
         def needs(spaces: Spaces, leaves: tuple[Leaf, ...]) -> list[Any]:
-            return [
-                spaces.action.model_dump(),
-                *(leaf.model_dump(exclude={"channels", "critic_only"}) for leaf in leaves),
-            ]
+            return [spaces.action.model_dump(), *(leaf.declared() for leaf in leaves)]
 
         names = {leaf.name for leaf in self.visible}
         return needs(self, self.visible) == needs(other, tuple(leaf for leaf in other.inputs if leaf.name in names))

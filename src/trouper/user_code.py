@@ -1,10 +1,12 @@
 """Importing the user's modules from the folders that a job names."""
 
 import difflib
+import functools
 import importlib
 import os
 import pkgutil
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
@@ -62,6 +64,19 @@ class UserCode:
         if not callable(found):
             raise JobError(f"{name} must be a class or a function", key)
         return found
+
+
+def is_users(module: str | None) -> bool:
+    """Whether a loaded module is the user's own, as opposed to Python's, Trouper's or an installed library's."""
+    file = getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__")
+    return module == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed(file))
+
+
+@functools.cache
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python, to Trouper or to an installed library."""
+    path, homes = Path(file), (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

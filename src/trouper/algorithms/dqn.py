@@ -56,7 +56,7 @@ class Dqn:
     def _cross_entropies(
         self, outputs: Tensor, following: Tensor, batch: Minibatch
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        low, high, probabilities = self._atoms[0], self._atoms[-1], following.softmax(1)
+        low, high, probabilities = self._support[0], self._support[-1], following.softmax(1)
         returns = torch.addcmul(batch.rewards[:, None], batch.discounts[:, None], self._support)
         targets = project(probabilities, returns, low, high)
         margin = 1e-4 * (high - low)  # for rounding, where the support ends exactly at the largest return

@@ -19,7 +19,16 @@ from trouper.errors import JobError
 from trouper.networks.actor_critic import ActorCritic
 
 _KEY = ("algorithm",)
-_RESERVED = ("env_steps", "seconds", "episodes", "episode_return", "episode_length", "steps_per_second")
+_RESERVED = (
+    "endings",
+    "successes",
+    "env_steps",
+    "seconds",
+    "episodes",
+    "episode_return",
+    "episode_length",
+    "steps_per_second",
+)
 
 
 class Evaluation(NamedTuple):

@@ -1,8 +1,9 @@
 """Scoring a saved policy."""
 
 import logging
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,20 +12,21 @@ from trouper.datasets.writing import writing
 from trouper.errors import JobError
 from trouper.machine import one_thread
 from trouper.spaces import Stacks
-from trouper.spec.job import EvaluationSettings
+from trouper.spec.draft import Draft, job_text
+from trouper.spec.job import EvaluationSettings, changed
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.training.hardware import for_scoring
 from trouper.training.plan import Plan, make_plan
 from trouper.training.saved_runs import RunLike, SavedRun
 from trouper.workers.apart import evaluate_anywhere, record
-from trouper.workers.evaluation import Score, Trial
+from trouper.workers.evaluation import Score, Trial, describe_cuts
 
 log = logging.getLogger(__name__)
 
 
 def evaluate_run(
     run: RunLike,
-    overrides: Iterable[str] = (),
+    overrides: Sequence[str] = (),
     checkpoint: str | None = None,
     video: Path | None = None,
     dataset: str | None = None,
@@ -38,27 +40,28 @@ def evaluate_run(
         render_without_a_screen()
     saved = (source := SavedRun.open(run, trust_code)).policy(checkpoint)
     trained = (draft := source.draft(saved)).job()
+    if any(re.match(r"\s*env[.=]", text) for text in overrides) and trained.evaluation and trained.evaluation.env:
+        # They are meant for the env that is played, and evaluation.env would be laid over them.
+        played = changed(trained.model_copy(update={"env": trained.evaluated_env}), "evaluation", env=None)
+        draft = Draft.from_text(job_text(played), f"the job of {source.name}")
     source.require_consent(trained, job := draft.override(overrides).job())
     job = job.model_copy(update={"env": job.env.acting_as(trained.env)})
     with draft.locating():
         for section in ("network", "algorithm", "normalize", "league"):
             if getattr(job, section) != getattr(trained, section):
                 raise JobError(f"the {section} of a trained policy can't be changed", (section,))
-        plan = make_plan(for_scoring(job), None, stacks=Stacks(), trained=saved)
+        plan = make_plan(for_scoring(job), None, "score", Stacks(), trained=saved)
         plan.require_spaces(saved)
     settings = job.evaluation or EvaluationSettings()
     if video:
-        trial = replace(plan.trial(settings, "video"), source=plan.sources.own.filmed(), episodes=1)
-        with one_thread(), filming(video) as film:
+        trial = replace(plan.trial(settings, "video"), source=plan.sources.evaluated.filmed(), episodes=1)
+        with one_thread(), filming(video.absolute()) as film:
             evaluate_anywhere(plan.setup, trial, saved.weights, film)
     with one_thread():  # On other starts than those that picked the best checkpoint, which would flatter it.
         trial = plan.trial(settings, "held-out evaluation")
         score = _record(plan, trial, saved, dataset) if dataset else evaluate_anywhere(plan.setup, trial, saved.weights)
     if score.unfinished:
-        log.warning(
-            f"{score.unfinished} episodes were still going after {settings.max_length:,} steps, and were "
-            "scored there; evaluation.max_length=N changes that"
-        )
+        log.warning(describe_cuts(score, settings.max_length))
     return score
 
 

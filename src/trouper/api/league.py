@@ -53,7 +53,7 @@ def tournament(
     first.require_consent(job := first.draft(saved).job(), job)
     if not job.league:
         raise JobError(f"{run} was not trained with a `league` section, so its env has no sides; name such a run first")
-    plan = make_plan(for_scoring(job), None, stacks=Stacks(), trained=saved)
+    plan = make_plan(for_scoring(job), None, "score", Stacks(), trained=saved)
     assert plan.casting
     # A role for each agent, since each entrant may share its policies in its own way.
     base = plan.casting.company

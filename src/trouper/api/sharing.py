@@ -12,13 +12,14 @@ from trouper import bundles
 from trouper.errors import JobError
 from trouper.secrecy import Secrets
 from trouper.spec import reach, syntax
-from trouper.spec.draft import Draft
+from trouper.spec.data_paths import without_folders
+from trouper.spec.draft import Draft, job_text
 from trouper.spec.job import Job
 from trouper.storage import hub
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import format_return
-from trouper.training.saved_runs import RunLike, SavedRun
+from trouper.training.saved_runs import RunLike, SavedRun, with_jobs
 from trouper.training.summary import Result, write_summary
 from trouper.training.tally import Tally
 
@@ -29,16 +30,14 @@ def push(run: RunLike, repo: str, checkpoint: str | None, private: bool, code: P
     """Sends one checkpoint without its replay, the job, the rows up to there, a model card and any `code`."""
     address, source = hub.Address.parse(repo), SavedRun.open(run)
     saved = source.policy(checkpoint)
-    roles = {
-        name: role.model_copy(update={"frozen_job": role.frozen_job and _public(role.frozen_job)})
-        for name, role in (saved.roles or {}).items()
-    }
     best = saved.best_step if saved.best_step == saved.env_steps else None
-    saved = replace(saved, job=_public(saved.job), roles=roles or None, best_step=best)
+    saved = replace(with_jobs(saved, _public), best_step=best, run_folder=None)
     job, state = source.draft(saved).job(), source.folder.checkpoints.whole(saved.env_steps, with_replay=False).state
     if "replay" in state["learner"]:  # one on the learner's device
         state["learner"]["replay"] = None
     state.pop("replay", None)
+    if provenance := state["tally"].get("provenance"):
+        provenance["data"] = {_last_part(name): digest for name, digest in provenance["data"].items()}
     if not code and (needed := [name for _, name in reach.imports(job)]):
         log.warning(f"others will need {', '.join(needed)}; --code DIR sends your modules along")
     with tempfile.TemporaryDirectory(prefix="trouper-") as scratch:
@@ -56,7 +55,8 @@ def _public(text: str) -> str:
     """A job without this machine's folders."""
     if Secrets().hidden(text) != text:
         raise JobError("this run's job holds the value of a secret from your environment, so nothing was pushed")
-    job = (draft := Draft.from_text(text, "the checkpoint's job")).job()
+    job = without_folders(Draft.from_text(text, "the checkpoint's job").job())
+    draft = Draft.from_text(job_text(job), "the checkpoint's job")
     places = {(*key, "run"): origin.run for key, origin in reach.origins(job)}
     places |= {key: name for key, name in reach.datasets(job) if key != ("dataset",)}
     for key, place in places.items():

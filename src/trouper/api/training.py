@@ -1,5 +1,6 @@
 """Checking, training and resuming a job."""
 
+import importlib
 import logging
 import os
 import re
@@ -24,6 +25,7 @@ from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
 from trouper.training.continuing import continuing_plan, take_over
+from trouper.training.examining import examined, start_examining
 from trouper.training.hardware import Capacity, asks_for_cuda
 from trouper.training.memory import require_memory
 from trouper.training.placement import Placement, place
@@ -57,7 +59,7 @@ def rehearse(
     require_trackers(job)
     plan = _starting_plan(job, folder, purpose, capacity := capacity or Capacity.here(job))
     require_memory(plan, nodes)
-    return _placed(plan, capacity)[0]
+    return _placed(examined(plan), capacity)[0]
 
 
 @dataclass(frozen=True)
@@ -208,9 +210,12 @@ def _prepare(
         plan = planned("here", capacity := Capacity.here(job))
         exits.callback(plan.sources.release)
         require_memory(plan)
-        if plan.job.evaluation and plan.sources.own.own_process:
-            plan.sources.own.require_portable()
-        return *_placed(plan, capacity), exits.enter_context(inline_runtime())
+        if plan.job.evaluation and plan.sources.evaluated.own_process:
+            plan.sources.evaluated.require_portable()
+        finish_examining = start_examining(plan, exits)
+        plan, placement = _placed(plan, capacity)
+        importlib.import_module("torch")  # The learner needs it, and meanwhile the examination goes on.
+        return finish_examining(plan), placement, exits.enter_context(inline_runtime())
     cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
     if cluster:
         gpus = (
@@ -224,13 +229,11 @@ def _prepare(
     for source in plan.sources.distinct:
         source.require_portable()
     require_memory(plan, cluster.memories() if cluster else None)
+    finish_examining = start_examining(plan, exits)
     plan, placement = _placed(plan, capacity)
     workers = placement.actors + job.resources.learners + len(plan.replay_shards) + 1
-    return (
-        plan,
-        placement,
-        cluster or exits.enter_context(embedded_runtime(workers, capacity.gpus, plan.bytes_in_flight)),
-    )
+    runtime = cluster or exits.enter_context(embedded_runtime(workers, capacity.gpus, plan.bytes_in_flight))
+    return finish_examining(plan), placement, runtime
 
 
 def _placed(plan: Plan, capacity: Capacity) -> tuple[Plan, Placement]:

@@ -200,7 +200,7 @@ app.add_typer(jobs.app, name="jobs")
 
 
 def _print_result(result: "Result") -> None:
-    figures = result.mean_return, result.env_steps, result.steps_per_second, result.weights_sha256
+    figures = result.mean_return, result.eval_return, result.env_steps, result.steps_per_second, result.weights_sha256
     print(f"{format_result(result.status, *figures)}\nrun folder: {result.path}")
 
 

@@ -19,7 +19,8 @@ def state(job: _Job) -> str:
 
 
 def result(job: _Job) -> str:
-    figures = {key: job["summary"][key] for key in ("mean_return", "env_steps", "steps_per_second", "weights_sha256")}
+    keys = ("mean_return", "eval_return", "env_steps", "steps_per_second", "weights_sha256")
+    figures = {key: job["summary"][key] for key in keys}
     return f"{format_result('succeeded', **figures)}\nfetch it with: trouper jobs download {job['id']}"
 
 

@@ -7,11 +7,16 @@ from trouper.envs.atari import AtariBatch, Games
 from trouper.envs.batch import ShardBatch
 from trouper.envs.cartpole import CartPoleBatch
 from trouper.envs.info_meter import InfoMeter
+from trouper.envs.state.keeper import StateKeeper
 from trouper.envs.vector import AnyVectorEnv, VectorBatch
 from trouper.spaces import Spaces
 
 
-def adapt(env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None) -> ShardBatch:
+def adapt(
+    env: AnyVectorEnv, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None, keeper: StateKeeper | None
+) -> ShardBatch:
     if isinstance(env, Games):
         return AtariBatch(env, spaces, seeds, meter)
-    return (CartPoleBatch if type(env) is CartPoleVectorEnv else VectorBatch)(env, spaces, seeds, meter)
+    if type(env) is CartPoleVectorEnv:
+        return CartPoleBatch(env, spaces, seeds, meter)
+    return VectorBatch(env, spaces, seeds, meter, keeper)

@@ -125,7 +125,7 @@ class AtariBatch(VectorBatch):
         self._observe(*self._env.reset(seed=seeds, options=options))
         self._ages[games] = 0
 
-    def _observe(self, observations: Any, infos: dict[str, Any], may_lack_mask: Array | bool = False) -> None:
+    def _observe(self, observations: Any, infos: dict[str, Any]) -> None:
         super()._observe(observations, infos)
         self._lives = infos["lives"].copy()
 

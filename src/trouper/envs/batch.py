@@ -28,6 +28,7 @@ class Rebuild(NamedTuple):
 
     restarted: Array  # the envs that had to begin a new episode
     reason: str = ""
+    raised: bool = False  # whether an env raised an exception, so that new envs might do better
 
 
 class BadValue(Exception):
@@ -45,6 +46,8 @@ class EnvBatch(ABC):
         self.spaces = spaces
         self.observations = spaces.allocate(size)  # what the next actions answer; updated in place
         self.live = np.ones(size, bool)  # false where the next step only resets the env
+        self.counted = np.ones(size, bool)  # false where evaluation has no use for an env's steps
+        self.quirks: dict[str, str] = {}  # those that it has met, each with a message
         self._seeds = seeds
         self._meter = meter
 

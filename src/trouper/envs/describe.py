@@ -1,6 +1,6 @@
 """From Gymnasium's spaces to ours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,22 +10,32 @@ from trouper.actions import Action, Choices, Group, MultiChoices, Path, Ranges, 
 from trouper.agents import STATE
 from trouper.envs.settings import EnvSettings
 from trouper.errors import JobError
-from trouper.spaces import MASK_KEY, Leaf, Mismatch, Spaces, mask_leaf
+from trouper.spaces import MASK_KEY, MOST_ONE_HOT, Leaf, Mismatch, Spaces, mask_leaf
 
 
-def describe(observation_space: Any, action_space: Any, first_info: Mapping[str, Any]) -> Spaces:
+def describe(observation_space: Any, action_space: Any, masked: bool) -> Spaces:
+    """`masked` says whether masks may come from outside the observation."""
     action = _action(action_space)
     leaves = list(_leaves(observation_space, ()))
     if not any(leaf.size for leaf in leaves):
+        if text_keys(observation_space):
+            raise Mismatch("its observations are only text, which no network takes; encode it as numbers in a wrapper")
         raise Mismatch("its observation space is empty")
     if len({leaf.name for leaf in leaves}) < len(leaves):
         raise Mismatch("two of its observation keys read the same when joined by dots; rename one")
     in_observation = any(leaf.path[:1] == (MASK_KEY,) for leaf in leaves)
-    if action.sizes and (in_observation or MASK_KEY in first_info):
+    if action.sizes and (in_observation or masked):
         # The mask is an input too only where there is nothing else to see.
         leaves = [leaf for leaf in leaves if leaf.path[:1] != (MASK_KEY,) and leaf.size] or leaves
         leaves.append(mask_leaf(action, (MASK_KEY,), in_info=not in_observation))
     return Spaces(leaves=tuple(leaf for leaf in leaves if leaf.size), action=action)
+
+
+def text_keys(space: Any, path: Path = ()) -> list[str]:
+    """The parts of a Dict or Tuple observation that are text, and so are left out."""
+    if not isinstance(space, gym.Dict | gym.Tuple):
+        return [".".join(map(str, path))] if path and _is_text(space) else []
+    return [name for key, part in _parts(space) for name in text_keys(part, (*path, key))]
 
 
 def describe_state(space: Any) -> tuple[Leaf, ...]:
@@ -59,14 +69,24 @@ def _narrowed(action: Ranges, low: Any, high: Any) -> Ranges:
     return Ranges(shape=action.shape, dtype=action.dtype, low=low, high=high)
 
 
+def _parts(space: Any) -> list[tuple[Any, Any]]:
+    return list(space.items() if isinstance(space, gym.Dict) else enumerate(space))
+
+
+def _is_text(space: Any) -> bool:
+    """MiniGrid's missions have a space of their own, whose dtype is str."""
+    return getattr(getattr(space, "dtype", None), "kind", "") in ("U", "S")
+
+
 def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
     if isinstance(space, gym.Dict | gym.Tuple):
-        for key, part in space.items() if isinstance(space, gym.Dict) else enumerate(space):
-            yield from _leaves(part, (*path, key))
+        for key, part in _parts(space):
+            yield from () if _is_text(part) else _leaves(part, (*path, key))
         return
     details: dict[str, Any]
     if isinstance(space, gym.Box):
-        details = {"kind": "binary" if space.dtype == np.bool_ else "real"}
+        real = {"kind": "real", "keeps_flags": True, "shared_axes": _even_axes(space)}
+        details = {"kind": "binary"} if space.dtype == np.bool_ else real
         if scale := _pixel_scale(space):
             details = {"kind": "pixels", "scale": scale}
     elif isinstance(space, gym.MultiBinary):
@@ -74,6 +94,7 @@ def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
     elif isinstance(space, gym.Discrete | gym.MultiDiscrete):
         sizes = space.n if isinstance(space, gym.Discrete) else space.nvec
         details = {"kind": "category", "sizes": np.ravel(sizes).tolist(), "starts": np.ravel(space.start).tolist()}
+        details["embedded"] = bool(np.max(sizes, initial=0) > MOST_ONE_HOT)
     else:
         raise Mismatch(
             f"its observation space holds {space!r:.80}; use gymnasium.spaces' Box, Discrete, MultiDiscrete or "
@@ -82,6 +103,17 @@ def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
     dtype = "float64" if space.dtype == np.longdouble else str(space.dtype)
     name = ".".join(map(str, ("obs", *path)))
     yield Leaf(name=name, path=path, shape=space.shape or (), dtype=dtype, **details)
+
+
+def as_codes(leaf: Leaf) -> Leaf:
+    """For what is declared as a picture from 0 to 255, and turns out to be a grid of small integers."""
+    return leaf.changed(kind="real", scale=1, codes=True, keeps_flags=True, shared_axes=range(len(leaf.shape)))
+
+
+def _even_axes(space: gym.Box) -> tuple[int, ...]:
+    """Those along which the bounds stay the same, so that the elements may be of one kind."""
+    axes = range(len(space.shape)) if space.low.size else ()
+    return tuple(a for a in axes if all((bound == bound.take([0], a)).all() for bound in (space.low, space.high)))
 
 
 def _pixel_scale(space: gym.Box) -> float:

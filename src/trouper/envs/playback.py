@@ -1,17 +1,13 @@
 """A stand-in for the env of a dataset, where that env can't be had. It only tells a job its spaces."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import gymnasium
-from gymnasium import spaces
 
 from trouper.arrays import mapped
 from trouper.datasets.reading import Dataset
-
-log = logging.getLogger(__name__)
 
 
 class Playback(gymnasium.Env[Any, Any]):
@@ -19,7 +15,7 @@ class Playback(gymnasium.Env[Any, Any]):
 
     def __init__(self, name: str) -> None:
         dataset = Dataset(name)
-        self.observation_space = _without_text(dataset.storage.observation_space)
+        self.observation_space = dataset.storage.observation_space
         self.action_space = dataset.storage.action_space
         self._episode, self._time = dataset.raw(next(i for i, steps in enumerate(dataset.lengths) if steps)), 0
 
@@ -43,11 +39,3 @@ class Playback(gymnasium.Env[Any, Any]):
 
 def maker(name: str) -> Callable[[], Playback]:
     return partial(Playback, name)
-
-
-def _without_text(space: Any) -> Any:
-    if not isinstance(space, spaces.Dict):
-        return space
-    if texts := [key for key, part in space.items() if isinstance(part, spaces.Text)]:
-        log.warning(f"the policy won't see the dataset's text: {', '.join(texts)}")
-    return spaces.Dict([(key, _without_text(part)) for key, part in space.items() if key not in texts])

@@ -2,18 +2,29 @@
 
 from collections.abc import Callable
 
-_ATTEMPTS = 3
+ATTEMPTS = 3
+"""An exception on the way may be a passing fault, or the env may have taken another course and refuse an action."""
+
+DIFFERENT = "the same seed and actions gave a different episode"
 
 
 def replayed(begin: Callable[[], None], arrives: Callable[[], bool]) -> str:
-    """Says why that failed, if it did. `arrives` takes the steps, and says whether they led to the same place.
+    """For an env that can't be built again. `arrives` takes the steps, and says whether they led to the same place.
 
-    An exception on the way may be a passing fault, or the env may have taken another course and refuse an action.
+    It gives the reason why the replay failed, if it did.
     """
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         begin()
         try:
-            return "" if arrives() else "the same seed and actions gave a different episode"
+            return "" if arrives() else DIFFERENT
         except Exception as error:
-            last = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]:.200}"
-    return f"the same seed and actions made the env raise an exception {_ATTEMPTS} times ({last})"
+            problem = describe_exception(error)
+    return problem
+
+
+def describe_exception(error: Exception) -> str:
+    last_line = str(error).strip().rpartition("\n")[2]
+    return (
+        f"the same seed and actions made the env raise an exception {ATTEMPTS} times "
+        f"({type(error).__name__}: {last_line:.200})"
+    )

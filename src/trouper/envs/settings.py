@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trouper.actions import UNBOUNDED
-from trouper.settings import AnyCase, Importable, Kwargs, Positive, Section, as_list, can_be_imported
+from trouper.settings import AnyCase, BoolOrAuto, Importable, Kwargs, Positive, Section, as_list, can_be_imported
 
 # Each with the module of `trouper.envs` that has its `maker`.
 TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
@@ -53,24 +53,61 @@ class WrapperSettings(Section):
         return {"name" if key == "factory" and "name" not in value else key: inner for key, inner in value.items()}
 
 
+Source = Annotated[
+    Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas", "minari"], AnyCase
+]
+Wrappers = Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)]
+
+
+class EnvOverlay(Section):
+    """Keys that are laid over the job's `env`."""
+
+    id: Annotated[str, Field(min_length=1)] | None = None
+    """With an id or a factory, it is another env, which takes none of the keys of the job's."""
+    factory: Annotated[str | None, Importable] = None
+    """As in `env`."""
+    source: Source | None = None
+    """As in `env`."""
+    kwargs: Kwargs | None = None
+    """They are merged into the env's."""
+    wrappers: Wrappers | None = None
+    """They replace the env's, so `[]` takes those off."""
+    batched: bool | None = None
+    """As in `env`."""
+    native: bool | None = None
+    """As in `env`."""
+    isolated: BoolOrAuto | None = None
+    """As in `env`."""
+
+    @classmethod
+    def _long_form(cls, value: Any) -> Any:
+        return {"id": value.strip()} if isinstance(value, str) else value
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    nested = (key for key in base.keys() & over.keys() if isinstance(base[key], dict) and isinstance(over[key], dict))
+    return base | over | {key: _merged(base[key], over[key]) for key in nested}
+
+
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     """As its `source` [names it](environments.md#naming-an-env)."""
     factory: Annotated[str | None, Importable] = None
     """In place of an id: `module:name` of a class or function that gives the env."""
-    source: Annotated[
-        Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas", "minari"], AnyCase
-    ] = "gymnasium"
+    source: Source = "gymnasium"
     """Whose id it is: see [tensor envs](tensor-envs.md), [several agents](agents.md) and
     [datasets](offline.md#the-env)."""
     kwargs: Kwargs = Field({})
     """The env's arguments."""
-    wrappers: Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
+    wrappers: Wrappers = ()
     """[Wrappers](environments.md#wrappers), the innermost first."""
     batched: bool = False
     """The factory takes `num_envs`, and gives a vector or tensor env."""
     native: bool = True
     """Uses an id's own vector form, where it has one."""
+    isolated: BoolOrAuto = "auto"
+    """Gives each copy [a process of its own](own-envs.md#outside-simulators). `auto` does so where copies in one
+    process are seen to disturb each other."""
     action_bounds: Annotated[tuple[Any, Any] | None, BeforeValidator(_low_and_high)] = None
     """[The range](environments.md#spaces) of Box actions to use, within the env's own."""
     action_clip: Positive | None = None
@@ -95,6 +132,13 @@ class EnvSettings(Section):
     def acting_as(self, other: "EnvSettings") -> Self:
         """With the limits on actions of another env that the same policy plays, unless it has its own."""
         return self.defaulting(action_bounds=other.action_bounds, action_clip=other.action_clip)
+
+    def under(self, overlay: "EnvOverlay") -> "EnvSettings":
+        """Raises `ValidationError` if the two make no env."""
+        given = {key: value for key, value in overlay if value is not None}
+        if given.keys() & {"id", "factory"}:
+            return EnvSettings(**given).acting_as(self)
+        return EnvSettings(**dict(self) | given | {"kwargs": _merged(self.kwargs, overlay.kwargs or {})})
 
     @property
     def name(self) -> str:

@@ -14,6 +14,7 @@ from types import FrameType
 SECONDS_TO_BUILD = 15.0  # on top of the time-out, where envs are made and so import their libraries
 
 _PAUSE_SECONDS = 0.2
+_SIGNAL = signal.SIGVTALRM  # Envs and test runners have their own uses for SIGALRM.
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
@@ -58,7 +59,7 @@ class _Lookout:
                     os._exit(1)
                 if watch.lasted >= watch.seconds and not watch.signalled:
                     watch.signalled = True
-                    signal.pthread_kill(main, signal.SIGALRM)
+                    signal.pthread_kill(main, _SIGNAL)
 
 
 _lookout = _Lookout()
@@ -73,9 +74,9 @@ def exit_if_stuck() -> None:
 def watchdog(seconds: float) -> Iterator[None]:
     """Raises `Hang` inside any one call out of this package that lasts so long. A long series of calls is no hang.
 
-    It needs the main thread and SIGALRM, and does nothing where the program or the env has its own use for that.
+    It needs the main thread, and does nothing inside another watchdog.
     """
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(_SIGNAL) != signal.SIG_DFL:
         yield
         return
     watch = _Watch(seconds)
@@ -85,17 +86,17 @@ def watchdog(seconds: float) -> Iterator[None]:
         if watch.call and watch.call is _foreign_call(frame):
             raise Hang(f"no answer within rollout.timeout_s, after {seconds:g} s; raise it if the env is only slow")
 
-    signal.signal(signal.SIGALRM, interrupt)
+    signal.signal(_SIGNAL, interrupt)
     _lookout.begin(watch)
     try:
         yield
     finally:
         with _lookout.lock:
             _lookout.watch = None
-        if signal.getsignal(signal.SIGALRM) is interrupt:
+        if signal.getsignal(_SIGNAL) is interrupt:
             if watch.signalled:  # Discards one that is on its way, which would end the process.
-                signal.signal(signal.SIGALRM, signal.SIG_IGN)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.signal(_SIGNAL, signal.SIG_IGN)
+            signal.signal(_SIGNAL, signal.SIG_DFL)
 
 
 def _foreign_call(frame: FrameType | None) -> FrameType | None:

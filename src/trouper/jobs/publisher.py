@@ -21,7 +21,16 @@ from trouper.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 _UNCHANGING = "checkpoints/"
-_SUMMARY_KEYS = ("env_steps", "updates", "mean_return", "steps_per_second", "weights_sha256", "restarts", "exact")
+_SUMMARY_KEYS = (
+    "env_steps",
+    "updates",
+    "mean_return",
+    "eval_return",
+    "steps_per_second",
+    "weights_sha256",
+    "restarts",
+    "exact",
+)
 _Stamp = tuple[int, int, int]  # inode, size and time, one of which changes if the file does
 
 

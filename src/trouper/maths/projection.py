@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def project(probabilities: Tensor, values: Tensor, low: float, high: float) -> Tensor:
+def project(probabilities: Tensor, values: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
     """Moves distributions [N, atoms] over `values` onto as many evenly spaced atoms (Bellemare et al., 2017).
 
     Each value's mass is split between its two neighbours, so the mean stays unless a value lies outside.

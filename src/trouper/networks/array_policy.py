@@ -12,6 +12,7 @@ from trouper.arrays import Array, Tree
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.array_mlp import ArrayMlp, array_mlp
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
+from trouper.networks.standardising import shift_and_divisor
 from trouper.spaces import Leaf, Spaces
 from trouper.weights import Weights
 
@@ -54,7 +55,9 @@ class ArrayPolicy(ActingPolicy):
 
         def one_hot(values: Array) -> Array:
             features = np.zeros((len(values), leaf.features), np.float32)
-            np.put_along_axis(features, values.reshape(-1, size).astype(np.int64) + leaf.one_hot_offsets, 1, 1)
+            (elements, starts, divisors, bases, offsets), flat = leaf.digits, values.reshape(-1, size).astype(np.int64)
+            digits = (flat[:, elements] - starts) // divisors % bases if leaf.embedded else flat - starts
+            np.put_along_axis(features, digits + offsets, 1, 1)
             return features
 
         def plain(values: Array) -> Array:
@@ -70,7 +73,7 @@ class ArrayPolicy(ActingPolicy):
         dtype = np.dtype(np.float32 if leaf.dtype in ("float32", "uint8") else np.float64)
         mean, deviation = (
             np.tile(own.astype(dtype), _ROWS_JOINED)
-            for own in (self._arrays[f"{moments}.mean"], self._deviation(moments))
+            for own in shift_and_divisor(leaf, self._arrays[f"{moments}.mean"], self._arrays[f"{moments}.variance"])
         )
         low, high = np.array(-limit, dtype), np.array(limit, dtype)
 

@@ -59,12 +59,15 @@ class Categorical(Head):
 class Greedy(Categorical):
     """The outputs are action values, or the logits of their distributions. A duelling head's first is the state's."""
 
+    def __init__(self, settings: HeadSettings, arrays: Tree) -> None:
+        super().__init__(settings, arrays)
+        self._support = np.asarray(arrays.get("support", settings.support), np.float32)
+
     def scores(self, outputs: Array) -> Array:
-        support = self._settings.support
-        values = outputs.reshape(len(outputs), -1, len(support) or 1)
+        values = outputs.reshape(len(outputs), -1, len(self._support) or 1)
         if self._settings.duelling:
             values = values[:, 1:] + (values[:, :1] - values[:, 1:].mean(1, keepdims=True))
-        return (np.exp(_log_softmax(values)) * np.array(support, np.float32)).sum(-1) if support else values[..., 0]
+        return (np.exp(_log_softmax(values)) * self._support).sum(-1) if len(self._support) else values[..., 0]
 
     def noise(self, generator: np.random.Generator, *batch: int) -> Array:
         return np.empty((*batch, 0), np.float32)

@@ -4,7 +4,7 @@ import difflib
 import logging
 from typing import Literal
 
-from trouper.errors import JobError
+from trouper.errors import JobError, Key
 from trouper.networks.settings import NetworkSettings
 from trouper.spaces import Leaf, Spaces
 
@@ -13,36 +13,47 @@ log = logging.getLogger(__name__)
 _LEAST_SIDE = 5  # Anything narrower is flattened.
 
 
-def route(spaces: Spaces, network: NetworkSettings) -> Spaces:
-    """Marks the pictures, and what only the critic sees."""
-    hidden = {leaf.name for key in network.critic_only for leaf in _under(key, spaces)}
+def route(spaces: Spaces, network: NetworkSettings, trained: Spaces | None = None) -> Spaces:
+    """Marks the pictures, what only the critic sees, and which elements share their running moments.
+
+    Weights that have been `trained` get each leaf as they did.
+    """
+    spaces = spaces.encoded_like(trained) if trained else spaces
+    hidden = {leaf.name for key in network.critic_only for leaf in under(key, spaces, ("network", "critic_only"))}
     if len(hidden) == len(spaces.visible):
         raise JobError("network.critic_only leaves the policy nothing to see", ("network", "critic_only"))
     leaves, hidden = [], hidden | {leaf.name for leaf in spaces.privileged}
     for leaf in spaces.leaves:
         convolved = network.encoder != "flat" and (leaf.name in hidden or not network.own_encoder)
         channels = _channels(leaf, network) if convolved else None
-        leaves.append(Leaf(**leaf.model_dump() | {"critic_only": leaf.name in hidden, "channels": channels}))
+        shared = [axis for axis in leaf.shared_axes if axis != _feature_axis(leaf, network)]
+        leaves.append(leaf.changed(critic_only=leaf.name in hidden, channels=channels, shared_axes=shared))
     if network.encoder == "resnet" and not any(leaf.channels for leaf in leaves):
         log.warning("network.encoder resnet has no effect, because the observation holds no picture")
     return Spaces(leaves=tuple(leaves), action=spaces.action)
 
 
-def _under(key: str, spaces: Spaces) -> list[Leaf]:
+def under(key: str, spaces: Spaces, place: Key) -> list[Leaf]:
+    """The leaves at a key of the observation, which the job names in this `place`."""
     if found := [leaf for leaf in spaces.inputs if f"{leaf.name}.".startswith(f"obs.{key}.")]:
         return found
     keys = [leaf.name.removeprefix("obs.") for leaf in spaces.inputs if leaf.path]
     nearest = difflib.get_close_matches(key, keys, 1)
     advice = f"did you mean {nearest[0]}? " if nearest else ""
     advice += f"Its keys are: {', '.join(keys)}" if keys else "it needs a Dict or Tuple observation"
-    raise JobError(
-        f"network.critic_only names {key!r}, which the observation lacks; {advice}", ("network", "critic_only")
-    )
+    raise JobError(f"{'.'.join(map(str, place))} names {key!r}, which the observation lacks; {advice}", place)
+
+
+def _feature_axis(leaf: Leaf, network: NetworkSettings) -> int | None:
+    """The one that tells kinds of number apart: a row's entries, or a picture's channels. A plain grid has none."""
+    if len(leaf.shape) == 2 and leaf.numpy_dtype.kind in "iu" and (leaf.codes or leaf.shape[0] == leaf.shape[1]):
+        return None
+    return len(leaf.shape) - (3 if len(leaf.shape) > 2 and _channels(leaf, network) == "first" else 1)
 
 
 def _channels(leaf: Leaf, network: NetworkSettings) -> Literal["first", "last"] | None:
     """Where a picture's channels are. A fourth axis comes first, and counts frames."""
-    if leaf.kind == "pixels" and len(leaf.shape) == 2:
+    if (leaf.kind == "pixels" or leaf.codes) and len(leaf.shape) == 2:
         return "first" if min(leaf.shape) >= _LEAST_SIDE else None
     if leaf.kind in ("category", "mask") or len(leaf.shape) not in (3, 4):
         return None

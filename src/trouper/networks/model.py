@@ -2,22 +2,49 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trouper.actions import option_table
 from trouper.arrays import Tree
-from trouper.devices.team import Team
+from trouper.devices.team import ALONE, Team
 from trouper.devices.tensors import borrowed
 from trouper.errors import JobError
 from trouper.maths.moments import Moments
+from trouper.maths.reward_ranges import ReturnRange, RewardSize
 from trouper.networks import distributions
 from trouper.networks.blueprint import Blueprint
 from trouper.networks.encoder import Encoder, Inputs, Picture, input_groups, scaled
 from trouper.networks.memory import Memory
 from trouper.networks.mlp import Mlp
 from trouper.networks.settings import VARIANCE_FLOOR
+from trouper.networks.standardising import shift_and_divisor
 from trouper.spaces import Leaf
+
+
+class Standardiser(Moments):
+    """A leaf's running moments, and the shift and divisor that follow from them."""
+
+    shift: Tensor
+    divisor: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__(leaf.size, deviation=leaf.scale)
+        self._leaf = leaf
+        for name in ("shift", "divisor"):
+            self.register_buffer(name, torch.zeros_like(self.mean), persistent=False)
+        self.refresh()
+
+    def update(self, samples: Tensor, valid: Tensor, team: Team = ALONE) -> None:
+        super().update(samples, valid, team)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call it after the moments have changed. It writes in place, since a graph holds the addresses."""
+        shift, divisor = shift_and_divisor(self._leaf, self.mean, self.variance)
+        self.shift.copy_(shift)
+        self.divisor.copy_(divisor)
 
 
 class Model(nn.Module):
@@ -30,13 +57,12 @@ class Model(nn.Module):
         self.blueprint, self.spaces, network = blueprint, blueprint.spaces, blueprint.network
         self._groups = input_groups(self.spaces.inputs, blueprint)
         self._encoded = {leaf.name: blueprint.normalize.encoded(leaf) for leaf in self.spaces.inputs}
-        self.observation_moments, self._moments = nn.ModuleDict(), dict[str, Moments]()
+        self.observation_moments, self._moments = nn.ModuleDict(), dict[str, Standardiser]()
         for index, leaf in enumerate(self.spaces.inputs):
             if blueprint.normalize.standardises(leaf):
-                moments = Moments(leaf.size, deviation=leaf.scale)
-                self.observation_moments[str(index)] = self._moments[leaf.name] = moments
+                self.observation_moments[str(index)] = self._moments[leaf.name] = Standardiser(leaf)
             if leaf.kind == "category":
-                self.register_buffer(f"offsets_{index}", torch.tensor(leaf.one_hot_offsets), persistent=False)
+                self.register_buffer(f"digits_{index}", torch.tensor(np.array(leaf.digits)), persistent=False)
         self.return_moments = Moments()
         self.encoder = Encoder(self.spaces.visible, blueprint)
         remembers = network.memory != "none"
@@ -98,20 +124,24 @@ class Model(nn.Module):
                     "Restore the encoder's code to what it was trained with"
                 )
             own[name].copy_(borrowed(arrays[name]))
+        for moments in self._moments.values():
+            moments.refresh()
 
     def _encode_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
         values = values.reshape(-1, leaf.size)
         if leaf.kind == "category":
             # On a GPU, a value outside its space is only noticed later, and an index out of range would end CUDA.
-            offsets = self.get_buffer(f"offsets_{self.spaces.inputs.index(leaf)}")
-            ones = (values.long() + offsets).clamp_(0, leaf.features - 1)
+            elements, starts, divisors, bases, offsets = self.get_buffer(f"digits_{self.spaces.inputs.index(leaf)}")
+            codes = values.long()
+            digits = (codes[:, elements] - starts) // divisors % bases if leaf.embedded else codes - starts
+            ones: Tensor = (digits + offsets).clamp_(0, leaf.features - 1)
             return ones.new_zeros(values.shape[0], leaf.features, dtype=torch.float32).scatter_(1, ones, 1.0)
         limit = self.blueprint.normalize.limit(leaf)
         if (moments := self._moments.get(leaf.name)) is not None and limit:
             # Wider inputs lose their offset before they lose their precision.
             dtype = torch.float32 if values.dtype in (torch.float32, torch.uint8) else torch.float64
-            centred = values.to(dtype, copy=True).sub_(moments.mean.to(dtype))
-            return centred.div_(deviation(moments).to(dtype)).float().clamp_(-limit, limit)
+            centred = values.to(dtype, copy=True).sub_(moments.shift.to(dtype))
+            return centred.div_(moments.divisor.to(dtype)).float().clamp_(-limit, limit)
         if leaf.kind == "pixels":
             return values
         return values.float().clamp(-limit, limit) if limit else values.float()
@@ -137,7 +167,25 @@ class ActingModel(Model):
         self.register_buffer("table", torch.tensor(option_table(head.sizes)), persistent=False)
         self.register_buffer("epsilon", torch.ones(()))
         self.register_buffer("action_noise", torch.zeros(()))
-        self.register_buffer("support", torch.tensor(head.support), persistent=False)
+        self.register_buffer("support", torch.tensor(head.support), persistent=any(head.follows))
+        self.reward_size = RewardSize() if blueprint.normalize.rewards == "auto" else None
+        self.return_range = ReturnRange() if any(head.follows) else None
+
+    @property
+    def reward_divisor(self) -> Tensor:
+        if self.reward_size:
+            return self.reward_size.divisor / self.blueprint.normalize.reward_scale
+        return super().reward_divisor
+
+    def fit_support(self) -> None:
+        """Moves the ends of a distributional head's support that follow the returns."""
+        assert self.return_range
+        low, high = self.return_range.bounds / self.reward_divisor
+        given_low, given_high = self.head.support[0], self.head.support[-1]
+        low = low if self.head.follows[0] else torch.full_like(low, given_low)
+        high = high if self.head.follows[1] else torch.full_like(high, given_high)
+        fitted = low + (high - low) * torch.linspace(0, 1, len(self.support), device=low.device)
+        self.support.copy_(torch.where(high > low, fitted, self.support))  # It has no width until a reward comes.
 
     def scores(self, outputs: Tensor) -> Tensor:
         if self.head.kind != "greedy":

@@ -1,12 +1,33 @@
 """The job's `network` and `normalize` sections."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
-from trouper.settings import AnyCase, Count, Importable, Kwargs, Names, Positive, Real, Section, can_be_imported
+from trouper.settings import (
+    AnyCase,
+    BoolOrAuto,
+    Count,
+    Importable,
+    Kwargs,
+    Names,
+    Positive,
+    Real,
+    Section,
+    can_be_imported,
+)
 from trouper.spaces import Leaf
 
 VARIANCE_FLOOR = 1e-8
@@ -85,6 +106,7 @@ class HeadSettings:
     from_replay: bool = False
     duelling: bool = False
     support: tuple[float, ...] = ()  # the returns that a distributional head gives logits for
+    follows: tuple[bool, bool] = (False, False)  # whether the support's low and high ends follow the returns
     layer_norm: bool = False
     sizes: tuple[int, ...] = ()  # mixed: the options of each choice
 
@@ -96,15 +118,33 @@ class HeadSettings:
         )
 
 
+_FLAG = TypeAdapter(bool)
+_NAMES: TypeAdapter[tuple[str, ...]] = TypeAdapter(Names)
+
+
+def _flag_or_keys(value: Any) -> bool | tuple[str, ...]:
+    with suppress(ValidationError):
+        return _FLAG.validate_python(value)
+    with suppress(ValidationError):
+        return _NAMES.validate_python(list(value) if isinstance(value, list | tuple) else [value]) or False
+    raise ValueError("must be true, false, or a list of keys of the observation")
+
+
+def _as_data(value: bool | tuple[str, ...]) -> bool | list[str]:
+    return value if isinstance(value, bool) else list(value)
+
+
 class NormalizeSettings(Section):
-    observations: bool = True
-    """Standardises Box observations by their running moments."""
+    observations: Annotated[bool | tuple[str, ...], PlainValidator(_flag_or_keys), PlainSerializer(_as_data)] = True
+    """[Standardises Box observations](networks.md#normalising) by their running moments: all of them, or those under
+    these keys of a Dict."""
     pixels: bool = False
     """[Standardises each pixel](networks.md#pictures) of a picture too."""
     values: bool = True
     """PPO's or IMPALA's critic learns standardised returns, so the scale of the rewards doesn't matter."""
-    rewards: bool = False
-    """Divides rewards by the deviation of the discounted running return."""
+    rewards: BoolOrAuto = False
+    """Divides rewards by the deviation of the discounted running return. `auto`, for an algorithm with a replay,
+    [rescales only very large or very small ones](replay.md#the-scale-of-the-rewards)."""
     reward_clip: Positive | None = None
     """Clips the rewards that are learned from to ± this; 1 by default for Atari. Logs keep the env's own."""
     reward_scale: Positive = 1.0
@@ -114,7 +154,13 @@ class NormalizeSettings(Section):
     own units."""
 
     def standardises(self, leaf: Leaf) -> bool:
-        return (leaf.kind == "real" and self.observations) or (leaf.kind == "pixels" and self.pixels)
+        if leaf.kind != "real":
+            return leaf.kind == "pixels" and self.pixels
+        if isinstance(self.observations, bool):
+            return self.observations
+        # A central critic has each agent's leaves under a longer name. An env's own state has no such keys.
+        _, found, key = f".{leaf.name}.".partition(".obs.")
+        return not found or key.startswith(tuple(f"{wanted}." for wanted in self.observations))
 
     def limit(self, leaf: Leaf) -> float | None:
         """In standard deviations for a leaf that is standardised, and otherwise in its own units."""

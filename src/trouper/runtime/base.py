@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from trouper.experience import Upcoming
+from trouper.machine import cpu_kind
 
 Future = Any
 """A result to come. Passed as an argument of a call, it arrives as its value, without visiting the caller."""
@@ -20,11 +21,12 @@ class Process:
     address: str  # by which the cluster knows its node
     scratch: str | None  # the cluster's own temporary folder there
     node_id: str  # as in `Node`
+    cpu: str  # its kind
 
     @staticmethod
     def current(address: str = "127.0.0.1", scratch: str | None = None, node_id: str = "") -> "Process":
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return Process(os.getpid(), socket.gethostname(), gpus, address, scratch, node_id)
+        return Process(os.getpid(), socket.gethostname(), gpus, address, scratch, node_id, cpu_kind())
 
     @property
     def shown(self) -> dict[str, Any]:

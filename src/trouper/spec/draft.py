@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from trouper.errors import JobError, Key
 from trouper.recipes import recipes
 from trouper.settings import importable_name
 from trouper.spec import syntax
+from trouper.spec.data_paths import relocated
 from trouper.spec.explain import dotted, explain, without_repeats
 from trouper.spec.job import Job
+from trouper.storage.run_folder import RunFolder
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
 
@@ -60,7 +62,11 @@ class Draft:
 
     @staticmethod
     def from_file(path: Path) -> "Draft":
-        return Draft.from_text(read_text(path), str(path), path.absolute().parent)
+        """A run's own job.yaml follows the run into a copy of its project."""
+        run, text = RunFolder(path.parent), read_text(path)
+        if run.job_file == path.absolute():
+            text = relocated_text(text, run.provenance().get("run_folder"), run.path)
+        return Draft.from_text(text, str(path), path.absolute().parent)
 
     @staticmethod
     def from_text(text: str, origin: str, folder: Path | None = None) -> "Draft":
@@ -142,7 +148,8 @@ def read_text(path: Path) -> str:
 
 
 def _without_group(key: Key) -> Key:
-    return key[3:] if key[:2] == ("rollout", "shards") else key
+    """An env's keys are the same wherever the job names it."""
+    return key[3:] if key[:2] == ("rollout", "shards") else key[1:] if key[:2] == ("evaluation", "env") else key
 
 
 def _with_index(key: Key) -> Key:
@@ -154,21 +161,33 @@ def _with_index(key: Key) -> Key:
 
 def job_text(job: Job) -> str:
     """The job as a file that reads back as the same job."""
-    data = job.model_dump(mode="json", exclude={"env": {"kwargs"}})
+    data = job.model_dump(mode="json", exclude={"env": {"kwargs"}, "evaluation": {"env": {"kwargs"}}})
     # Arguments stay as they are: the user's code can tell a tuple from a list.
     data["network"]["encoder_kwargs"] = job.network.encoder_kwargs
     data["league"] = data["league"] or False
     data["algorithm"] |= job.algorithm.model_extra or {}
     for name, policy in job.policies.items() if isinstance(job.policies, dict) else ():
         data["policies"][name]["kwargs"] = policy.kwargs
-    envs = [(data["env"], job.env)]
+    envs: list[tuple[Any, Any]] = [(data["env"], job.env)]
+    if job.evaluation and job.evaluation.env:
+        envs.append((data["evaluation"]["env"], job.evaluation.env))
     if isinstance(groups := job.rollout.shards, tuple):
         envs += [(written["env"], g.env) for written, g in zip(data["rollout"]["shards"], groups, strict=True) if g.env]
     for section, env in envs:
         section["kwargs"] = env.kwargs
-        for written, wrapper in zip(section["wrappers"], env.wrappers, strict=True):
+        for written, wrapper in zip(section["wrappers"] or (), env.wrappers or (), strict=True):
             written["kwargs"] = wrapper.kwargs
     return syntax.dump(data)
+
+
+def relocated_text(text: str, before: str | None, now: Path) -> str:
+    """The job of a run whose folder was at `before`, with the paths that it has in its place `now`."""
+    if before and before != os.path.abspath(now):
+        with suppress(JobError):  # Whoever reads the job reports that.
+            job = Draft.from_text(text, "").job()
+            if (moved := relocated(job, Path(before), Path(os.path.abspath(now)))) != job:
+                return job_text(moved)
+    return text
 
 
 def _read_assignment(text: str) -> tuple[str, Any, str]:

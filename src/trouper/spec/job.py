@@ -16,7 +16,7 @@ from pydantic import (
 from trouper.algorithms.settings import KINDS, OWN, AlgorithmSettings, kind_of
 from trouper.arrays import mapped
 from trouper.datasets.settings import DatasetSettings
-from trouper.envs.settings import EnvSettings
+from trouper.envs.settings import EnvOverlay, EnvSettings
 from trouper.league.settings import LeagueSettings, PolicySettings, Script
 from trouper.machine import usable_cpus
 from trouper.networks.settings import InitSettings, NetworkSettings, NormalizeSettings
@@ -49,7 +49,7 @@ class ShardGroup(Section):
     """Of the policy and of a tensor env. `auto` is the learner's for a tensor env, and otherwise `cpu`."""
     env: EnvSettings | None = None
     """The job's by default. It must have the spaces of the job's `env`, whose `action_bounds` and `action_clip` it
-    takes. Only the job's is evaluated."""
+    takes. It is not evaluated."""
 
 
 _COUNT: TypeAdapter[Any] = TypeAdapter(CountOrAuto)
@@ -118,6 +118,8 @@ class RolloutSettings(Section):
 class StopSettings(Section):
     mean_return: Real | None = None
     """When the last 100 training episodes average this."""
+    eval_return: Real | None = None
+    """When an evaluation averages this. It turns `evaluation` on."""
     minutes: Positive | None = None
     """After this much training, counted across resumes."""
     at_step: Count | None = None
@@ -129,12 +131,22 @@ class EvaluationSettings(Section):
     """The last round is evaluated too."""
     episodes: Annotated[Count, Field(le=10**6)] = 20
     """The same starts each time, apart from training's."""
+    env: EnvOverlay | None = None
+    """For [held-out data](own-envs.md#train-and-test-splits): keys that are laid over the job's `env`."""
+    envs: CountOrAuto = "auto"
+    """Copies that play. 1 plays the episodes in turn, as a loop over one env does. `auto` is 1, or a shard's number
+    for a tensor env and for a [stock env](own-envs.md#what-is-examined)."""
     deterministic: bool = True
     """Takes the most likely action."""
     max_length: Count = 30_000
     """Ends an episode that the env doesn't."""
     opponent: Script = "random"
     """The [script](agents.md#policies) that a league's `main` plays against, on both sides. Training never meets it."""
+
+    @property
+    def protocol(self) -> str:
+        """The same for two sections whose scores can be compared."""
+        return self.model_dump_json(exclude={"every_steps"}, warnings=False)
 
 
 class CheckpointSettings(Section):
@@ -247,6 +259,8 @@ class Job(Section):
                 data["network"] = {"central_critic": True, **network}
         if isinstance(rollout := data.get("rollout"), dict) and str(rollout.get("order")).strip().lower() == "arrival":
             data["rollout"] = {"lag": ARRIVAL_LAG, **rollout}
+        if isinstance(stop := data.get("stop"), dict) and stop.get("eval_return") is not None:
+            data["evaluation"] = True if data.get("evaluation") is None else data["evaluation"]
         if data.get("dataset"):
             data["env"] = _env_for(data["dataset"], data.get("env") or {})
         sections = KINDS.get(kind_of(algorithm) or "", KINDS["ppo"]).section_defaults
@@ -256,13 +270,27 @@ class Job(Section):
             getattr(job, name).model_fields_set.intersection_update(keys)
         return job
 
+    @model_validator(mode="after")
+    def _evaluation_fits(self) -> Self:
+        if self.stop.eval_return is not None and not self.evaluation:
+            raise ValueError("has a stop.eval_return and no evaluation; remove the first, or turn on the second")
+        try:
+            self.evaluated_env  # noqa: B018
+        except ValidationError as error:
+            raise ValueError(f"has an evaluation.env that fails: {error.errors()[0]['ctx']['error']}") from None
+        return self
+
+    @property
+    def evaluated_env(self) -> EnvSettings:
+        return self.env.under(self.evaluation.env) if self.evaluation and self.evaluation.env else self.env
+
     @property
     def has_own_learner_code(self) -> bool:
         return self.network.own_encoder or kind_of(self.algorithm) == OWN
 
     @property
     def names_modules(self) -> bool:
-        envs = (self.env, *(group.env for group in self.rollout.groups))
+        envs = (self.env, self.evaluated_env, *(group.env for group in self.rollout.groups))
         scripts = [policy.scripted for policy in self.policies.values()] if isinstance(self.policies, dict) else []
         scripted = any(":" in name for name in (*scripts, self.evaluation and self.evaluation.opponent) if name)
         return self.has_own_learner_code or scripted or any(env.names_modules for env in envs if env)

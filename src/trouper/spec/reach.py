@@ -51,7 +51,7 @@ def callables(job: Job) -> Iterator[tuple[Key, str]]:
 def paths(job: Job) -> Iterator[tuple[Key, str]]:
     """What looks like one, among the arguments of code that isn't ours."""
     texts = _argument_texts(job)
-    return ((key, text) for key, text in texts if not _CODE_TEXT.fullmatch(text) and _is_path(key, text))
+    return ((key, text) for key, text in texts if not _CODE_TEXT.fullmatch(text) and is_path(key, text))
 
 
 def origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
@@ -71,6 +71,8 @@ def datasets(job: Job) -> Iterator[tuple[Key, str]]:
 
 def _envs(job: Job) -> Iterator[tuple[Key, EnvSettings]]:
     yield ("env",), job.env
+    if job.evaluation and job.evaluation.env:
+        yield ("evaluation", "env"), job.evaluated_env
     yield from ((("rollout", "shards", i, "env"), g.env) for i, g in enumerate(job.rollout.groups) if g.env)
 
 
@@ -99,6 +101,6 @@ def _texts(key: Key, value: Any) -> Iterator[tuple[Key, str]]:
             yield from _texts((*key, name if isinstance(name, int) else str(name)), inner)
 
 
-def _is_path(key: Key, text: str) -> bool:
+def is_path(key: Key, text: str) -> bool:
     name = next(part for part in reversed(key) if isinstance(part, str))
     return bool(text and (_PATH_KEY.search(name) or (_PATH_TEXT.search(text) and not _ENV_ID.fullmatch(text))))

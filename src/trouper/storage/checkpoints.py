@@ -22,6 +22,7 @@ from trouper.agents import MAIN, prefix
 from trouper.arrays import State, Tree
 from trouper.errors import JobError, RunError
 from trouper.spaces import Spaces
+from trouper.storage import migrations
 from trouper.storage import state as nested
 from trouper.storage.files import Damaged, read_bytes, sync, write_durably
 from trouper.storage.segments import Segments
@@ -30,7 +31,7 @@ from trouper.weights import Weights
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST, _WEIGHTS, _STATE = "manifest.json", "weights.safetensors", "state.safetensors"
 _NAME = re.compile(r"step-(\d{12,})")
 
@@ -48,12 +49,14 @@ _Checksum = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class _Manifest(BaseModel):
+    format_version: int
     env_steps: _Step
     weights_version: _Step
     best_step: _Step | None
     job: str
     spaces: Spaces
     roles: dict[str, SavedRole] = {}
+    run_folder: str | None = None
     files: dict[str, _Checksum]
     segments: list[list[_Checksum]] | None = None
     state: dict[str, Any]
@@ -69,6 +72,7 @@ class SavedPolicy:
     weights: Weights
     best_step: int | None  # of the checkpoint with the best evaluation up to this one
     roles: dict[str, SavedRole] | None = None  # by policy, where there are several agents
+    run_folder: str | None = None  # where it was saved, by which a copy of the project is recognised
 
     def playing(self, agent: str) -> "SavedPolicy":
         """The policy that played an agent of this name, or else the only one that learned."""
@@ -124,6 +128,7 @@ class Checkpoints:
             "job": policy.job,
             "spaces": policy.spaces.model_dump(mode="json"),
             "roles": {name: role.model_dump(mode="json") for name, role in (policy.roles or {}).items()},
+            "run_folder": policy.run_folder,
             "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
             "segments": checkpoint.segments,
             "state": outline,
@@ -220,7 +225,8 @@ class Checkpoints:
     def _read_policy(self, step: int) -> SavedPolicy:
         manifest = self._read_manifest(step)
         weights = Weights.pack(manifest.weights_version, self._read_arrays(step, _WEIGHTS, manifest))
-        return SavedPolicy(step, manifest.job, manifest.spaces, weights, manifest.best_step, manifest.roles or None)
+        roles = manifest.roles or None
+        return SavedPolicy(step, manifest.job, manifest.spaces, weights, manifest.best_step, roles, manifest.run_folder)
 
     def _read_all(self, step: int) -> Checkpoint:
         manifest = self._read_manifest(step)
@@ -228,6 +234,8 @@ class Checkpoints:
             state = nested.merge(manifest.state, self._read_arrays(step, _STATE, manifest))
         except (KeyError, TypeError, RecursionError):
             raise Damaged(f"{_MANIFEST} names an array that {_STATE} lacks") from None
+        if manifest.format_version == 1:
+            state = migrations.from_version_1(state)
         return Checkpoint(self._read_policy(step), state, manifest.segments)
 
     def _replay_damage(self, checkpoint: Checkpoint) -> str:

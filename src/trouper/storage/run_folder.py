@@ -79,10 +79,15 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         """Empty if there is none."""
-        try:
-            return dict(json.loads((self.path / "summary.json").read_bytes()))
-        except (OSError, ValueError):
-            return {}
+        return self._read("summary.json")
+
+    def write_provenance(self, provenance: dict[str, Any]) -> None:
+        text = json.dumps({"run_folder": os.path.abspath(self.path), **provenance}, indent=2)
+        replace_file(self.path / "provenance.json", text + "\n")
+
+    def provenance(self) -> dict[str, Any]:
+        """Empty if there is none."""
+        return self._read("provenance.json")
 
     def add_event(self, event: str, **details: Any) -> None:
         append_row(self._events, {"event": event, **_without_secrets(details), "time": round(time.time(), 3)})
@@ -128,6 +133,12 @@ class RunFolder:
         self.checkpoints.set_aside_after(env_steps)
         replace_rows(self._metrics, self.rows(env_steps))
         replace_rows(self._events, read_rows(self._events))
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
     @contextmanager
     def _writable(self) -> Iterator[None]:

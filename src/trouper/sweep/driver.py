@@ -1,6 +1,7 @@
 """The sweep's loop: it starts what the strategies propose while there is room, and records how each run ends."""
 
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from trouper.errors import JobError, RunError
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.bench import Bench, Ending
+from trouper.sweep.changes import Changes
 from trouper.sweep.definition import Definition
 from trouper.sweep.ledger import Ledger, Trial, identity
 from trouper.sweep.population import Population
@@ -33,8 +35,10 @@ class Driver:
         self._open = dict(self._strategies)  # those that may have something to propose
         self._active: dict[str, tuple[Trial, int]] = {}  # each with its job's steps
         self._pruned, self._losses, self._refusals = set[str](), dict[str, int](), list[str]()
+        self._changes = Changes(folder, ledger.trials)
 
     def run(self) -> None:
+        self._changes.require_none()
         self._take_up()
         while self._fill():
             time.sleep(_PAUSE_SECONDS)
@@ -113,6 +117,11 @@ class Driver:
             _say(f"{trial.name}: {ending.error}. It goes on from its last checkpoint")
             return
         summary, rows = run.summary(), run.rows()
+        if ending.error is None and (reasons := self._changes.add(trial)):  # It is trained anew, if the sweep goes on.
+            run.path.rename(tempfile.mkdtemp(prefix=f"changed-{trial.name}-", dir=self._folder))
+            trial.state, trial.job_id, trial.tries = "waiting", None, trial.tries + 1
+            self._ledger.save(self._folder)
+            raise self._changes.refusal(reasons)
         trial.state = "succeeded" if ending.error is None else "pruned" if pruned else "failed"
         trial.reason = ending.error if trial.state == "failed" else summary.get("reason")
         trial.env_steps, trial.weights_sha256 = summary.get("env_steps", 0), summary.get("weights_sha256")
@@ -126,6 +135,7 @@ class Driver:
         score = "no score" if trial.score is None else f"score {format_return(trial.score)}"
         outcome = trial.reason if trial.state == "failed" else f"{score} after {trial.env_steps:,} steps"
         _say(f"{trial.name}: {trial.state}: {outcome}")
+        self._changes.require_none()
 
     def _rungs(self, rows: Rows, steps: int) -> dict[int, float]:
         reached = [rung for rung in range(1, _RUNGS + 1) if rows and rows[-1]["env_steps"] * _RUNGS >= rung * steps]

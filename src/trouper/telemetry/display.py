@@ -26,9 +26,16 @@ def format_return(value: float) -> str:
 
 
 def format_result(
-    status: str, mean_return: float | None, env_steps: int, steps_per_second: float, weights_sha256: str | None
+    status: str,
+    mean_return: float | None,
+    eval_return: float | None,
+    env_steps: int,
+    steps_per_second: float,
+    weights_sha256: str | None,
 ) -> str:
-    score = "" if mean_return is None else f": return {format_return(mean_return)}"
+    returns = {"return": mean_return, "eval_return": eval_return}
+    shown = [f"{name} {format_return(value)}" for name, value in returns.items() if value is not None]
+    score = f": {', '.join(shown)}" if shown else ""
     return (
         f"{status}{score} after {env_steps:,} steps, at {steps_per_second:,.0f} steps/s\n"
         f"weights_sha256: {weights_sha256}"
@@ -42,6 +49,7 @@ def phrases(progress: Progress) -> list[str]:
     return [
         f"{progress.env_steps:,}/{progress.total_steps:,} steps",
         f"return {score}",
+        *([] if progress.eval_return is None else [f"eval_return {format_return(progress.eval_return)}"]),
         f"{progress.steps_per_second:,.0f} steps/s",
         f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left",
         f"bottleneck: {max(progress.busy, key=progress.busy.__getitem__, default='-')} (busy: {shares})",

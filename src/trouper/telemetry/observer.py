@@ -17,6 +17,7 @@ class Progress:
     busy: dict[str, float]  # for each role, its busiest worker's share of the time
     last: bool = False
     ratings: dict[str, float] = field(default_factory=dict)  # of a league
+    eval_return: float | None = None  # the latest
 
 
 class Observer:

@@ -41,8 +41,10 @@ def refuse_without_agents(job: Job) -> None:
             )
 
 
-def cast(job: Job, source: EnvSource, folder: Path | None, trained: SavedPolicy | None) -> tuple[Job, Casting]:
-    """A run that has been `trained` holds its own frozen policies, and needs no earlier run."""
+def cast(
+    job: Job, source: EnvSource, folder: Path | None, trained: SavedPolicy | None, start: SavedPolicy | None
+) -> tuple[Job, Casting]:
+    """A run that has been `trained` holds its own frozen policies. `start` has the weights that it begins with."""
     agents = source.agents
     assert agents
     if isinstance(job.algorithm, OffPolicySettings):
@@ -67,7 +69,8 @@ def cast(job: Job, source: EnvSource, folder: Path | None, trained: SavedPolicy 
         else:
             spaces = agents.with_central_critic(members[0]) if job.network.central_critic else agents.spaces[members[0]]
             head, bf16 = job.algorithm.head(spaces.action), job.resources.precision == "bf16"
-            blueprint = Blueprint(route(spaces, job.network), job.network, job.normalize, head, source.code, bf16)
+            spaces = route(spaces, job.network, _spaces_of(start, policy.agents[0]) if start else None)
+            blueprint = Blueprint(spaces, job.network, job.normalize, head, source.code, bf16)
         roles.append(Role(name, members, blueprint, policy.learns, policy.scripted or "", policy.kwargs))
         if blueprint:
             saved[name] = SavedRole(agents=policy.agents, spaces=blueprint.spaces, frozen_job=text)
@@ -75,6 +78,10 @@ def cast(job: Job, source: EnvSource, folder: Path | None, trained: SavedPolicy 
     if job.league:
         job, sides = _with_sides(job, agents)
     return job, Casting(Company(agents, tuple(roles), job.network.central_critic, job.league, sides), saved, frozen)
+
+
+def _spaces_of(saved: SavedPolicy, agent: str) -> Spaces:
+    return next((role.spaces for role in (saved.roles or {}).values() if agent in role.agents), saved.spaces)
 
 
 def _complete(job: Job, agents: Agents) -> dict[str, PolicySettings]:

@@ -1,16 +1,18 @@
 """`continue_from`: a new run that takes up the whole of another's checkpoint, perhaps with other settings."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
+from trouper.spec.data_paths import with_absolute_paths
 from trouper.spec.draft import job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.training.hardware import Capacity
-from trouper.training.plan import Parent, Plan, make_plan
+from trouper.training.plan import SHIPPED, Parent, Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, saved_stacks
 from trouper.training.runner import reason_to_end
 from trouper.training.saved_runs import SavedRun
@@ -32,7 +34,8 @@ def continuing_plan(
         start = replace(run.folder.checkpoints.whole(saved.env_steps), policy=saved)
     except (JobError, RunError) as error:
         raise JobError(f"continue_from: {error}", _KEY) from None
-    old = run.draft(saved).job()
+    old = with_absolute_paths(run.draft(saved).job(), None) if folder != SHIPPED else run.draft(saved).job()
+    job = job.model_copy(update={"env": job.env.defaulting(isolated=old.env.isolated)})
     job = changed(shaped_like(job, old), "network", init_from=old.network.init_from)
     # The step is written down, as it is for `network.init_from`.
     pinned = wanted.model_copy(update={"run": run.name, "checkpoint": saved.env_steps})
@@ -54,6 +57,6 @@ def take_over(plan: Plan, folder: RunFolder) -> Checkpoint:
     assert plan.parent
     theirs = plan.parent.checkpoint
     tally = theirs.state["tally"] | {"best_return": None, "best_step": None}
-    policy = replace(theirs.policy, job=job_text(plan.job), best_step=None)
+    policy = replace(theirs.policy, job=job_text(plan.job), best_step=None, run_folder=os.path.abspath(folder.path))
     folder.copy_from(plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": tally}, theirs.segments))
     return start

@@ -52,7 +52,7 @@ def device_settings(job: Job, name: DeviceName | str) -> DeviceSettings:
 
 
 def for_scoring(job: Job) -> Job:
-    """With only its own env, on whichever device this machine has. The sizes stay, since other keys depend on them."""
+    """With only the evaluated env, on whichever device this machine has. The sizes stay, since keys depend on them."""
     gpus = Capacity.here(job).gpus
     groups, job = job.rollout.groups, job.model_copy(update={"dataset": None})
     if isinstance(job.rollout.shards, tuple):
@@ -60,4 +60,6 @@ def for_scoring(job: Job) -> Job:
         job = changed(
             job, "rollout", shards=tuple(g.model_copy(update={"env": None, "device": device}) for g in groups)
         )
+    if job.evaluation:
+        job = changed(job.model_copy(update={"env": job.evaluated_env}), "evaluation", env=None)
     return job if gpus else changed(job, "resources", device="cpu")

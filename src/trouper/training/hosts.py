@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from trouper.arrays import State
+from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
 from trouper.errors import EnvFault, EvaluationFailed, RunError, Setback, WorkerLost
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker
@@ -19,6 +20,11 @@ from trouper.workers.journal import Journal
 _ACTOR = "trouper.workers.actor:Actor"
 _FEW = 4
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
+
+
+def _is_fixed(source: EnvSource) -> bool:
+    """A move builds new copies while the old ones live, and no two may have the same `env_index`."""
+    return source.own_process or source.builder.takes_index
 
 
 @dataclass(eq=False)
@@ -61,11 +67,11 @@ class Hosts:
         return len(self._workers) - len(self._learners)
 
     def seats(self) -> list[Seat]:
-        """Only the shards of actors with no GPU can move, and none that needs a process to itself."""
+        """Only the shards of actors with no GPU can move, and not all of those."""
         sources, seats = self._plan.sources.by_shard, []
         for host, worker in self._workers.items():
             shards = self._shards_of(host)
-            fixed = host in self._learners or self._gpus(host) or any(sources[shard].own_process for shard in shards)
+            fixed = host in self._learners or self._gpus(host) or any(_is_fixed(sources[shard]) for shard in shards)
             seats.append(Seat(self._runtime.get(worker.ready).node_id, worker.reserved, () if fixed else shards))
         return seats
 

@@ -10,6 +10,7 @@ from trouper.errors import EnvFault, RunError, Setback, WorkerLost
 from trouper.runtime.base import Process
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
+from trouper.training.provenance import Inputs, changes_on_disk
 from trouper.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,11 @@ class _Entry:
 
 
 class Incidents:
-    def __init__(self, folder: RunFolder, stop: StopRequest, inexact: list[str], observer: Observer) -> None:
+    def __init__(
+        self, folder: RunFolder, stop: StopRequest, inexact: list[str], observer: Observer, inputs: Inputs
+    ) -> None:
         self._folder, self.stop, self.inexact, self._observer = folder, stop, inexact, observer
+        self._inputs, self._reported = inputs, set[str]()
         observer.restarted(folder.restarts)
         self._env_steps = self._furthest = 0
         self.seconds = 0.0  # for which the run has trained
@@ -41,9 +45,20 @@ class Incidents:
 
     def started(self, role: str, process: Process) -> None:
         self._folder.add_event("started", role=role, **process.shown)
+        provenance = self._inputs.provenance
+        if role in ("learner", "actor") and provenance.cpu is None:
+            provenance.cpu = process.cpu
+            self._folder.write_provenance(self._inputs.record())
+        elif role in ("learner", "actor") and provenance.cpu != process.cpu:
+            self._report_once([f"the kind of CPU went from {provenance.cpu} to {process.cpu}"])
+
+    def check_files(self) -> None:
+        """Call it when workers have started in mid-run, since they get the user's files as they are by then."""
+        self._report_once(changes_on_disk(self._inputs.record()))
 
     def moved(self, shards: Sequence[int], to: Process) -> None:
         self._folder.add_event("moved", env_steps=self._env_steps, shards=list(shards), node=to.node)
+        self.check_files()
 
     def rebuilt(self, reasons: list[str]) -> None:
         """Takes the reasons why what was rebuilt may differ from what was lost."""
@@ -52,6 +67,10 @@ class Incidents:
             self._folder.add_event("inexact", env_steps=self._env_steps, reason=reason)
             if (entry := f"at step {self._env_steps}: {reason}") not in self.inexact:
                 self.inexact.append(entry)
+
+    def _report_once(self, reasons: list[str]) -> None:
+        self.rebuilt([reason for reason in reasons if reason not in self._reported])
+        self._reported.update(reasons)
 
     def forgive(self, setback: Setback, remedy: str) -> None:
         """Records it, or else raises the `RunError` that ends the run."""
@@ -70,4 +89,5 @@ class Incidents:
                 raise RunError(f"{message}\n{ending}{earlier}") from setback.__cause__
         log.warning(f"{message}\n{remedy.capitalize()}.")
         self._folder.add_event("lost", env_steps=self._env_steps, what=setback.culprit, reason=message, remedy=remedy)
+        self.check_files()
         self._observer.restarted(self._folder.restarts)

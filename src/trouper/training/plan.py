@@ -3,10 +3,12 @@
 import logging
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from trouper.agents import Agents
 from trouper.algorithms.settings import OWN, kind_of
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.algorithms.settings.on_policy import ActorCriticSettings
@@ -17,9 +19,10 @@ from trouper.errors import JobError
 from trouper.league.league import learning_players
 from trouper.machine import one_thread, usable_cpus
 from trouper.networks.blueprint import Blueprint
-from trouper.networks.inputs import route
+from trouper.networks.inputs import route, under
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces, Stacks
+from trouper.spec.data_paths import with_absolute_paths
 from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
 from trouper.storage.run_folder import RunFolder
@@ -27,8 +30,9 @@ from trouper.storage.segment_writer import MOST_WAITING
 from trouper.training.casting import Casting, cast, refuse_without_agents
 from trouper.training.hardware import Capacity, device_settings, with_devices
 from trouper.training.offline import deal, with_dataset
+from trouper.training.provenance import Inputs
 from trouper.training.replay_sizes import fit_replay
-from trouper.training.sources import Sources, try_envs, with_versions
+from trouper.training.sources import Sources, try_envs, with_findings
 from trouper.weights import Weights
 from trouper.workers.evaluation import Trial
 from trouper.workers.replay_shard import SEGMENT_BYTES, ReplayPlan
@@ -69,6 +73,8 @@ class Plan:
     casting: Casting | None = None  # where the env has several agents
     parent: Parent | None = None
     lanes: Lanes | None = None  # of its dataset
+    inputs: Inputs | None = None  # like the next, once its envs have been examined
+    inexact: tuple[str, ...] = ()  # why a run of it would not repeat
 
     @property
     def setup(self) -> Setup:
@@ -148,6 +154,7 @@ class Plan:
     def shard(self, index: int) -> ShardPlan:
         job, algorithm, source = self.job, self.job.algorithm, self.sources.by_shard[index]
         minibatches = getattr(algorithm, "minibatches", 1)
+        needs_returns = job.normalize.rewards is True or any(self.setup.blueprint.head.follows)
         return ShardPlan(
             index=index,
             source=source,
@@ -158,7 +165,7 @@ class Plan:
             if isinstance(algorithm, OffPolicySettings)
             else 1.0,
             reward_clip=job.normalize.reward_clip,
-            return_gamma=algorithm.gamma if job.normalize.rewards else None,
+            return_gamma=algorithm.gamma if needs_returns else None,
             least_columns=job.resources.learners * max(self.learner.unit, math.ceil(minibatches / job.rollout.length)),
             lanes=self.lanes and self.lanes.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
         )
@@ -173,14 +180,19 @@ class Plan:
             if now or then
             else [(self.spaces, trained.spaces)]
         )
-        if not pairs or any(not old or new.model_dump() != old.model_dump() for new, old in pairs):
+        if not pairs or any(not old or new.declared() != old.declared() for new, old in pairs):
             name = self.job.env.name
             raise JobError(f"the spaces of {name} are not those that this run trained on", ("env",))
 
     def trial(self, settings: EvaluationSettings, purpose: str = "evaluation") -> Trial:
-        source, envs = self.sources.own, self.sources.own_size
+        source, envs = self.sources.evaluated, self.sources.evaluated_size
+        if settings.envs != "auto" and not source.own_process:
+            envs = settings.envs
+        elif not (source.tensors or source.builder.is_stock):  # It may carry state from one episode to the next.
+            envs = 1
+        episodes, keys = settings.episodes, self.job.tracking.info
         return Trial(
-            source, settings.episodes, envs, settings.max_length, settings.deterministic, purpose, settings.opponent
+            source, episodes, envs, settings.max_length, settings.deterministic, purpose, settings.opponent, keys
         )
 
 
@@ -191,17 +203,19 @@ def make_plan(
     stacks: Stacks | None = None,
     capacity: Capacity | None = None,
     trained: SavedPolicy | None = None,
+    origin_policy: SavedPolicy | None = None,
 ) -> Plan:
     """`folder` holds the job's file. The `capacity` is this machine's unless given.
 
     A job with a replay has its env searched for `stacks`, unless they are given. A run that has been `trained`
-    holds its own frozen policies.
+    holds its own frozen policies. Observations reach the networks as they did in that run, or in the `origin_policy`
+    that a new one starts from.
     """
     if job.replay and not isinstance(job.algorithm, OffPolicySettings):
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
     if job.algorithm.name == "bc" and not (job.dataset or trained):
         raise JobError("bc copies a dataset's actions; name one, as in dataset=pendulum/expert-v0", ("algorithm",))
-    job = with_dataset(job, folder)
+    job = with_dataset(job if folder == SHIPPED else with_absolute_paths(job, folder), folder)
     if job.names_modules:
         bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
         resolved = os.path.normpath if folder == SHIPPED else os.path.abspath
@@ -217,18 +231,23 @@ def make_plan(
         job = changed(job, "rollout", shards=usable_cpus())
     with one_thread():
         with_stacks = bool(job.replay and job.replay.share_frames and stacks is None)
-        job, sources, spaces, found = try_envs(job, purpose, with_stacks)
-    casting, origin, stacks = None, None, stacks or found
+        job, sources = try_envs(job, purpose, with_stacks)
+    if not trained and (unfit := next((tried for tried in sources.tried if tried.findings.refusal), None)):
+        raise JobError(f"{unfit.source.settings.name}: {unfit.findings.refusal}", unfit.key)
+    casting, origin, stacks, spaces = None, None, stacks or sources.findings.stacks, sources.spaces
+    if trained and purpose != "score" and (job.replay or sources.own.agents):
+        spaces = _masked_as_trained(sources, trained)
+    start = trained or origin_policy
+    _require_normalised_keys(job, sources.own.agents.spaces if sources.own.agents else [spaces])
     if sources.own.agents:
         # The number of a policy's moves varies from round to round, and each would need a graph.
-        job, casting = cast(
-            changed(job, "resources", graphs=False) if graphs == "auto" else job, sources.own, folder, trained
-        )
+        job = changed(job, "resources", graphs=False) if graphs == "auto" else job
+        job, casting = cast(job, sources.own, folder, trained, start)
         spaces = next(role.spaces for role in casting.saved.values() if not role.frozen_job)
         origin = Origin(Weights.pack(0, casting.frozen), None) if casting.frozen else None
     else:
         refuse_without_agents(job)
-        spaces = route(spaces, job.network)
+        spaces = route(spaces, job.network, start.spaces if start else None)
     job = _resolve(job, sources, Layout(spaces, stacks), lanes := deal(job, spaces))
     plan = Plan(job, sources, spaces, stacks, origin=origin, casting=casting, lanes=lanes)
     if not job.has_own_learner_code:
@@ -238,11 +257,39 @@ def make_plan(
     return replace(plan, measured_bytes=rehearse(plan.setup.blueprint, plan.job.algorithm))
 
 
+def _masked_as_trained(sources: Sources, trained: SavedPolicy) -> Spaces:
+    """The steps that a replay or a game has stored either all have a mask or have none."""
+    before = [trained.spaces, *(role.spaces for role in (trained.roles or {}).values())]
+    had_masks = any(spaces.has_mask_in_info for spaces in before)
+    if had_masks or not sources.spaces.has_mask_in_info:
+        return sources.spaces
+    log.warning("this run was trained without its env's action masks, and goes on so; a new run would use them")
+    if agents := sources.own.agents:
+        each = tuple(spaces.without_info_mask() for spaces in agents.spaces)
+        sources.own.agents = Agents(names=agents.names, spaces=each, state=agents.state)
+    return sources.spaces.without_info_mask()
+
+
+def _require_normalised_keys(job: Job, each: Sequence[Spaces]) -> None:
+    spaces, place = each[0].with_leaves(leaf for own in each for leaf in own.leaves), ("normalize", "observations")
+    for key in () if isinstance(keys := job.normalize.observations, bool) else keys:
+        if not any(leaf.kind == "real" for leaf in under(key, spaces, place)):
+            message = f"normalize.observations names {key!r}, which holds only pictures, flags or categories; remove it"
+            raise JobError(message, place)
+
+
 def _resolve(job: Job, sources: Sources, layout: Layout, lanes: Lanes | None) -> Job:
     """Fills in every default that depends on the env or the machine."""
-    job = with_versions(job, sources)
-    if sources.own.clips_rewards:
+    job = with_findings(job, sources)
+    if sources.own.builder.clips_rewards:
         job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
+    if job.normalize.rewards == "auto" and not job.replay:
+        message = (
+            f"normalize.rewards: auto is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
+        )
+        raise JobError(message, ("normalize", "rewards"))
+    if getattr(job.algorithm, "temperature", None) == "auto":  # A fixed one is in the units of the env's rewards.
+        job = job.model_copy(update={"normalize": job.normalize.defaulting(rewards="auto")})
     algorithm = job.algorithm.fitted(layout.spaces.action)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
     if getattr(algorithm, "bounds_weight", 0) and sum(layout.spaces.action.sizes) == layout.spaces.action.size:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from trouper.algorithms.settings import OWN, kind_of
@@ -12,6 +13,7 @@ from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.training.plan import Plan
+from trouper.training.saved_runs import relocated
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,8 @@ def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
     if folder.never_saved:
         log.warning("this run has not reached its first checkpoint, so it starts again from step 0")
         return None
-    return folder.checkpoints.latest(needs_replay=bool(job.replay and job.replay.save))
+    start = folder.checkpoints.latest(needs_replay=bool(job.replay and job.replay.save))
+    return replace(start, policy=relocated(start.policy, folder))
 
 
 def check_changes(before: Job, after: Job, retuning: bool = False) -> None:
@@ -93,6 +96,8 @@ def saved_stacks(checkpoint: Checkpoint | None) -> Stacks | None:
 def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
     """Checks that the env is still the one that was trained on, and notes what will change the result."""
     plan.require_spaces(checkpoint.policy)
+    if before.evaluation:  # The first release didn't note how its best checkpoint was scored.
+        checkpoint.state["tally"].setdefault("best_protocol", before.evaluation.protocol)
     for key, old, new in _differences(_what_rounds(before), _what_rounds(plan.job), ()):
         reason = f"{dotted(key)} went from {old} to {new}"
         log.warning(f"this resume is not exact: {reason}")

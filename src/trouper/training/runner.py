@@ -2,8 +2,10 @@
 
 import logging
 import math
+import os
 import time
 from contextlib import closing, suppress
+from dataclasses import asdict
 from typing import Any
 
 from trouper.errors import EvaluationFailed, RunError, Setback
@@ -23,6 +25,7 @@ from trouper.training.resuming import starting_point
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
 from trouper.training.tally import BUSY_SHARES, Tally
+from trouper.workers.evaluation import describe_cuts
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +36,9 @@ def reason_to_end(job: Job, tally: Tally) -> str | None:
     goal, minutes, mean_return = job.stop.mean_return, job.stop.minutes, tally.mean_return
     if goal is not None and mean_return is not None and tally.episodes >= RECENT_EPISODES and mean_return >= goal:
         return "mean_return"
+    goal, is_comparable = job.stop.eval_return, job.evaluation and job.evaluation.protocol == tally.best_protocol
+    if goal is not None and is_comparable and tally.eval_return is not None and tally.eval_return >= goal:
+        return "eval_return"
     if tally.env_steps >= job.steps:
         return "steps"
     if job.stop.at_step and tally.env_steps >= job.stop.at_step:
@@ -60,7 +66,9 @@ class Runner:
         self._job_text = job_text(plan.job)
         self._placement = placement
         self._take_up(start)
-        self._incidents = Incidents(folder, stop, self._tally.inexact, observer)
+        assert plan.inputs
+        self._inputs, self._has_warned_of_cuts = plan.inputs, False
+        self._incidents = Incidents(folder, stop, self._tally.inexact, observer, plan.inputs)
         self._rates: Totals = {}
         self._ratings: dict[str, float] = {}
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
@@ -70,6 +78,7 @@ class Runner:
         try:
             self._folder.write_job(self._job_text)
             self._incidents.started("runner", Process.current())
+            self._compare_provenance()
             self._folder.sync_logs()  # which is how a resume knows that there has been no checkpoint
             while True:
                 try:
@@ -86,6 +95,15 @@ class Runner:
             with suppress(OSError):
                 self._end("failed", str(failure))
             raise failure from error.__cause__
+
+    def _compare_provenance(self) -> None:
+        tally, provenance = self._tally, self._inputs.provenance
+        tally.inexact += [reason for reason in self._plan.inexact if reason not in tally.inexact]
+        if self._start:
+            self._incidents.at(tally.env_steps, tally.seconds)
+            self._incidents.rebuilt(provenance.changes_since(tally.provenance))
+            provenance.cpu = tally.provenance["cpu"] if tally.provenance else None
+        self._folder.write_provenance(self._inputs.record())
 
     def _attempt(self, runtime: Runtime) -> str:
         folder, incidents = self._folder, self._incidents
@@ -128,6 +146,7 @@ class Runner:
             scores = {}
             if job.evaluation and (reason or _crossed(before, tally.env_steps, job.evaluation.every_steps)):
                 scores = self._evaluate(crew, job.evaluation)
+                reason = reason_to_end(job, tally)
             if reason or scores or tally.row_is_due:
                 self._log(tally.take_row() | scores)
             stopping = bool(reason or self._stop.signal_number)
@@ -151,11 +170,16 @@ class Runner:
                 error.args = (f"{error}\nThe run was saved first; `trouper resume` with evaluation=false goes on",)
             raise
         merit = -score.details["exploitability"] if "exploitability" in score.details else score.mean_return
-        if tally.best_return is None or merit >= tally.best_return:
-            tally.best_return, tally.best_step = merit, tally.env_steps
+        if tally.best_return is None or tally.best_protocol != settings.protocol or merit >= tally.best_return:
+            tally.best_return, tally.best_step, tally.best_protocol = merit, tally.env_steps, settings.protocol
+        tally.eval_return = score.mean_return
+        if score.unfinished and not self._has_warned_of_cuts:
+            self._has_warned_of_cuts = True
+            log.warning(describe_cuts(score, settings.max_length))
         self._folder.add_event("evaluated", env_steps=tally.env_steps, **score.as_dict())
         details = {name if name == "exploitability" else f"eval_{name}": value for name, value in score.details.items()}
-        return {"eval_return": score.mean_return, "eval_length": score.mean_length, **details}
+        cuts = {"eval_unfinished": score.unfinished} if score.unfinished else {}
+        return {"eval_return": score.mean_return, "eval_length": score.mean_length, **cuts, **details}
 
     def _log(self, row: dict[str, Any]) -> None:
         self._silent_info_keys = {key for key in self._silent_info_keys if f"info/{key}" not in row}
@@ -165,9 +189,11 @@ class Runner:
     def _save(self, crew: Crew) -> None:
         tally = self._tally
         weights, state, segments = crew.state()
+        plan, place = self._plan, os.path.abspath(self._folder.path)
         policy = SavedPolicy(
-            tally.env_steps, self._job_text, self._plan.spaces, weights, tally.best_step, self._plan.saved_roles
+            tally.env_steps, self._job_text, plan.spaces, weights, tally.best_step, plan.saved_roles, place
         )
+        tally.provenance = asdict(self._inputs.provenance)
         self._folder.sync_logs()
         checkpoint = Checkpoint(policy, {**state, "tally": vars(tally)}, segments)
         self._folder.checkpoints.save(checkpoint, self._job.checkpoint.keep)
@@ -197,6 +223,7 @@ class Runner:
                 busy={who: min(1, rates[name]) for name, who in BUSY_SHARES.items() if name in rates},
                 last=last,
                 ratings=self._ratings,
+                eval_return=tally.eval_return,
             )
         )
 

@@ -1,14 +1,14 @@
 """Reading an earlier run, which may be a stranger's. One from the Hub chooses no code or file without consent."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trouper.errors import JobError, Key
 from trouper.networks.settings import InitSettings
 from trouper.spec import reach
-from trouper.spec.draft import Draft
+from trouper.spec.draft import Draft, relocated_text
 from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.storage import hub
@@ -22,6 +22,20 @@ JOB_SCHEME = "job:"  # before the id of a job on the same job service
 
 def is_on_the_hub(run: RunLike) -> bool:
     return os.fspath(run).startswith(hub.SCHEME)
+
+
+def with_jobs(saved: SavedPolicy, change: Callable[[str], str]) -> SavedPolicy:
+    """It changes the text of its job, and of those that trained its frozen policies."""
+    roles = {
+        name: role.model_copy(update={"frozen_job": role.frozen_job and change(role.frozen_job)})
+        for name, role in (saved.roles or {}).items()
+    }
+    return replace(saved, job=change(saved.job), roles=roles or None)
+
+
+def relocated(saved: SavedPolicy, folder: RunFolder) -> SavedPolicy:
+    """In a copy of the project, its job names the copy's modules and data."""
+    return with_jobs(saved, lambda text: relocated_text(text, saved.run_folder, folder.path))
 
 
 @dataclass(frozen=True)
@@ -48,13 +62,7 @@ class SavedRun:
     def policy(self, which: str | int | None) -> SavedPolicy:
         """Its networks are safe to build. To build its env too, first `require_consent`."""
         saved = self.folder.checkpoints.policy(which)
-        if not is_on_the_hub(self.name):
-            return saved
-        roles = {
-            name: role.model_copy(update={"frozen_job": role.frozen_job and self._rehomed(role.frozen_job)})
-            for name, role in (saved.roles or {}).items()
-        }
-        return replace(saved, job=self._rehomed(saved.job), roles=roles or None)
+        return with_jobs(saved, self._rehomed) if is_on_the_hub(self.name) else relocated(saved, self.folder)
 
     def draft(self, saved: SavedPolicy) -> Draft:
         return Draft.from_text(saved.job, f"the job of {self.name}")

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from trouper.devices.settings import usable_gpus
-from trouper.envs.probe import Purpose, probe
+from trouper.envs.playing import Place
+from trouper.envs.probe import Findings, Purpose, probe
+from trouper.envs.quirks import GIVES_MASKS
 from trouper.envs.settings import TENSOR_SOURCES, EnvSettings
-from trouper.envs.source import EnvSource
+from trouper.envs.source import EVALUATION, EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD, watchdog
 from trouper.errors import JobError, Key
-from trouper.spaces import Spaces, Stacks
+from trouper.spaces import Spaces
 from trouper.spec.job import Job, ShardGroup, changed
 from trouper.training.hardware import device_settings
 from trouper.user_code import UserCode
@@ -19,21 +21,42 @@ _ROUNDS_BETWEEN_PAUSES = 100
 
 
 @dataclass(frozen=True)
+class Tried:
+    source: EnvSource
+    key: Key  # where the job names it
+    findings: Findings
+
+
+@dataclass(frozen=True)
 class Sources:
-    own: EnvSource  # of the job's `env`, which evaluation plays
-    own_size: int
+    own: EnvSource  # of the job's `env`
+    evaluated: EnvSource  # the same, unless there is an `evaluation.env`
+    evaluated_size: int  # of a shard of it
     by_shard: tuple[EnvSource, ...]
+    tried: tuple[Tried, ...]
 
     @property
     def distinct(self) -> list[EnvSource]:
-        return list(dict.fromkeys((*self.by_shard, self.own)))
+        return [tried.source for tried in self.tried]
+
+    @property
+    def findings(self) -> Findings:
+        """On the job's own env."""
+        return next(tried.findings for tried in self.tried if tried.source is self.own)
+
+    @property
+    def spaces(self) -> Spaces:
+        """The job's own env's, with a mask if any of the envs gives one."""
+        own = self.findings.spaces
+        masks = [leaf for tried in self.tried for leaf in tried.findings.spaces.leaves if leaf.in_info]
+        return own.with_leaves((*own.without_info_mask().leaves, *masks[:1]))
 
     def release(self) -> None:
         for source in self.distinct:
             source.release()
 
 
-def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Sources, Spaces, Stacks]:
+def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Sources]:
     """Takes a job whose devices are resolved."""
     if job.env.source in TENSOR_SOURCES and "shards" not in job.rollout.model_fields_set:
         envs = job.rollout.sizes  # A tensor env steps many as quickly as few, so they make one shard.
@@ -42,53 +65,74 @@ def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Source
         shards = tuple(group.model_copy(update={"env": group.env and group.env.acting_as(job.env)}) for group in shards)
         job = changed(job, "rollout", shards=shards)
     code, groups = UserCode(job.module_paths), job.rollout.groups
-    if all(group.env not in (None, job.env) for group in groups):
-        groups += (ShardGroup(envs=job.rollout.envs_per_shard, device="cpu"),)  # only to be evaluated
-    tried: list[tuple[EnvSettings, str, EnvSource]] = []
-    sources, findings = [], []
-    for index, (group, shard) in enumerate(zip(groups, accumulate((g.count for g in groups), initial=0), strict=False)):
-        env, key = group.env or job.env, ("rollout", "shards", index, "env") if group.env else ("env",)
-        source = next((found for *alike, found in tried if alike == [env, group.device]), None)
-        if source is None:
-            tried.append((env, group.device, source := EnvSource(env, code)))
-            findings.append((source, key, *_try(job, source, group, shard, purpose, with_stacks, key)))
-        sources.append(source)
-    own, own_size = next((s, g.envs or 1) for s, g in zip(sources, groups, strict=True) if s.settings == job.env)
-    spaces, stacks = next(found[2:] for found in findings if found[0] is own)
-    for source, key, other, _ in findings:
-        agents = [each.agents and each.agents.model_dump() for each in (source, own)]
-        if difference := _difference(other, spaces) or "their agents differ" * (agents[0] != agents[1]):
-            raise JobError(f"one policy can't serve both {source.settings.name} and {job.env.name}: {difference}", key)
+    tried: dict[tuple[str, str], Tried] = {}
+
+    def source_for(env: EnvSettings, group: ShardGroup, shard: int, key: Key) -> EnvSource:
+        if (alike := (repr(env.model_dump()), group.device)) not in tried:
+            source = EnvSource(env, code, job.rollout.sizes)
+            place = Place(group.envs or 1, job.seed, EVALUATION if purpose == "score" else shard)
+            tried[alike] = Tried(source, key, _try(job, source, group, place, purpose, with_stacks, key))
+        return tried[alike].source
+
+    def unused_by_shards(env: EnvSettings, key: Key) -> tuple[EnvSource, int]:
+        like = next((group for group in groups if (group.env or job.env) == env), None)
+        group = like or next(
+            (g for g in groups if not g.env), ShardGroup(envs=job.rollout.envs_per_shard, device="cpu")
+        )
+        return source_for(env, group, EVALUATION, key), group.envs or 1
+
+    firsts = accumulate((group.count for group in groups), initial=0)
+    of_groups = [
+        source_for(group.env or job.env, group, shard, ("rollout", "shards", i, "env") if group.env else ("env",))
+        for i, (group, shard) in enumerate(zip(groups, firsts, strict=False))
+    ]
+    own, _ = unused_by_shards(job.env, ("env",))
+    evaluated, size = unused_by_shards(job.evaluated_env, ("evaluation", "env"))
     if own.tensors:
         job = job.model_copy(update={"rollout": job.rollout.defaulting(shards=1)})
     by_shard = tuple(
-        source for source, group in zip(sources, job.rollout.groups, strict=False) for _ in range(group.count)
+        source for source, group in zip(of_groups, job.rollout.groups, strict=False) for _ in range(group.count)
     )
-    job = _for_tensor_envs(job, spaces) if any(source.tensors for source in by_shard) else job
-    return job, Sources(own, own_size, by_shard), spaces, stacks
+    sources = Sources(own, evaluated, size, by_shard, tuple(tried.values()))
+    for source in sources.distinct:
+        source.shard_sizes = job.rollout.sizes
+        source.known_quirks |= {GIVES_MASKS} if sources.spaces.has_mask_in_info else set()
+    _require_one_policy(sources)
+    job = _for_tensor_envs(job, sources.findings.spaces) if any(source.tensors for source in by_shard) else job
+    return job, sources
 
 
 def _try(
-    job: Job, source: EnvSource, group: ShardGroup, shard: int, purpose: Purpose, with_stacks: bool, key: Key
-) -> tuple[Spaces, Stacks]:
+    job: Job, source: EnvSource, group: ShardGroup, place: Place, purpose: Purpose, with_stacks: bool, key: Key
+) -> Findings:
     """A group's `auto` is the learner's device for a tensor env, and otherwise the CPU."""
     wanted = job.resources.device if group.device == "auto" else group.device
-    if wanted == "cuda" and source.batched and usable_gpus():  # The runner's node may have none.
-        source.device = device_settings(job, wanted)
+    if wanted == "cuda" and source.builder.batched and usable_gpus():  # The runner's node may have none.
+        source.builder.device = device_settings(job, wanted)
     try:
         with watchdog(job.rollout.timeout_s + SECONDS_TO_BUILD):
-            findings = probe(source, group.envs or 1, job.seed, shard, purpose, with_stacks)
+            findings = probe(source, place, purpose, with_stacks)
     except JobError as error:
         error.key = (*key, *error.key[1:]) if error.key[:1] == ("env",) else error.key
         raise
-    source.device = device_settings(job, wanted if source.tensors else group.device)
+    source.builder.device = device_settings(job, wanted if source.tensors else group.device)
     return findings
+
+
+def _require_one_policy(sources: Sources) -> None:
+    own = sources.own
+    for tried in sources.tried:
+        agents = [each.agents and each.agents.declared() for each in (tried.source, own)]
+        difference = _difference(tried.findings.spaces, sources.findings.spaces)
+        if difference := difference or "their agents differ" * (agents[0] != agents[1]):
+            names = f"{tried.source.settings.name} and {own.settings.name}"
+            raise JobError(f"one policy can't serve both {names}: {difference}", tried.key)
 
 
 def _difference(first: Spaces, second: Spaces) -> str:
     if first.action.model_dump() != second.action.model_dump():
         return f"their actions are {first.action!r:.200} and {second.action!r:.200}"
-    if [leaf.model_dump() for leaf in first.leaves] == [leaf.model_dump() for leaf in second.leaves]:
+    if first.declared() == second.declared():
         return ""
     shown = (", ".join(f"{x.name} ({x.kind}, {x.dtype}, {x.shape})" for x in each.leaves) for each in (first, second))
     return f"their observations are {' and '.join(shown)}"
@@ -105,14 +149,15 @@ def _for_tensor_envs(job: Job, spaces: Spaces) -> Job:
     return job.model_copy(update=update)
 
 
-def with_versions(job: Job, sources: Sources) -> Job:
-    """Writes down the version that each bare id stands for today."""
+def with_findings(job: Job, sources: Sources) -> Job:
+    """Writes down the version that each bare id stands for today, and which envs were found to need isolation."""
 
-    def versioned(env: EnvSettings) -> EnvSettings:
-        source = next(source for source in sources.distinct if source.settings == env)
-        return env.model_copy(update={"id": source.versioned_id})
+    def resolved(env: EnvSettings, source: EnvSource) -> EnvSettings:
+        return env.model_copy(update={"id": source.builder.versioned_id, "isolated": source.isolated or env.isolated})
 
-    if isinstance(shards := job.rollout.shards, tuple):
-        shards = tuple(g.model_copy(update={"env": g.env and versioned(g.env)}) for g in job.rollout.groups)
+    if isinstance(job.rollout.shards, tuple):
+        firsts = accumulate((group.count for group in job.rollout.groups), initial=0)
+        pairs = zip(job.rollout.groups, firsts, strict=False)
+        shards = tuple(g.model_copy(update={"env": g.env and resolved(g.env, sources.by_shard[i])}) for g, i in pairs)
         job = changed(job, "rollout", shards=shards)
-    return job.model_copy(update={"env": versioned(job.env)})
+    return job.model_copy(update={"env": resolved(job.env, sources.own)})

@@ -15,11 +15,12 @@ class Result:
 
     path: Path
     status: str  # running, succeeded, interrupted or failed
-    reason: str | None  # which of steps, mean_return, at_step and minutes ended the run, or its error
+    reason: str | None  # which of steps, mean_return, eval_return, at_step and minutes ended the run, or its error
     env_steps: int
     updates: int
     episodes: int
     mean_return: float | None
+    eval_return: float | None  # of the latest evaluation
     seconds: float
     steps_per_second: float
     weights_sha256: str | None  # of the newest checkpoint
@@ -40,6 +41,7 @@ def write_summary(
         updates=tally.updates,
         episodes=tally.episodes,
         mean_return=tally.mean_return,
+        eval_return=tally.eval_return,
         seconds=round(tally.seconds, 3),
         steps_per_second=round(tally.steps_per_second, 1),
         weights_sha256=saved.weights.sha256() if saved else None,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from trouper.experience import RECENT_EPISODES, Report, Totals, add_totals
+from trouper.experience import RECENT_EPISODES, SUCCESSES, Report, Totals, add_totals, means_of
 
 BUSY_SHARES = {"actor_busy": "actors", "learner_busy": "learner", "replay_busy": "replay"}
 _ROWS_PER_DOUBLING = 100
@@ -26,7 +26,11 @@ class Tally:
     replay_size: int | None = None
     best_return: float | None = None
     best_step: int | None = None
+    best_protocol: str | None = None  # the evaluation settings under which that was the best
+    eval_return: float | None = None  # the latest
+    reports_success: bool = False  # whether any episode has ended with an `is_success`
     inexact: list[str] = field(default_factory=list)
+    provenance: dict[str, Any] | None = None
     # Since the last row:
     totals: Totals = field(default_factory=dict)
     most_lag: int = 0
@@ -87,7 +91,8 @@ class Tally:
         return self.rounds % stride == 0
 
     def take_row(self) -> dict[str, Any]:
-        means = {name: amount / count for name, (amount, count) in sorted(self.totals.items())}
+        self.reports_success |= SUCCESSES in self.totals
+        means = means_of(self.totals, self.reports_success)
         for share in BUSY_SHARES.keys() & means:  # A fragment may have been collected before the last row.
             means[share] = min(1.0, means[share])
         means = {name: mean for name, mean in means.items() if math.isfinite(mean)}  # an env's info may overflow

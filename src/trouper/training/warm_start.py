@@ -34,9 +34,10 @@ _SHAPING = (
 
 def shaped_like(job: Job, old: Job) -> Job:
     """The keys that shape the networks are the old job's, where this one leaves them out."""
+    left_out = _NORMALISERS - job.normalize.model_fields_set
     inherited = {
         "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
-        "normalize": job.normalize.defaulting(**old.normalize.model_dump(include=_NORMALISERS)),
+        "normalize": job.normalize.model_copy(update={key: getattr(old.normalize, key) for key in left_out}),
         "module_paths": job.module_paths + old.module_paths * bool(old.network.own_encoder),
     }
     return job.model_copy(update=inherited)
@@ -53,7 +54,8 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     old, path = run.draft(saved).job(), run.name
     # The step is written down, so that job.yaml never names other weights after the origin has trained on.
     pinned = wanted.model_copy(update={"run": path, "checkpoint": saved.env_steps})
-    plan = make_plan(changed(shaped_like(job, old), "network", init_from=pinned), folder, purpose, capacity=capacity)
+    job = changed(shaped_like(job, old), "network", init_from=pinned)
+    plan = make_plan(job, folder, purpose, capacity=capacity, origin_policy=saved)
     arrays = {} if plan.origin is None else plan.origin.weights.unpack()
     for start, spaces, source in _takers(plan, saved):
         theirs = _shape(old, source.spaces)

@@ -212,6 +212,7 @@ class Progress(_message.Message):
     STEPS_PER_SECOND_FIELD_NUMBER: _builtins.int
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
+    EVAL_RETURN_FIELD_NUMBER: _builtins.int
     env_steps: _builtins.int
     """So far."""
     total_steps: _builtins.int
@@ -222,6 +223,8 @@ class Progress(_message.Message):
     """Over the last few seconds."""
     seconds_left: _builtins.float
     """At that rate."""
+    eval_return: _builtins.float
+    """The latest evaluation's mean."""
     @_builtins.property
     def busy(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """For each role, the share of the time that its busiest worker worked."""
@@ -235,14 +238,20 @@ class Progress(_message.Message):
         steps_per_second: _builtins.float = ...,
         seconds_left: _builtins.float = ...,
         busy: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        eval_return: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_episode_return", b"_episode_return", "episode_return", b"episode_return"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_episode_return", b"_episode_return", "_eval_return", b"_eval_return", "episode_return", b"episode_return", "eval_return", b"eval_return"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_episode_return", b"_episode_return", "busy", b"busy", "env_steps", b"env_steps", "episode_return", b"episode_return", "seconds_left", b"seconds_left", "steps_per_second", b"steps_per_second", "total_steps", b"total_steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_episode_return", b"_episode_return", "_eval_return", b"_eval_return", "busy", b"busy", "env_steps", b"env_steps", "episode_return", b"episode_return", "eval_return", b"eval_return", "seconds_left", b"seconds_left", "steps_per_second", b"steps_per_second", "total_steps", b"total_steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__episode_return: _TypeAlias = _typing.Literal["episode_return"]  # noqa: Y015
     _WhichOneofArgType__episode_return: _TypeAlias = _typing.Literal["_episode_return", b"_episode_return"]  # noqa: Y015
+    _WhichOneofReturnType__eval_return: _TypeAlias = _typing.Literal["eval_return"]  # noqa: Y015
+    _WhichOneofArgType__eval_return: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__episode_return) -> _WhichOneofReturnType__episode_return | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__eval_return) -> _WhichOneofReturnType__eval_return | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
@@ -259,6 +268,7 @@ class Summary(_message.Message):
     WEIGHTS_SHA256_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
     EXACT_FIELD_NUMBER: _builtins.int
+    EVAL_RETURN_FIELD_NUMBER: _builtins.int
     env_steps: _builtins.int
     """Env steps."""
     updates: _builtins.int
@@ -273,6 +283,8 @@ class Summary(_message.Message):
     """Resumes and recoveries."""
     exact: _builtins.bool
     """Whether the weights are those of an undisturbed run."""
+    eval_return: _builtins.float
+    """The latest evaluation's mean."""
     def __init__(
         self,
         *,
@@ -283,13 +295,19 @@ class Summary(_message.Message):
         weights_sha256: _builtins.str = ...,
         restarts: _builtins.int = ...,
         exact: _builtins.bool = ...,
+        eval_return: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return", "mean_return", b"mean_return"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return", "_mean_return", b"_mean_return", "eval_return", b"eval_return", "mean_return", b"mean_return"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return", "env_steps", b"env_steps", "exact", b"exact", "mean_return", b"mean_return", "restarts", b"restarts", "steps_per_second", b"steps_per_second", "updates", b"updates", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return", "_mean_return", b"_mean_return", "env_steps", b"env_steps", "eval_return", b"eval_return", "exact", b"exact", "mean_return", b"mean_return", "restarts", b"restarts", "steps_per_second", b"steps_per_second", "updates", b"updates", "weights_sha256", b"weights_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__eval_return: _TypeAlias = _typing.Literal["eval_return"]  # noqa: Y015
+    _WhichOneofArgType__eval_return: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return"]  # noqa: Y015
     _WhichOneofReturnType__mean_return: _TypeAlias = _typing.Literal["mean_return"]  # noqa: Y015
     _WhichOneofArgType__mean_return: _TypeAlias = _typing.Literal["_mean_return", b"_mean_return"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__eval_return) -> _WhichOneofReturnType__eval_return | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mean_return) -> _WhichOneofReturnType__mean_return | None: ...
 
 Global___Summary: _TypeAlias = Summary  # noqa: Y015

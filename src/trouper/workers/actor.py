@@ -1,6 +1,7 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -43,10 +44,10 @@ class Actor:
         kind = partial(DatasetShard, _kind(plan)) if plan.lanes else _kind(plan)
         if plan.source.tensors:  # Each step makes and frees large arrays.
             keep_freed_memory()
-        with watchdog(self._setup.timeout_s + SECONDS_TO_BUILD):
-            shard = self._shards[plan.index] = kind(self._setup, plan, snapshot)
         self._plans[plan.index] = plan
-        self._snapshots[plan.index] = {shard.fragments: shard.snapshot()}
+        with self._calling_envs(plan.index, SECONDS_TO_BUILD):
+            shard = self._shards[plan.index] = kind(self._setup, plan, snapshot)
+            self._snapshots[plan.index] = {shard.fragments: shard.snapshot()}
         use_one_thread()  # again, for the libraries that the env has loaded
         return shard.inexact
 
@@ -75,15 +76,16 @@ class Actor:
         elif policy.version != weights.version:
             policy.load(weights)
         try:
-            with watchdog(self._setup.timeout_s):
+            with self._calling_envs(index):
                 fragment = shard.collect(cast(Any, policy))  # Each kind of shard has its kind of policy.
+                snapshot = shard.snapshot()
         except RunError as error:
             self._failure = error
             raise
         if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
             fragment = replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
-        kept = {count: snapshot for count, snapshot in self._snapshots[index].items() if count >= learned}
-        self._snapshots[index] = kept | {shard.fragments: shard.snapshot()}
+        kept = {count: older for count, older in self._snapshots[index].items() if count >= learned}
+        self._snapshots[index] = kept | {shard.fragments: snapshot}
         return fragment
 
     def snapshot(self, index: int, learned: int) -> State:
@@ -97,12 +99,17 @@ class Actor:
         """Another actor has the shard now."""
         self._snapshots.pop(index, None)
         # A broken env may fail to close, which must not hide what broke it.
-        with suppress(Exception, SystemExit, Hang), watchdog(self._setup.timeout_s):
+        with suppress(Exception, SystemExit, Hang), self._calling_envs(index):
             self._shards.pop(index).close()
 
     def close(self) -> None:
         for index in list(self._shards):
             self.drop(index)
+
+    @contextmanager
+    def _calling_envs(self, index: int, more_seconds: float = 0) -> Iterator[None]:
+        with watchdog(self._setup.timeout_s + more_seconds), self._plans[index].source.builder.process_state.active():
+            yield
 
 
 def _kind(plan: ShardPlan) -> "type[Shard | TensorShard | GameShard]":

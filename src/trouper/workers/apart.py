@@ -42,12 +42,12 @@ def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights, film: Film |
 
 def record(setup: Setup, trial: Trial, weights: Weights, sink: Sink) -> Score:
     """Evaluates in this process, and gives the `sink` each episode."""
-    with watchdog(setup.timeout_s + SECONDS_TO_BUILD):
+    with watchdog(setup.timeout_s + SECONDS_TO_BUILD), trial.source.builder.process_state.active():
         return evaluate(setup, trial, weights, recorder=Recorder(sink))
 
 
 def _watched(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
-    with watchdog(setup.timeout_s + SECONDS_TO_BUILD):
+    with watchdog(setup.timeout_s + SECONDS_TO_BUILD), trial.source.builder.process_state.active():
         return (evaluate_company if setup.company else evaluate)(setup, trial, weights, film)
 
 

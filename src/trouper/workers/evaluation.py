@@ -13,13 +13,18 @@ from trouper.arrays import Array
 from trouper.envs.batch import EnvBatch
 from trouper.envs.faults import failing_the_run
 from trouper.envs.games.base import Games
+from trouper.envs.info_meter import InfoMeter
+from trouper.envs.quirks import refuse_unforeseen
 from trouper.envs.source import EnvSource
+from trouper.experience import ENDINGS, SUCCESSES, add_totals, means_of
 from trouper.machine import use_one_thread
 from trouper.randomness import GlobalGenerators, stream
 from trouper.spaces import Mismatch
 from trouper.weights import Weights
 from trouper.workers.recording import Recorder
 from trouper.workers.setup import Setup
+
+_LARGEST_GRID, _ENLARGED_SIDE = 16, 320
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class Trial:
     deterministic: bool
     purpose: str  # keys its streams
     opponent: str = "random"  # of a league's main player
+    info_keys: bool | tuple[str, ...] = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Score:
     std_return: float
     mean_length: float
     unfinished: int  # episodes that were ended at `max_length`
-    details: dict[str, float] = field(default_factory=dict)  # where there are several agents
+    details: dict[str, float] = field(default_factory=dict)  # from `info`, and where there are several agents
 
     def as_dict(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if name != "details"} | self.details
@@ -55,6 +61,7 @@ def evaluate(
     """Plays one episode in each of a batch of envs, and again until there are enough.
 
     Taking whichever episodes end first would favour short ones. The same seed gives the same starts.
+    A single env is reset once for each episode, so it sees what it would in a loop of the user's own.
     `film` is given the first env's frames, and their rate.
     """
     spaces, policy = setup.spaces, setup.blueprint.policy(weights)
@@ -65,15 +72,18 @@ def evaluate(
     returns, lengths, playing = np.zeros((waves, size)), np.zeros((waves, size)), np.ones((waves, size), bool)
     playing.flat[trial.episodes :] = False
     counted, seeds = playing.copy(), stream(setup.seed, trial.purpose, "episodes")
-    generator, step = stream(setup.seed, trial.purpose, "actions"), 0
+    generator, step, meter = stream(setup.seed, trial.purpose, "actions"), 0, InfoMeter(trial.info_keys)
     with (
         failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}", culprit="the evaluation"),
         GlobalGenerators(setup.seed, trial.purpose).active(),
-        closing(trial.source.open_for_trial(size, spaces, seeds, setup.seed)) as envs,
+        closing(trial.source.open_for_trial(size, spaces, seeds, meter, setup.seed)) as envs,
     ):
         for wave in range(waves):
             step, memory = 0, policy.blank_memory(size)
-            envs.reset()
+            envs.counted = playing[wave]
+            has_reset_itself = size == 1 and wave > 0 and not playing[wave - 1, 0] and envs.live[0]
+            if not has_reset_itself:
+                envs.reset()
             envs.check()
             while playing[wave].any() and step < trial.max_length:
                 if film:
@@ -90,12 +100,28 @@ def evaluate(
                 ended = outcome.terminated | outcome.truncated
                 playing[wave] &= ~ended | outcome.continues
                 memory[ended] = 0
+        refuse_unforeseen(envs.quirks, trial.source.known_quirks)
     return Score(
         episodes=trial.episodes,
         mean_return=float(returns[counted].mean()),
         std_return=float(returns[counted].std()),
         mean_length=float(lengths[counted].mean()),
         unfinished=int(playing.sum()),
+        details=info_means(meter, int(playing.sum())),
+    )
+
+
+def info_means(meter: InfoMeter, unfinished: int) -> dict[str, float]:
+    """An episode that was cut is no success."""
+    add_totals(totals := meter.take(), {ENDINGS: [unfinished, 1]})
+    means = means_of(totals, SUCCESSES in totals)
+    return {name: mean for name, mean in means.items() if math.isfinite(mean)}
+
+
+def describe_cuts(score: Score, max_length: int) -> str:
+    return (
+        f"{score.unfinished} episodes were still going after {max_length:,} steps, and were scored there; "
+        "evaluation.max_length=N changes that"
     )
 
 
@@ -104,7 +130,11 @@ def frame_of(envs: EnvBatch | Games) -> tuple[Array, float]:
         frame, metadata = envs.render()
     except NotImplementedError:
         frame, metadata = None, {}
+    if isinstance(frame, np.ndarray) and frame.dtype.kind == "f" and ((frame >= 0) & (frame <= 1)).all():
+        frame = (255 * frame).round().astype(np.uint8)
     if not (isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.ndim in (2, 3) and frame.size):
         raise Mismatch(f"for a video, render() must give a uint8 array [height, width, 3], not {frame!r:.60}")
     frame = np.atleast_3d(frame)
+    if (side := max(frame.shape[:2])) <= _LARGEST_GRID:  # One pixel for each cell would be too small to watch.
+        frame = frame.repeat(_ENLARGED_SIDE // side, 0).repeat(_ENLARGED_SIDE // side, 1)
     return frame[..., :3] if frame.shape[2] >= 3 else frame[..., [0] * 3], metadata.get("render_fps") or 30

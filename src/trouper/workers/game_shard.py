@@ -7,13 +7,15 @@ import numpy as np
 
 from trouper.arrays import Array, State
 from trouper.envs.faults import blaming_a_shard
-from trouper.envs.games.base import Hall, Turn
+from trouper.envs.games.base import Games, Hall, Turn
 from trouper.envs.info_meter import InfoMeter
+from trouper.envs.quirks import refuse_unforeseen
 from trouper.experience import Episodes, Fragment, Play, Results, Totals, add_totals
 from trouper.league.league import learning_players
 from trouper.league.lineup import is_snapshot
-from trouper.randomness import GlobalGenerators, differing, stream
+from trouper.randomness import GlobalGenerators, stream
 from trouper.weights import Weights
+from trouper.workers import opening
 from trouper.workers.company import Stable, Team
 from trouper.workers.ledger import Ledger, Shape
 from trouper.workers.setup import Setup, ShardPlan
@@ -27,7 +29,7 @@ class GameShard:
         assert setup.company
         self._seed, self._company, self._plan = setup.seed, (company := setup.company), plan
         self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
-        self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
+        self._meter = InfoMeter(plan.info_keys)
         self._step: int = snapshot["step"] if snapshot else 0
         self._names = learning_players(company.league)  # of the table's players; any snapshots in play come after
         self._held: dict[str, Weights] = {}  # those snapshots, which the pool may have dropped by now
@@ -40,16 +42,13 @@ class GameShard:
             if role.learns
         }
         self.inexact = ""
-        with self._blame(), self._globals.active():
-            hall = Hall(
-                plan.envs, company.agents, company.central, stream(setup.seed, "episodes", plan.index), self._meter
-            )
-            self._table = Table(plan.source.open_games(hall, setup.seed, plan.index), company)
+        with self._blame():
             if snapshot is None:
-                self._table.start(np.arange(plan.envs))
+                games = opening.started(self._open, lambda games: games.start(np.arange(plan.envs)), self._globals)
+                self._table = Table(games, company)
+            else:
+                self._restore(snapshot)
         self._learns = np.array([company.roles[role].learns for role in self._table.roles[: len(company.sides)]])
-        if snapshot is not None:
-            self._restore(snapshot)
 
     @property
     def fragments(self) -> int:
@@ -79,6 +78,7 @@ class GameShard:
                     table.start(over)
             for ledger in self._ledgers.values():
                 self._close(ledger, table.games.acting, None)
+            refuse_unforeseen(table.games.quirks, self._plan.source.known_quirks)
         results = self._take_results()
         self._release_snapshots()
         episodes, fragments = Episodes.latest(self._episodes), {}
@@ -89,7 +89,7 @@ class GameShard:
                     self._plan.index, number, stable.version, episodes=empty, info={}, seconds=0, **arrays
                 )
                 fragments[self._names[player], self._company.roles[role].name] = fragment
-        add_totals(self._totals, self._meter.take() if self._meter else {})
+        add_totals(self._totals, self._meter.take())
         steps, seconds = self._plan.length * self._plan.envs, time.perf_counter() - started
         return Play(self._plan.index, stable.version, steps, fragments, results, episodes, self._totals, seconds)
 
@@ -169,12 +169,16 @@ class GameShard:
         names = self._names
         return [Results(names[pair // len(names)], names[pair % len(names)], margins[keys == pair]) for pair in pairs]
 
+    def _open(self) -> Games:
+        plan, company, seeds = self._plan, self._company, stream(self._seed, "episodes", self._plan.index)
+        hall = Hall(plan.envs, company.agents, company.central, seeds, self._meter)
+        return plan.source.open_games(hall, self._seed, plan.index)
+
     def _restore(self, snapshot: State) -> None:
-        before = self._globals.state()
-        with self._blame(), self._globals.active():
-            rebuild = self._table.games.restore(snapshot["games"])
-        after = self._globals.state()
-        self._globals.load(snapshot["globals"])
+        games, rebuild = opening.rebuilt(
+            self._open, snapshot["games"], self._globals, snapshot["globals"], self._plan.source
+        )
+        self._table = Table(games, self._company)
         self._table.load(snapshot["table"])
         self._table.clear(np.flatnonzero(rebuild.restarted))
         for ledger, state in zip(self._ledgers.values(), snapshot["ledgers"], strict=True):
@@ -183,9 +187,6 @@ class GameShard:
         self._names, self._home_sides = list(snapshot["names"]), np.array(snapshot["home_sides"])
         self._held = {name: Weights(0, saved["layout"], saved["data"]) for name, saved in snapshot["held"].items()}
         self.inexact = rebuild.reason
-        drawn = differing(before, after) & differing(after, snapshot["globals"])
-        if drawn and not self._plan.source.tensors:
-            self.inexact = f"the env draws from {min(drawn)}'s global generator rather than its own"
 
     def _blame(self) -> AbstractContextManager[None]:
         return blaming_a_shard(self._plan.source.settings.name, self._seed, self._plan.index, lambda: self._step)

@@ -1,6 +1,6 @@
 """Keeping a shard's snapshot outside its actor, by sending only what has changed with each fragment.
 
-A snapshot's arrays are never changed, so memory that two snapshots share holds the same values.
+A snapshot's parts are never changed, so what two snapshots share holds the same values.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,10 @@ import numpy as np
 from trouper.arrays import Array, State, is_tensor, mapped, on_host
 
 _LEAST_BYTES = 4096  # A smaller array is quicker to send than to compare.
+
+
+class _Unchanged:
+    """An array, a list or a dict that is the very one before."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class _Pieces:
 
 def changes(now: Any, before: Any) -> Any:
     """What `Journal.add` needs to get from one snapshot to the next. With None for `before`, that is all of it."""
+    if now is before and isinstance(now, np.ndarray | list | dict):
+        return _Unchanged()
     if isinstance(now, np.ndarray):
         return _slid(now, before) if now.nbytes >= _LEAST_BYTES and isinstance(before, np.ndarray) else now
     if isinstance(now, dict):
@@ -74,6 +80,8 @@ def _slid(now: Array, before: Array) -> Array | _Slid:
 
 
 def _applied(change: Any, kept: Any) -> Any:
+    if isinstance(change, _Unchanged):
+        return kept
     if isinstance(change, np.ndarray):
         return change if change.flags.writeable else change.copy()  # A view would pin Ray's object store.
     if isinstance(change, dict):

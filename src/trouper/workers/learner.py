@@ -117,9 +117,12 @@ class Learner(Member, Generic[M, A]):
 
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         """Takes another run's weights, and any networks that its algorithm kept."""
-        arrays = weights.unpack()
-        if not self._model.blueprint.normalize.rewards:  # This run's rewards are not to be scaled.
-            arrays |= {name: own for name, own in self._arrays().items() if name.startswith("return_moments.")}
+        own = self._arrays()
+        # The two runs may scale their rewards in different ways.
+        arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
+        arrays |= {n: array for n, array in weights.unpack().items() if n in own or not n.startswith("reward_size.")}
+        if self._model.blueprint.normalize.rewards is not True:
+            arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
         with failing_the_run("network.init_from", lambda: "loading"):
             self._model.take(arrays)
         if algorithm:  # It may be another, which lacks some of this one's networks.
@@ -188,7 +191,7 @@ class Learner(Member, Generic[M, A]):
         return {name: float(value) for name, value in (metrics | dict(zip(tensors, means, strict=True))).items()}
 
     def _fit_reward_scale(self, batch: Batch) -> None:
-        if len(batch.running_returns):
+        if self._model.blueprint.normalize.rewards is True:
             self._model.return_moments.update(batch.running_returns.flatten(), batch.valid.flatten(), self.team)
 
     def _fit_observations(self, batch: Batch) -> None:

@@ -11,12 +11,14 @@ from trouper.agents import MAIN
 from trouper.arrays import Array, Tree
 from trouper.envs.faults import failing_the_run
 from trouper.envs.games.base import Hall
+from trouper.envs.info_meter import InfoMeter
+from trouper.envs.source import EVALUATION
 from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.randomness import GlobalGenerators, stream
 from trouper.weights import Weights
 from trouper.workers.company import Company, Scripted, Stable, Team
-from trouper.workers.evaluation import Film, Score, Trial, frame_of
+from trouper.workers.evaluation import Film, Score, Trial, frame_of, info_means
 from trouper.workers.setup import Setup
 from trouper.workers.table import Table
 
@@ -26,6 +28,7 @@ class Played(NamedTuple):
     lengths: Array
     at_home: Array  # like `returns`: whether the first team played the agent
     unfinished: int
+    info: dict[str, float]
 
     def mean_returns(self, agents: Array) -> Array:
         means: Array = (self.returns * agents).sum(1) / np.broadcast_to(agents, self.returns.shape).sum(1)
@@ -41,30 +44,32 @@ def play(company: Company, seed: int, trial: Trial, teams: Sequence[Team], film:
     """One team plays every agent. Two take a side each, and change sides from one episode to the next."""
     waves = math.ceil(trial.episodes / trial.most_envs)
     size, generator, step = math.ceil(trial.episodes / waves), stream(seed, trial.purpose, "actions"), 0
-    hall, parts = Hall(size, company.agents, False, stream(seed, trial.purpose, "episodes")), []
+    meter, parts = InfoMeter(trial.info_keys), []
+    hall = Hall(size, company.agents, False, stream(seed, trial.purpose, "episodes"), meter)
     with (
         failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}", culprit="the evaluation"),
         GlobalGenerators(seed, trial.purpose).active(),
-        closing(trial.source.open_games(hall, seed, -1)) as games,
+        closing(trial.source.open_games(hall, seed, EVALUATION)) as games,
     ):
         for wave in range(waves):
             table, envs = Table(games, company), np.arange(size)
             table.players[:] = (table.sides + (wave * size + envs)[:, None]) % len(teams)
+            returns, lengths, step = np.zeros_like(table.returns), np.zeros(size), 0
+            playing = games.counted = wave * size + envs < trial.episodes
             table.start(envs)
-            returns, lengths, playing, step = np.zeros_like(table.returns), np.zeros(size), np.ones(size, bool), 0
             while playing.any() and step < trial.max_length:
                 if film:
                     film(*frame_of(games))
                 step, turn = step + 1, table.play(teams, generator, trial.deterministic)[1]
                 returns[playing], lengths[playing] = table.returns[playing], step
                 playing &= ~turn.over
-                if turn.over.any():
+                if turn.over.any() and playing.any():
                     table.start(np.flatnonzero(turn.over))
             parts.append((returns, lengths, table.players == 0, playing))
     returns, lengths, at_home, playing = (
         np.concatenate(column)[: trial.episodes] for column in zip(*parts, strict=True)
     )
-    return Played(returns, lengths, at_home, int(playing.sum()))
+    return Played(returns, lengths, at_home, int(playing.sum()), info_means(meter, int(playing.sum())))
 
 
 def scripted_team(company: Company, setup: Setup, name: str) -> Team:
@@ -86,11 +91,11 @@ def evaluate_company(setup: Setup, trial: Trial, weights: Weights, film: Film | 
     )
     agents = np.arange(len(company.sides))
     returns = played.mean_returns(played.at_home & [company.roles[company.role_of(a)].learns for a in agents.tolist()])
-    details = {}
+    details = played.info
     if company.league:
         details["win_rate"] = float((np.sign(played.margins) + 1).mean() / 2)
     elif len(company.roles) > 1:
-        details = {
+        details |= {
             f"{r.name}/return": float(played.mean_returns(np.isin(agents, r.agents)).mean()) for r in company.roles
         }
     if (gain := _exploitability(company, main, trial.source.solver())) is not None:

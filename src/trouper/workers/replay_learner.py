@@ -45,8 +45,16 @@ class OffPolicyLearner(Learner[ActingModel, ReplayAlgorithm]):
 
     def _fit_normalisers(self, portion: Portion) -> None:
         """On each step once, as it arrives. The replay holds raw values, so none goes stale."""
-        self._fit_reward_scale(batch := portion.batch())
+        batch, model = portion.batch(), self._model
+        self._fit_reward_scale(batch)
         self._fit_observations(batch)
+        rewards, valid = batch.rewards.flatten(), batch.valid.flatten()
+        if model.reward_size:
+            model.reward_size.update(rewards, valid, self.team)
+        if model.return_range:
+            steps = batch.running_returns.flatten(), batch.terminated.flatten(), batch.truncated.flatten()
+            model.return_range.update(rewards, *steps, valid, self._settings.gamma, self.team)
+            model.fit_support()
 
     def _learn_from(self, fetch: Callable[[range], Samples], count: int, now: Round) -> tuple[Update, Tensor]:
         """Makes `count` updates, and also gives the absolute error of each of their samples."""

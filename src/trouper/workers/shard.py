@@ -6,11 +6,14 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from trouper.arrays import Array, State, Tree
+from trouper.envs.batch import ShardBatch
 from trouper.envs.faults import blaming_a_shard
 from trouper.envs.info_meter import InfoMeter
+from trouper.envs.quirks import refuse_unforeseen
 from trouper.experience import Fragment
 from trouper.networks.acting import ActingPolicy
-from trouper.randomness import GlobalGenerators, differing, stream
+from trouper.randomness import GlobalGenerators, stream
+from trouper.workers import opening
 from trouper.workers.episodes import EpisodeCounter, RunningReturns
 from trouper.workers.setup import Setup, ShardPlan
 
@@ -20,18 +23,16 @@ class Shard:
         self._setup, self._plan = setup, plan
         self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
         self._episodes = EpisodeCounter(plan.envs)
-        self._meter = InfoMeter(plan.info_keys) if plan.info_keys else None
+        self._meter = InfoMeter(plan.info_keys)
         self._step: int = snapshot["step"] if snapshot else 0
         self._memory: Array | None = None  # replaced, never changed
         self._returns = RunningReturns(plan.envs, plan.return_gamma)
         self.inexact = ""  # why a restore may differ from the shard that was saved
-        with self._blame(), self._globals.active():
-            seeds = stream(setup.seed, "episodes", plan.index)
-            self._envs = plan.source.open(plan.envs, setup.spaces, seeds, self._meter)
+        with self._blame():
             if snapshot is None:
-                self._envs.reset()
-        if snapshot is not None:
-            self._restore(snapshot)
+                self._envs = opening.started(self._open, lambda envs: envs.reset(), self._globals)
+            else:
+                self._restore(snapshot)
 
     @property
     def fragments(self) -> int:
@@ -65,6 +66,7 @@ class Shard:
                 if ended:
                     finals.append(ended)
                 self._record(observations, t + 1)
+            refuse_unforeseen(envs.quirks, self._plan.source.known_quirks)
         actions, self._memory, clip = np.array(chosen), memory, self._plan.reward_clip
         clipped = (rewards.clip(-clip, clip) if clip else rewards).astype(np.float32)
         return Fragment(
@@ -83,7 +85,7 @@ class Shard:
             memory=first_memory,
             final_observations={name: np.concatenate([rows[name] for rows in finals]) for name in observations},
             episodes=self._episodes.add(rewards, valid, (terminated | truncated) & ~continues),
-            info=self._meter.take() if self._meter else {},
+            info=self._meter.take(),
             seconds=time.perf_counter() - started,
         )
 
@@ -104,20 +106,20 @@ class Shard:
         for name, values in self._envs.observations.items():
             observations[name][t] = values
 
+    def _open(self) -> ShardBatch:
+        plan, seed = self._plan, self._setup.seed
+        seeds = stream(seed, "episodes", plan.index)
+        return plan.source.open(plan.envs, self._setup.spaces, seeds, self._meter, seed, plan.index)
+
     def _restore(self, snapshot: State) -> None:
-        before = self._globals.state()
-        with self._blame(), self._globals.active():
-            rebuild = self._envs.restore(snapshot["envs"])
-        after = self._globals.state()
-        self._globals.load(snapshot["globals"])
+        self._envs, rebuild = opening.rebuilt(
+            self._open, snapshot["envs"], self._globals, snapshot["globals"], self._plan.source
+        )
         self._episodes.load(snapshot["episodes"], rebuild.restarted)
         self._returns.open = np.where(rebuild.restarted, 0.0, snapshot["running"])
         if (memory := snapshot.get("memory")) is not None:
             self._memory = np.where(rebuild.restarted[:, None], np.float32(0), memory)
         self.inexact = rebuild.reason
-        # What an env drew may not show in its observations yet, so a matching checksum isn't enough.
-        if drawn := differing(before, after) & differing(after, snapshot["globals"]):
-            self.inexact = f"the env draws from {min(drawn)}'s global generator rather than its own np_random"
 
     def _blame(self) -> AbstractContextManager[None]:
         return blaming_a_shard(self._plan.source.settings.name, self._setup.seed, self._plan.index, lambda: self._step)

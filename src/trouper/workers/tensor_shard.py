@@ -13,6 +13,7 @@ from trouper.arrays import State, mapped, on_host
 from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
 from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
 from trouper.envs.faults import blaming_a_shard
+from trouper.envs.quirks import refuse_unforeseen
 from trouper.envs.replaying import replayed
 from trouper.envs.tensor import meter
 from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
@@ -82,6 +83,7 @@ class TensorShard:
         with self._blame():
             with self._stepping("steps", self.fragments):
                 rollout = self._launch(carry, noise)
+            refuse_unforeseen(self._envs.quirks, plan.source.known_quirks)
             fragment = self._sum_up(rollout, carry.memory, policy.version, started)
         self._carry, self.fragments = rollout.carry, self.fragments + 1
         self._step = self.fragments * plan.length

@@ -166,23 +166,23 @@ class SupportSettings(Section):
     atoms: Annotated[Count, Field(ge=2, le=1024)] = 101
     """Evenly spaced returns."""
     low: Real | None = None
-    """The least of them; by default -1 / (1 - `gamma`). Like `high`, it is in normalised units under
-    `normalize.rewards`."""
+    """The least of them. By default it [follows the returns](replay.md#the-scale-of-the-rewards). Like `high`, it is in
+    normalised units under `normalize.rewards`."""
     high: Real | None = None
-    """The greatest; by default 1 / (1 - `gamma`), which covers rewards up to 1. The run warns if over a quarter of the
-    targets fall outside."""
+    """The greatest. The run warns if over a quarter of the targets fall outside."""
 
-    def fitted(self, gamma: float) -> Self:
-        """By default it covers any return from rewards between -1 and 1."""
-        reach = round(1 / (1 - gamma), 6) if gamma < 1 else math.inf
-        low, high = -reach if self.low is None else self.low, reach if self.high is None else self.high
-        if not -math.inf < low < high < math.inf:
+    def first_atoms(self, gamma: float) -> tuple[float, ...]:
+        """Until a reward has come, an end that follows the returns lies 1 beyond 0 or the other end."""
+        low = min(0.0, self.high or 0) - 1 if self.low is None else self.low
+        high = max(0.0, low) + 1 if self.high is None else self.high
+        if low >= high or (gamma == 1 and None in (self.low, self.high)):
+            span = f"would span {low:g} to {high:g}" if low >= high else "can't follow returns that aren't discounted"
             raise JobError(
-                f"algorithm.distributional would span {low:g} to {high:g}; set its low and high to the least and "
-                "the most that a discounted return can be",
+                f"algorithm.distributional {span}; set its low and high to the least and the most that a discounted "
+                "return can be",
                 ("algorithm", "distributional"),
             )
-        return self.model_copy(update={"low": low, "high": high})
+        return tuple(np.linspace(low, high, self.atoms).tolist())
 
 
 class DqnSettings(BootstrapSettings):
@@ -221,19 +221,18 @@ class DqnSettings(BootstrapSettings):
     def fitted(self, action: Action) -> Self:
         if not isinstance(action, Choices):
             raise self._refusal("Discrete", action)
-        support = self.distributional and self.distributional.fitted(self.gamma)
-        fitted = self.defaulting(tau=1.0) if self.target_interval > 1 else self
-        return fitted.model_copy(update={"distributional": support})
+        self.head(action)  # which checks the support
+        return self.defaulting(tau=1.0) if self.target_interval > 1 else self
 
     def head(self, action: Action) -> HeadSettings:
         support = self.distributional
-        atoms = np.linspace(support.low or 0, support.high or 0, support.atoms).tolist() if support else ()
         return HeadSettings(
             "greedy",
             action.size,
             from_replay=True,
             duelling=self.duelling,
-            support=tuple(atoms),
+            support=support.first_atoms(self.gamma) if support else (),
+            follows=(support.low is None, support.high is None) if support else (False, False),
             layer_norm=self.layer_norm,
         )
 

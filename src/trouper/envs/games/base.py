@@ -49,6 +49,8 @@ class Games(ABC):
         self.size, self.agents, self.count = hall.size, hall.agents, len(hall.agents.names)
         self._central, self._seeds, self._meter = hall.central, hall.seeds, hall.meter
         self.acting = np.zeros((self.size, self.count), bool)
+        self.counted = np.ones(self.size, bool)  # false where evaluation has no use for an env's steps
+        self.quirks: dict[str, str] = {}  # those that it has met, each with a message
         self._observations = {
             kind: self._blank(self.agents.spaces[kind].leaves, self.acting.size) for kind in self.agents.kinds
         }

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from trouper.agents import Agents
 from trouper.arrays import Array, State, mapped, on_host
 from trouper.devices.base import Device
+from trouper.envs import forms
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
 from trouper.envs.describe import describe
@@ -23,11 +24,11 @@ from trouper.spaces import Mismatch
 
 def describe_agents(env: Any) -> Agents:
     names, seen, done = (
-        protocol.attribute(env, name) for name in ("possible_agents", "single_observation_space", "single_action_space")
+        forms.attribute(env, name) for name in ("possible_agents", "single_observation_space", "single_action_space")
     )
     if protocol.reset_mode(env) is not AutoresetMode.DISABLED:
         raise Mismatch("a tensor env with several agents must leave resets to its shard, with autoreset_mode DISABLED")
-    return Agents(names=tuple(names), spaces=tuple(describe(seen[name], done[name], {}) for name in names))
+    return Agents(names=tuple(names), spaces=tuple(describe(seen[name], done[name], masked=False) for name in names))
 
 
 class TensorGames(Games):
@@ -67,7 +68,7 @@ class TensorGames(Games):
         turn.terminated[:], turn.truncated[:] = (on_host(flags).reshape(-1, 1) for flags in (terminated, truncated))
         turn.over[:] = turn.terminated[:, 0] | turn.truncated[:, 0]
         if self._meter:
-            self._meter.add_batch(on_host(info), self.acting[:, 0], turn.over)
+            self._meter.add_batch(on_host(info), self.counted, turn.over)
         self._observe(observations)
         return turn
 
@@ -96,12 +97,10 @@ class TensorGames(Games):
         return Rebuild(np.full(self.size, bool(problem)), problem)
 
     def close(self) -> None:
-        protocol.close(self._env)
+        forms.close(self._env)
 
     def render(self) -> tuple[Any, dict[str, Any]]:
-        return (protocol.attribute(self._env, "render") or tuple)(), dict(
-            protocol.attribute(self._env, "metadata") or {}
-        )
+        return (forms.attribute(self._env, "render") or tuple)(), dict(forms.attribute(self._env, "metadata") or {})
 
     def _replay(self, snapshot: State) -> str:
         if snapshot["age"] > len(snapshot["actions"][0]):

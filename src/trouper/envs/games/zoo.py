@@ -1,8 +1,8 @@
 """PettingZoo's envs, parallel and turn-based (AEC), stepped one after another."""
 
 import importlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from zlib import crc32
@@ -10,22 +10,20 @@ from zlib import crc32
 import numpy as np
 
 from trouper.agents import STATE, Agents
-from trouper.arrays import Array, State
+from trouper.arrays import Array, State, as_array
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
 from trouper.envs.describe import describe, describe_state
 from trouper.envs.faults import note_episode
+from trouper.envs.forms import Form, form_of, mask_method
 from trouper.envs.games.base import Actions, Games, Hall, Turn
-from trouper.envs.replaying import replayed
+from trouper.envs.history import Histories
+from trouper.envs.quirks import CUT_RESPAWN, GIVES_MASKS, LATE_MASK, LATE_REWARD, PAYS_AFTER_THE_END, RESPAWNS_WHEN_CUT
+from trouper.envs.state.keeper import StateKeeper
 from trouper.errors import JobError
 from trouper.extras import import_extra
-from trouper.spaces import MASK, MASK_KEY, Mismatch
+from trouper.spaces import MASK_KEY, Mismatch
 from trouper.user_code import suggest
-
-
-def is_zoo_env(env: Any) -> bool:
-    zoo = sys.modules.get("pettingzoo")
-    return zoo is not None and isinstance(env, zoo.AECEnv | zoo.ParallelEnv)
 
 
 def maker(name: str) -> Callable[..., Any]:
@@ -39,76 +37,76 @@ def maker(name: str) -> Callable[..., Any]:
     return partial(zoo.make, "parallel" if name in zoo.parallel_registry else "aec", name)
 
 
-def _takes_turns(env: Any) -> bool:
-    return isinstance(env, sys.modules["pettingzoo"].AECEnv)
-
-
 def describe_agents(env: Any) -> Agents:
+    """Each agent that makes choices is given a mask, which the probe drops if none ever comes."""
     if not (agents := list(getattr(env, "possible_agents", ()))):
         raise Mismatch("it must list its possible_agents")
-    result = env.reset(seed=0)
-    infos = env.infos if _takes_turns(env) else unpack_reset(result)[1]
-    # An agent that hasn't appeared or had its turn yet is taken to get a mask as the others do.
-    info = {key: value for own in infos.values() if isinstance(own, Mapping) for key, value in own.items()}
-    spaces = tuple(describe(env.observation_space(agent), env.action_space(agent), info) for agent in agents)
+    spaces = tuple(describe(env.observation_space(agent), env.action_space(agent), masked=True) for agent in agents)
     state = describe_state(space) if (space := getattr(env, f"{STATE}_space", None)) is not None else ()
     return Agents(names=tuple(map(str, agents)), spaces=spaces, state=state)
 
 
 class ZooGames(Games):
-    """Each episode has a seed of its own. That seed and the actions since rebuild it, as in `SerialBatch`."""
+    """Each episode has a seed of its own, and an env's history rebuilds it, as in `SerialBatch`."""
 
-    def __init__(self, envs: Sequence[Any], hall: Hall) -> None:
+    def __init__(self, envs: Sequence[Any], hall: Hall, keeper: StateKeeper | None) -> None:
         super().__init__(hall)
-        self._envs, self._turns = envs, _takes_turns(envs[0])
+        self._envs, self._turns = envs, form_of(envs[0]) is Form.TURNS
         self._ids = list(envs[0].possible_agents)
         self._indices = {agent: index for index, agent in enumerate(self._ids)}
+        masked = any(spaces.has_mask_in_info for spaces in self.agents.spaces)
+        self._mask_methods = [mask_method(env) if masked else None for env in envs]
+        self._has_ended = np.zeros(self.acting.shape, bool)  # in this episode
         self._logs = {kind: ActionLog() for kind in self._observations}
-        self._episode_seeds, self._ages, self._checksums = ([0] * self.size for _ in range(3))
+        self._histories = Histories(self.size, hall.seeds, keeper)
+        self._checksums = self._histories.checksums
 
     def start(self, envs: Array) -> None:
-        self._for_each(envs.tolist(), lambda env: self._begin(env, self._new_seed()))
+        self._for_each(envs.tolist(), lambda env: self._histories.next_episode(env, self._begin, self._limit))
 
     def step(self, actions: Actions) -> Turn:
         for kind, log in self._logs.items():
-            log.append(actions[kind], needed=max(self._ages))
+            log.append(actions[kind], needed=max(self._histories.ages))
         turn, given = self._blank_turn(), self._for_envs(actions)
         self._for_each(range(self.size), lambda env: self._advance(env, given, turn))
         return turn
 
     def snapshot(self) -> State:
-        limit = min(log.limit for log in self._logs.values())
-        steps = max((age for age in self._ages if age <= limit), default=0)
-        return {
-            "seeds": dict(self._seeds.bit_generator.state),
-            "episodes": np.array([self._episode_seeds, self._ages, self._checksums]),
-            "actions": [log.latest(steps) for log in self._logs.values()],
-        }
+        steps = self._histories.replayable_steps(self._limit)
+        return self._histories.snapshot(self._limit) | {"actions": [log.latest(steps) for log in self._logs.values()]}
 
     def restore(self, snapshot: State) -> Rebuild:
-        self._seeds.bit_generator.state = snapshot["seeds"]
         logged = dict(zip(self._logs, snapshot["actions"], strict=True))
         self._logs = {kind: ActionLog(rows) for kind, rows in logged.items()}
-        history = [self._for_envs(dict(zip(logged, rows, strict=True))) for rows in zip(*logged.values(), strict=True)]
+
+        def advance(env: int, row: int) -> bool:
+            turn = self._blank_turn()
+            self._advance(env, self._for_envs({kind: rows[row] for kind, rows in logged.items()}), turn)
+            return bool(turn.over[env])
+
         meter, self._meter = self._meter, None
-        problems = [self._replay(env, history, *episode) for env, episode in enumerate(snapshot["episodes"].T.tolist())]
-        self._meter, restarted = meter, np.array(list(map(bool, problems)))
-        self.start(np.flatnonzero(restarted))
-        return Rebuild(restarted, max(problems))
+        rebuild = self._histories.restore(snapshot, self._begin, advance, len(snapshot["actions"][0]))
+        self._meter = meter
+        return rebuild
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with ExitStack() as exits:  # which goes on if one of them fails
+            for env in self._envs:
+                exits.callback(env.close)
 
     def render(self) -> tuple[Any, dict[str, Any]]:
         return self._envs[0].render(), self._envs[0].metadata
+
+    @property
+    def _limit(self) -> int:
+        return min(log.limit for log in self._logs.values())
 
     def _for_each(self, envs: Sequence[int], do: Callable[[int], None]) -> None:
         for env in envs:
             try:
                 do(env)
             except BaseException as error:
-                note_episode(error, env, self._episode_seeds[env], self._ages[env])
+                note_episode(error, env, self._histories.seed(env), self._histories.steps[env])
                 raise
 
     def _for_envs(self, actions: Actions) -> list[Sequence[Any]]:
@@ -116,25 +114,14 @@ class ZooGames(Games):
         by_kind = {kind: self.agents.spaces[kind].action.for_each_env(rows) for kind, rows in actions.items()}
         return [by_kind[kind] for kind in self.agents.kinds]
 
-    def _replay(self, env: int, history: list[list[Sequence[Any]]], seed: int, age: int, checksum: int) -> str:
-        if age > len(history):
-            return f"an episode was {age:,} steps old, which is too long to replay"
-
-        def arrives() -> bool:
-            for given in history[len(history) - age :]:
-                self._advance(env, given, self._blank_turn())
-            return self._checksums[env] == checksum
-
-        return replayed(lambda: self._begin(env, seed), arrives)
-
-    def _begin(self, i: int, seed: int) -> None:
-        self._episode_seeds[i], self._ages[i], self._checksums[i] = seed, 0, 0
+    def _begin(self, i: int) -> None:
+        self._has_ended[i] = False
         for rows in self._observations.values():  # A central critic sees zeros for an agent that is not there yet.
             for values in rows.values():
                 values[i * self.count : (i + 1) * self.count] = 0
-        result, turn = self._envs[i].reset(seed=seed), self._blank_turn() if self._turns else None
-        if turn:
-            self._to_next_turn(i, turn)
+        result = self._envs[i].reset(seed=self._histories.seed(i))
+        if self._turns:
+            self._to_next_turn(i, self._blank_turn())
         else:
             observations, infos = unpack_reset(result)
             self._observe_all(i, list(self._envs[i].agents), observations, infos)
@@ -151,7 +138,8 @@ class ZooGames(Games):
         else:
             self._read_parallel(i, chosen, unpack_step(env.step(chosen)), turn)
         turn.over[i] = not self.acting[i].any()
-        self._ages[i] += 1
+        self._histories.ages[i] += 1
+        self._histories.steps[i] += 1
         self._checksums[i] = crc32(turn.rewards[i].data, self._checksums[i])
         self._finish(i)
 
@@ -163,7 +151,7 @@ class ZooGames(Games):
             if not env.agents:
                 return
             a, (observation, reward, terminated, truncated, info) = self._index(env.agent_selection), env.last()
-            turn.rewards[i, a] += reward
+            turn.rewards[i, a] += as_array(reward).item()
             self._observe(i, a, observation, info, final=terminated or truncated)
             if not (terminated or truncated):
                 self.acting[i, a] = True
@@ -180,14 +168,25 @@ class ZooGames(Games):
         if not all(isinstance(part, Mapping) for part in result):
             raise Mismatch("step() must give five dicts, each by agent")
         for agent, reward in rewards.items():
-            turn.rewards[i, self._index(agent)] = np.asarray(reward).item()
-        living = [agent for agent in self._envs[i].agents if not (terminated.get(agent) or truncated.get(agent))]
-        for agent in (agent for agent in chosen if agent not in living):
+            turn.rewards[i, a := self._index(agent)] = as_array(reward).item()
+            if agent not in chosen and self._has_ended[i, a] and turn.rewards[i, a]:
+                self.quirks[PAYS_AFTER_THE_END] = LATE_REWARD.format(agent=agent)
+        listed = list(self._envs[i].agents)
+        living = [agent for agent in listed if not (terminated.get(agent) or truncated.get(agent))]
+        ended = [agent for agent in chosen if agent not in living]
+        for agent in ended:
             a, cut = self._indices[agent], bool(truncated.get(agent))
             turn.terminated[i, a], turn.truncated[i, a] = bool(terminated.get(agent)) or not cut, cut
+            self._has_ended[i, a] = True
             if agent in observations:
                 self._observe(i, a, observations[agent], infos.get(agent, {}), final=True)
         self._observe_all(i, living, observations, infos)
+        # One that ends and stays listed while the game goes on has respawned, and sees the start of its next life.
+        for agent in (agent for agent in ended if living and agent in listed and agent in observations):
+            if not turn.terminated[i, a := self._indices[agent]]:
+                self.quirks[RESPAWNS_WHEN_CUT] = CUT_RESPAWN.format(agent=agent)
+            self.acting[i, a] = True
+            self._observe(i, a, observations[agent], infos.get(agent, {}), final=False, counted=False)
 
     def _observe_all(
         self, i: int, living: list[Any], observations: Mapping[Any, Any], infos: Mapping[Any, Any]
@@ -205,21 +204,28 @@ class ZooGames(Games):
         """No action follows a `final` observation, so it needs no mask, and a turn-based env may give None for it."""
         if final and observation is None:
             return
-        lane, rows = i * self.count + a, self._observations[self.agents.kinds[a]]
-        if MASK_KEY in info and MASK not in rows and self.agents.spaces[a].action.sizes:
-            raise Mismatch(
-                f"{self.agents.names[a]}'s info has an action_mask, but no agent's had one after reset(); "
-                "give one there too, or put the masks in the observations"
-            )
-        for leaf in self.agents.spaces[a].inputs if final else self.agents.spaces[a].leaves:
+        lane, rows, spaces = i * self.count + a, self._observations[self.agents.kinds[a]], self.agents.spaces[a]
+        mask = None if final or not spaces.action.sizes else self._mask(i, a, info)
+        for leaf in spaces.inputs if final else spaces.leaves:
             try:
-                unmasked = leaf.in_info and MASK_KEY not in info  # Only some agents may need one.
-                rows[leaf.name][lane] = True if unmasked else leaf.read(observation, info)
+                unmasked = leaf.in_info and mask is None  # Only some agents may need one.
+                rows[leaf.name][lane] = True if unmasked else leaf.read(observation, {MASK_KEY: mask})
             except Mismatch as error:
                 raise Mismatch(f"{self.agents.names[a]}'s {error}") from None
             self._checksums[i] = crc32(rows[leaf.name][lane : lane + 1].data, self._checksums[i])
-        if self._meter and counted:
+        if self._meter and counted and self.counted[i]:
             self._meter.add(info, bool(final))
+
+    def _mask(self, i: int, a: int, info: Mapping[str, Any]) -> Any:
+        """`action_masks()` gives one by agent, or else the one that holds for whoever acts."""
+        mask = info.get(MASK_KEY)
+        if mask is None and (method := self._mask_methods[i]):
+            mask = method()
+            if isinstance(mask, Mapping) and mask.keys() <= self._indices.keys():
+                mask = mask.get(self._ids[a])
+        if mask is not None:
+            self.quirks[GIVES_MASKS] = LATE_MASK
+        return mask
 
     def _finish(self, i: int) -> None:
         if self._states:

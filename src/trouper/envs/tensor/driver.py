@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from trouper.arrays import State, mapped
 from trouper.devices.base import Device
 from trouper.devices.tensors import torch_dtype
+from trouper.envs import forms
 from trouper.envs.batch import unpack_reset, unpack_step
+from trouper.envs.quirks import GIVES_MASKS, LATE_MASK
 from trouper.envs.tensor import protocol
 from trouper.networks.env_actions import EnvActions
-from trouper.spaces import Leaf, Mismatch, Spaces
+from trouper.spaces import MASK_KEY, Leaf, Mismatch, Spaces
 
 Tensors = dict[str, Tensor]
 
@@ -37,11 +39,13 @@ class TensorEnvs:
     """It keeps nothing between steps, so that they can be a graph. All that it gives are copies on the device."""
 
     def __init__(self, env: Any, spaces: Spaces, device: Device) -> None:
-        self.env, self.size, self._spaces, self._device = env, int(protocol.attribute(env, "num_envs")), spaces, device
+        self.env, self.size, self._spaces, self._device = env, int(forms.attribute(env, "num_envs")), spaces, device
         self._mode = protocol.reset_mode(env) or AutoresetMode.SAME_STEP
         self._has_finals: bool | None = protocol.declared(env, "final_obs")
+        self._mask_method = forms.mask_method(env) if spaces.has_mask_in_info else None
+        self.quirks: dict[str, str] = {}
         self._to_env = EnvActions(spaces.action).to(device.place)
-        self._home = torch.device(str(protocol.attribute(env, "device") or device.place))
+        self._home = torch.device(str(forms.attribute(env, "device") or device.place))
         # Not from inside a wrapper, which may have state of its own.
         self.capturable = bool(getattr(env, "capturable", False)) and self._home.type == device.place.type
         self.has_state = getattr(type(env), "state_dict", nn.Module.state_dict) is not nn.Module.state_dict
@@ -82,7 +86,7 @@ class TensorEnvs:
         return mapped(copy, dict(self.env.state_dict()))
 
     def close(self) -> None:
-        protocol.close(self.env)
+        forms.close(self.env)
 
     def _finals(self, info: Mapping[str, Any], before: Tensors) -> Tensors:
         """Where the env has lost them, a time-out bootstraps from the last observation that was acted on."""
@@ -104,9 +108,15 @@ class TensorEnvs:
         return {n: torch.where(ended.view(-1, *[1] * (v.dim() - 1)), fresh[n], v) for n, v in observations.items()}
 
     def _read(self, observations: Any, info: Mapping[str, Any]) -> Tensors:
+        if MASK_KEY not in info and self._mask_method:
+            info = {MASK_KEY: self._mask_method()}
+        if MASK_KEY in info and self._spaces.action.sizes:
+            self.quirks[GIVES_MASKS] = LATE_MASK
         return {leaf.name: self._leaf(leaf, observations, info) for leaf in self._spaces.leaves}
 
     def _leaf(self, leaf: Leaf, observations: Any, info: Mapping[str, Any]) -> Tensor:
+        if leaf.in_info and MASK_KEY not in info:
+            return torch.ones(self.size, *leaf.shape, dtype=torch.bool, device=self._device.place)
         value, shape = leaf.find(observations, info), (self.size, *leaf.shape)
         if leaf.pieces and isinstance(value, Mapping | tuple):
             pieces: list[Tensor] = []

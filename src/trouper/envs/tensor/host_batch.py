@@ -7,16 +7,20 @@ import torch
 
 from trouper.arrays import Array, on_host
 from trouper.devices.base import Device
+from trouper.envs import forms
 from trouper.envs.batch import EnvBatch, Outcome
-from trouper.envs.tensor import protocol
+from trouper.envs.info_meter import InfoMeter
 from trouper.envs.tensor.driver import Moment, TensorEnvs
 from trouper.spaces import Spaces
 
 
 class HostBatch(EnvBatch):
-    def __init__(self, env: Any, spaces: Spaces, seeds: np.random.Generator, device: Device) -> None:
+    def __init__(
+        self, env: Any, spaces: Spaces, seeds: np.random.Generator, meter: InfoMeter | None, device: Device
+    ) -> None:
         self._envs, self._device = TensorEnvs(env, spaces, device), device
-        super().__init__(self._envs.size, spaces, seeds, None)
+        super().__init__(self._envs.size, spaces, seeds, meter)
+        self.quirks = self._envs.quirks
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -26,10 +30,12 @@ class HostBatch(EnvBatch):
     @torch.no_grad()
     def step(self, actions: Array) -> Outcome:
         with self._device.seeded(self._new_seed()):
-            step, now, _ = self._envs.step(self._now, self._device.restore(actions))
-        self._observe(now)
+            step, now, info = self._envs.step(self._now, self._device.restore(actions))
         rewards, terminated, truncated, finals = on_host(step)
         ended = terminated | truncated
+        if self._meter:
+            self._meter.add_batch(info, self.counted & self.live, ended)
+        self._observe(now)
         return Outcome(
             rewards, terminated, truncated, {n: v[ended] for n, v in finals.items()} if ended.any() else None
         )
@@ -54,9 +60,9 @@ class HostBatch(EnvBatch):
 
     def render(self) -> tuple[Any, dict[str, Any]]:
         env = self._envs.env
-        frames = on_host((protocol.attribute(env, "render") or tuple)())
+        frames = on_host((forms.attribute(env, "render") or tuple)())
         first = frames[0] if isinstance(frames, list | tuple) and frames else frames
-        return first[0] if np.ndim(first) == 4 else first, dict(protocol.attribute(env, "metadata") or {})
+        return first[0] if np.ndim(first) == 4 else first, dict(forms.attribute(env, "metadata") or {})
 
     def _observe(self, now: Moment) -> None:
         self._now, (observations, self.live) = now, on_host(now)

@@ -7,17 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trouper.envs.info_meter import MOST_KEYS
-from trouper.experience import Totals
+from trouper.envs.info_meter import MOST_KEYS, SUCCESS_KEY
+from trouper.experience import ENDINGS, SUCCESSES, Totals
 
 Readings = dict[str, Tensor]
 
 _ALWAYS = "log."  # Isaac Lab's `extras["log"]`
+_SUCCESS = "_success"  # No key of an env's has this name, since those that start so are passed over.
 
 
 def read(info: Mapping[str, Any], keys: bool | tuple[str, ...], envs: int) -> Readings:
     """Copies of the wanted numbers: one for all envs, or one for each."""
     readings: Readings = {}
+    if isinstance(success := info.get(SUCCESS_KEY), Tensor) and success.numel() == envs:
+        readings[_SUCCESS] = (success.detach().flatten() > 0).double()
     for name, value in _flat(info, ""):
         wanted = name.startswith(_ALWAYS) or (keys if isinstance(keys, bool) else name in keys)
         if wanted and isinstance(value, Tensor) and value.numel() in (1, envs):
@@ -33,6 +36,10 @@ def totals(steps: Sequence[Readings], valid: Tensor, ended: Tensor) -> Totals:
     for name in list(dict.fromkeys(name for step in steps for name in step))[:MOST_KEYS]:
         times = [t for t, step in enumerate(steps) if name in step]
         values = torch.stack(torch.broadcast_tensors(*(steps[t][name].to(valid.device) for t in times)))
+        if name == _SUCCESS:
+            sums[SUCCESSES] = torch.stack([(values * ended[times]).sum(), ended[times].sum().double()])
+            sums[ENDINGS] = torch.stack([ended.sum().double(), values.new_ones(())])
+            continue
         counted = {"info": values.isfinite()}
         if values.shape[1] == valid.shape[1] and not name.startswith(_ALWAYS):
             counted = {"info": counted["info"] & valid[times], "final_info": counted["info"] & ended[times]}

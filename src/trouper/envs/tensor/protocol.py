@@ -6,6 +6,7 @@ from typing import Any
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trouper.envs.batch import unpack_reset
+from trouper.envs.forms import attribute
 from trouper.envs.vector import autoreset_mode
 from trouper.spaces import Mismatch
 
@@ -30,14 +31,6 @@ def conforming(env: Any, size: int, device: str) -> Any:
     return env
 
 
-def attribute(env: Any, name: str) -> Any:
-    """Looks inside wrappers too, since Gymnasium's pass on only a few attributes. None if there is none."""
-    for _ in range(100):
-        if (value := getattr(env, name, None)) is not None or (env := getattr(env, "env", None)) is None:
-            return value
-    return None
-
-
 def declared(env: Any, key: str, default: Any = None) -> Any:
     return (attribute(env, "metadata") or {}).get(key, default)
 
@@ -56,8 +49,3 @@ def reset(env: Any, seed: int) -> tuple[Any, dict[str, Any]]:
     parameters = inspect.signature(env.reset).parameters
     takes_seed = "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return unpack_reset(env.reset(seed=seed) if takes_seed else env.reset())
-
-
-def close(env: Any) -> None:
-    if method := attribute(env, "close"):
-        method()

@@ -1,0 +1,1 @@
+"""Saving and restoring what an env keeps from one episode to the next."""

@@ -1,0 +1,56 @@
+"""Deciding when a shard saves the state of its envs."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from trouper.arrays import Array
+from trouper.envs.state.saver import StateSaver
+
+PAUSE_FACTOR = 200  # So saving takes at most 0.5% of the time of a process that steps all of a job's envs.
+REPLAY_SECONDS = 60.0  # for which an env with unreadable state is replayed from its first step instead
+_MOST_COPIES = 256  # that are taken to share a process
+_MOST_NAMED = 5
+
+
+class StateKeeper:
+    """A rebuild loads the last state that was saved, and replays the steps since.
+
+    It ends in the same place whenever that state was saved, so the clock may decide without affecting the result.
+    """
+
+    def __init__(self, savers: Sequence[StateSaver], copies: int) -> None:
+        self.savers, self._factor = savers, PAUSE_FACTOR * min(copies, _MOST_COPIES)
+        self._digests: dict[int, int | None] = {}
+        self._due = [math.inf] * len(savers)
+        self._started = time.perf_counter()
+
+    def mark(self, env: int) -> None:
+        """Call it after an env's first reset."""
+        started = time.perf_counter()
+        if self.savers[env].mark(self._digests):
+            self._due[env] = 0  # Its `state_dict` may stand for something outside it, which a replay can't undo.
+        else:
+            self._pause(env, started)
+
+    def is_due(self, env: int) -> bool:
+        return time.perf_counter() >= self._due[env]
+
+    def save(self, env: int, needs_all: bool = False) -> Array | None:
+        """None if it `needs_all` of the state, and some can't be read."""
+        started = time.perf_counter()
+        saved = self.savers[env].save()
+        self._pause(env, started)
+        return None if needs_all and not saved.is_complete and started < self._started + REPLAY_SECONDS else saved.data
+
+    def _pause(self, env: int, started: float) -> None:
+        now = time.perf_counter()
+        self._due[env] = now + (now - started) * self._factor
+
+
+def describe_loss(lost: Sequence[str]) -> str:
+    """The reason why a rebuild is inexact, or "" if nothing was lost."""
+    if not lost:
+        return ""
+    names = ", ".join(lost[:_MOST_NAMED]) + f" and {len(lost) - _MOST_NAMED} more" * (len(lost) > _MOST_NAMED)
+    return f"the state of {names} could not be restored; cover it with the env's own state_dict and load_state_dict"

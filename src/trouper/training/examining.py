@@ -1,0 +1,88 @@
+"""Examining a plan's envs while its workers start, and applying what is found to the plan."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from trouper.envs.dependencies import Dependencies, find_dependencies
+from trouper.envs.examination import Examination, Verdict
+from trouper.envs.source import EnvSource
+from trouper.envs.watchdog import SECONDS_TO_BUILD
+from trouper.errors import JobError
+from trouper.spaces import Mismatch
+from trouper.spec import reach
+from trouper.spec.data_paths import data_paths
+from trouper.training.plan import Plan
+from trouper.training.provenance import Inputs
+from trouper.training.sources import Tried, with_findings
+
+log = logging.getLogger(__name__)
+
+
+def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
+    """Gives the function that waits for the result and applies it to a plan. `exits` ends any process left."""
+    job, started = plan.job, []
+    for tried in plan.sources.tried:
+        code = _code_of(tried.source)
+        tried.source.libraries = code.libraries
+        examination = Examination(tried.source, tried.findings, code, job.rollout.timeout_s + SECONDS_TO_BUILD)
+        exits.callback(examination.close)
+        started.append((tried, code, examination))
+
+    def finish(plan: Plan) -> Plan:
+        inputs, inexact = Inputs(job.module_paths), []
+        learning = (name for key, name in reach.callables(job) if key[0] in ("algorithm", "network", "policies"))
+        inputs.add_code(find_dependencies(learning))
+        for tried, code, examination in started:
+            try:
+                verdict = examination.finish()
+            except Mismatch as error:
+                raise JobError(f"{tried.source.settings.name}: {error}", tried.key) from None
+            flaws = _apply(tried, verdict)
+            # Evaluation has no part in the weights, unless it ends the run.
+            if tried.source in plan.sources.by_shard or job.stop.eval_return is not None:
+                inexact += flaws
+                inputs.add_code(code)
+                inputs.add_data(data_paths(tried.source.settings), code, verdict)
+                if verdict.repeats and not tried.source.builder.is_stock and not tried.source.on_gpu:
+                    inputs.add_episodes(tried.source.settings.name, tried.findings.trace)
+        return replace(plan, job=with_findings(plan.job, plan.sources), inputs=inputs, inexact=tuple(inexact))
+
+    return finish
+
+
+def examined(plan: Plan) -> Plan:
+    with ExitStack() as exits:
+        return start_examining(plan, exits)(plan)
+
+
+def _code_of(source: EnvSource) -> Dependencies:
+    settings = source.settings
+    names = [wrapper.name for wrapper in settings.wrappers if ":" in wrapper.name]
+    names += [settings.factory or settings.module] * bool(settings.module and settings.name[:9] != "__main__:")
+    if not source.builder.is_stock:
+        creator = inspect.unwrap(getattr(source.builder.creator, "func", source.builder.creator))
+        names.append(f"{getattr(creator, '__module__', '')}:{getattr(creator, '__qualname__', '')}")
+    return find_dependencies(names)
+
+
+def _apply(tried: Tried, verdict: Verdict) -> list[str]:
+    """Gives the reasons why a run on this env is not exact."""
+    source, name, flaws = tried.source, tried.source.settings.name, []
+    if not verdict.repeats:
+        flaws.append(f"{name} gave different results for the same seeds and actions")
+        advice = (
+            "torch's global generator" if source.tensors else "a generator that reset(seed=) seeds, as self.np_random"
+        )
+        log.warning(f"{flaws[-1]}, so a run won't repeat. Draw only from {advice}.")
+    if verdict.needs_isolation and not source.isolated:
+        if source.settings.isolated is False:
+            flaws.append(f"the copies of {name} disturb each other, and env.isolated is false")
+            log.warning(flaws[-1])
+        else:
+            source.require_portable()
+            source.isolated = True
+            log.warning(f"copies of {name} in one process would disturb each other, so each gets a process of its own")
+    return flaws

@@ -1,0 +1,53 @@
+"""Building a shard's envs, and bringing them to where a snapshot left them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+from trouper.arrays import State
+from trouper.envs.batch import Rebuild, ShardBatch
+from trouper.envs.games.base import Games
+from trouper.envs.replaying import ATTEMPTS
+from trouper.envs.source import EnvSource
+from trouper.randomness import GlobalGenerators, differing
+
+Envs = TypeVar("Envs", ShardBatch, Games)
+
+
+def started(build: Callable[[], Envs], start: Callable[[Envs], None], generators: GlobalGenerators) -> Envs:
+    with generators.active(), ExitStack() as exits:
+        exits.callback(_close, envs := build())
+        start(envs)
+        exits.pop_all()
+    return envs
+
+
+def rebuilt(
+    build: Callable[[], Envs], saved: State, generators: GlobalGenerators, saved_generators: State, source: EnvSource
+) -> tuple[Envs, Rebuild]:
+    """An attempt in which an env raises may have spoiled its state, so the next has new envs."""
+    fresh = generators.state()
+    for attempts_left in reversed(range(ATTEMPTS)):
+        generators.load(fresh)
+        with ExitStack() as exits:
+            with generators.active():
+                exits.callback(_close, envs := build())
+            before = generators.state()
+            with generators.active():
+                rebuild = envs.restore(saved)
+            if not (rebuild.raised and attempts_left):
+                exits.pop_all()
+                break
+    after = generators.state()
+    generators.load(saved_generators)
+    # What an env drew may not show in its observations yet, so a matching checksum isn't enough.
+    if (drawn := differing(before, after) & differing(after, saved_generators)) and not source.tensors:
+        reason = f"the env draws from {min(drawn)}'s global generator rather than its own np_random"
+        rebuild = rebuild._replace(reason=reason)
+    return envs, rebuild
+
+
+def _close(envs: ShardBatch | Games) -> None:
+    """They may hold ports. A broken env may fail to close, which must not hide what broke it."""
+    with suppress(Exception):
+        envs.close()
