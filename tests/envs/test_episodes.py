@@ -8,7 +8,7 @@ from rig import MODES, Rig, rows, small_job, toy, train
 from trouper.api.training import check
 from trouper.envs.cartpole import CartPoleBatch
 from trouper.envs.serial import SerialBatch
-from trouper.errors import RunError
+from trouper.errors import JobError
 from trouper.workers.episodes import EpisodeCounter
 
 every_mode = pytest.mark.parametrize("mode", [None, *MODES])
@@ -54,9 +54,9 @@ def test_the_reset_mode_that_atari_declares_holds_for_no_other_env():
     assert train(small_job({**toy("Undeclared"), "batched": True, "kwargs": {"mode": "NEXT_STEP"}})).mean_return == 3
 
 
-def test_an_undeclared_reset_mode_that_cannot_be_told_stops_the_run():
+def test_an_undeclared_reset_mode_that_cannot_be_told_is_refused():
     env = {**toy("Undeclared"), "batched": True, "kwargs": {"mode": "SAME_STEP", "hide_finals": True}}
-    with pytest.raises(RunError, match="autoreset_mode"):
+    with pytest.raises(JobError, match="autoreset_mode"):
         train(small_job(env))
 
 
@@ -77,7 +77,7 @@ def test_four_shards_of_four_envs_are_sixteen_streams(env):
 @pytest.mark.parametrize(("native", "kind"), [(True, CartPoleBatch), (False, SerialBatch)])
 def test_cartpoles_transitions_obey_its_physics_in_either_form(native, kind):
     rig = Rig(small_job({"id": "CartPole-v1", "native": native}, shards=1, envs=3, length=100))
-    assert type(rig.plan.sources.own.open(3, rig.plan.spaces, np.random.default_rng(0), None)) is kind
+    assert type(rig.plan.sources.own.open(3, rig.plan.spaces, np.random.default_rng(0), None, 0, 0)) is kind
     (fragment,) = rig.collect()
     reference = gym.make("CartPole-v1").unwrapped
     actions, endings = fragment.actions[fragment.valid], fragment.terminated[fragment.valid]

@@ -33,6 +33,7 @@ def content(fragments):
         "Taxi-v4",
         toy("Strict", mask="obs", observations="nested"),
         *(toy("Wanderer", mode) for mode in (None, *MODES)),
+        toy("Wanderer", source="history"),
     ],
 )
 def test_a_rebuilt_shard_goes_on_exactly_as_the_original(env, fragments):
@@ -46,7 +47,6 @@ def test_a_rebuilt_shard_goes_on_exactly_as_the_original(env, fragments):
 @pytest.mark.parametrize(
     ("kwargs", "reason"),
     [
-        ({"source": "history"}, "different episode"),
         ({"source": "numpy"}, "numpy's global generator"),
         ({"source": "python"}, "python's global generator"),
         ({"source": "torch"}, "torch's global generator"),
@@ -60,10 +60,9 @@ def test_a_shard_that_cannot_be_rebuilt_says_why_and_goes_on(kwargs, reason):
     assert 5 <= lengths.min() <= lengths.max() < 30
 
 
-@pytest.mark.parametrize("mode", [None, "NEXT_STEP"])
-def test_history_is_capped_and_episodes_restart_beyond_the_cap(mode, monkeypatch):
+def test_history_is_capped_and_episodes_restart_beyond_the_cap(monkeypatch):
     monkeypatch.setattr(action_log, "MOST_STEPS", 50)
-    _, original, rebuilt = fork(toy("Counter", mode, length=10**6), 60)
+    _, original, rebuilt = fork(toy("Counter", length=10**6), 60)
     assert len(original.actor.snapshot(0, 60)["envs"]["actions"]) <= 50
     assert "to replay" in rebuilt.inexact[0]
     assert rebuilt.collect()[0].observations["obs"][0].tolist() == [[0]] * 3

@@ -12,7 +12,7 @@ FLOAT32_MAX = np.finfo(np.float32).max
 
 def to_env(low, high, action):
     box = spaces.Box(np.float32(low), np.float32(high))
-    return describe(ANY, box, {}).action.to_env(np.float32([action]))[0].tolist()
+    return describe(ANY, box, masked=False).action.to_env(np.float32([action]))[0].tolist()
 
 
 def test_finite_bounds_are_rescaled_and_clipped():

@@ -10,10 +10,9 @@ def test_a_frozen_policy_samples_in_evaluation_too():
     assert rows("run", "events")[-3]["std_return"] == pytest.approx((4 / 3) ** 0.5, abs=0.15)
 
 
-def test_a_mask_in_only_one_agents_info_is_obeyed_and_one_that_comes_late_is_not_ignored():
-    assert train(small_job(game("Hands", masked_from=0))).status == "succeeded"
-    with pytest.raises((trouper.JobError, trouper.RunError), match="q's info has an action_mask, but no agent's had"):
-        train(small_job(game("Hands", masked_from=1)), "late")
+@pytest.mark.parametrize("masked_from", [0, 1])
+def test_a_mask_in_only_one_agents_info_is_obeyed_even_if_it_comes_late(masked_from):
+    assert train(small_job(game("Hands", masked_from=masked_from))).status == "succeeded"
 
 
 @pytest.mark.parametrize("names", [["a/x", "a/y"], ["a/b_0", "a/b_1"], [0, 1]])

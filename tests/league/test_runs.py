@@ -52,7 +52,7 @@ def test_a_game_keeps_its_players_to_its_end_and_the_home_player_changes_sides(m
     monkeypatch.setattr(GameShard, "__init__", lambda shard, *args: shards.append(shard) or build(shard, *args))
     monkeypatch.setattr(Table, "play", watched)
     league = {"scheme": "fictitious", "snapshot_every_steps": 8, "pool_size": 2, "opponents": 1}
-    train(small_job(RELAY, 1, 4, 2, steps=600, league=league, algorithm={"epochs": 1, "minibatches": 1}))
+    train(small_job(RELAY, 1, 4, 2, steps=900, league=league, algorithm={"epochs": 1, "minibatches": 1}))
     for own in games.values():
         assert set(np.abs(np.diff([names.index("main") for names in own]))) == {1}
     assert len({name for own in games.values() for names in own for name in names}) > 5

@@ -28,7 +28,7 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(name, box, keys, end
 
 def test_returns_beyond_the_support_are_reported():
     env = toy("Counter", reward=30)
-    train(replay_job("dqn", env, algorithm={**QUICK, "distributional": True}))
+    train(replay_job("dqn", env, algorithm={**QUICK, "distributional": {"low": -2, "high": 2}}))
     assert rows("run")[-1]["outside_support"] == pytest.approx(1)
 
 

@@ -18,6 +18,7 @@ from trouper.storage import checkpoints, files
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
 from trouper.training import incidents
+from trouper.training.provenance import Inputs
 from trouper.training.signals import StopRequest
 
 
@@ -83,7 +84,7 @@ def test_a_rebuild_that_differs_restarts_the_episodes_and_says_so(monkeypatch):
     [(EnvFault, 0, 999, 3), (EnvFault, 1, 1, 5), (WorkerLost, 0, 1, 8), (WorkerLost, 1, 1, 30), (EnvFault, 1, 200, 50)],
 )
 def test_how_many_setbacks_are_forgiven(kind, progress, pause, forgiven, monkeypatch):
-    record = incidents.Incidents(folder := RunFolder("."), StopRequest(), [], Observer())
+    record = incidents.Incidents(folder := RunFolder("."), StopRequest(), [], Observer(), Inputs([]))
     for count in range(50):
         monkeypatch.setattr(time, "monotonic", lambda count=count: count * pause)
         record.at(count * progress, 0)

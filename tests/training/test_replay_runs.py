@@ -136,10 +136,9 @@ def test_without_a_saved_replay_a_resume_says_that_it_refills_and_acts_as_it_was
 
 
 def test_a_non_finite_loss_stops_the_run_before_a_checkpoint():
+    job = replay_job("sac", toy("Counter", reward=1e30), replay={"prioritized": True}, checkpoint={"every_steps": 1})
     with pytest.raises(trouper.RunError, match=r"non-finite .*value_loss"):
-        train(
-            replay_job("sac", toy("Counter", reward=1e30), replay={"prioritized": True}, checkpoint={"every_steps": 1})
-        )
+        train(job, **{"normalize.rewards": False})
     assert summary("run")["updates"] == 0
 
 
@@ -210,7 +209,7 @@ def test_defaults_give_way_to_a_small_job_and_to_large_observations(caplog):
     ("env", "keys", "warning"),
     [
         (toy("Counter", length=1), {"replay": {"capacity": 100}}, "dropping steps at 48"),
-        (toy("Counter", reward=300), {"algorithm": {"distributional": True}}, "100% of the targets"),
+        (toy("Counter", reward=300), {"algorithm": {"distributional": {"high": 100}}}, "100% of the targets"),
         (toy("Counter"), {"replay": {"alpha": 1}}, "without replay.prioritized"),
         (toy("Counter"), {"shards": 1, "algorithm": {"epsilon_spread": 7}}, "one env shard"),
         (toy("Counter", length=9), {"replay": {"capacity": 100}, "algorithm": {"distributional": True}}, None),

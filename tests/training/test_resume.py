@@ -60,7 +60,7 @@ def test_lowering_steps_does_not_turn_a_failed_run_into_a_success():
 
 
 def test_an_env_that_cannot_be_rebuilt_makes_the_run_say_so_for_good(caplog):
-    assert train(small_job(toy("Wanderer", source="history"))).exact
+    assert train(small_job(toy("Wanderer", source="numpy"))).exact
     resume(steps=512)
     assert "not exact" in caplog.text
     assert summary("run")["exact"] is False

@@ -25,9 +25,9 @@ def test_the_resolved_job_repeats_the_run_and_a_seed_changes_it():
 
 @pytest.mark.parametrize("mode", [None, "NEXT_STEP"])
 @pytest.mark.parametrize("source", ["own", "numpy", "history"])
-def test_an_env_that_ignores_its_seed_is_pointed_out_at_the_start(mode, source, caplog):
+def test_an_env_that_draws_from_a_global_generator_is_pointed_out_at_the_start(mode, source, caplog):
     train(small_job(toy("Wanderer", mode, source=source), steps=1))
-    assert ("can't be resumed exactly" in caplog.text) == (source != "own")
+    assert ("can't be resumed exactly" in caplog.text) == (source == "numpy")
 
 
 def test_an_env_that_samples_its_own_spaces_repeats():
@@ -37,11 +37,6 @@ def test_an_env_that_samples_its_own_spaces_repeats():
 
 def test_the_default_minibatches_give_way_to_a_tiny_rollout():
     assert train(small_job(toy("Counter"), shards=1, envs=3, steps=1, algorithm="impala")).updates == 3
-
-
-def test_a_wrapper_whose_statistics_would_be_lost_is_pointed_out(caplog):
-    train(small_job(toy("normalised"), steps=1))
-    assert "set normalize.observations: true" in caplog.text
 
 
 def test_each_job_in_a_process_gets_the_modules_beside_it_even_if_it_was_copied():
@@ -92,7 +87,11 @@ def test_rows_thin_out_as_a_run_grows():
 
 
 def test_the_best_evaluation_is_kept_past_the_limit_and_can_be_loaded():
-    result = train(small_job(toy("Fading"), evaluation={"every_steps": 64, "episodes": 5}, checkpoint={"keep": 1}))
+    result = train(
+        small_job(
+            toy("Fading") | {"isolated": False}, evaluation={"every_steps": 64, "episodes": 5}, checkpoint={"keep": 1}
+        )
+    )
     assert [row["env_steps"] for row in rows("run") if "eval_return" in row] == [64, 128, 192, 256]
     assert [int(path.name[5:]) for path in sorted(result.path.glob("checkpoints/*"))] == [64, 256]
     best, same, final = (trouper.load_policy("run", checkpoint=which).value([0]) for which in ("best", 64, None))

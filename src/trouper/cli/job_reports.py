@@ -20,7 +20,7 @@ def state(job: _Job) -> str:
 
 def result(job: _Job) -> str:
     keys = ("mean_return", "eval_return", "env_steps", "steps_per_second", "weights_sha256")
-    figures = {key: job["summary"][key] for key in keys}
+    figures = {key: job["summary"].get(key) for key in keys}
     return f"{format_result('succeeded', **figures)}\nfetch it with: trouper jobs download {job['id']}"
 
 

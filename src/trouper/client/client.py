@@ -173,6 +173,8 @@ def _plain(message: Message) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
+        if field.name == "eval_return" and not message.HasField(field.name):  # Only a job that evaluates has one.
+            continue
         if field.has_presence and not message.HasField(field.name):
             value = None
         elif field.enum_type:

@@ -17,6 +17,6 @@ def adapt(
 ) -> ShardBatch:
     if isinstance(env, Games):
         return AtariBatch(env, spaces, seeds, meter)
-    if type(env) is CartPoleVectorEnv:
+    if type(env) is CartPoleVectorEnv and not spaces.has_mask_in_info:
         return CartPoleBatch(env, spaces, seeds, meter)
     return VectorBatch(env, spaces, seeds, meter, keeper)

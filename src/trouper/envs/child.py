@@ -148,12 +148,12 @@ def _fork(memory: dict[str, Any], modules: list[str]) -> int:
     for module in modules:
         with suppress(ImportError):
             importlib.import_module(module)
-    if pid := os.fork():
-        os.close(descriptor)
-        return pid
-    os.setsid()
-    memory["connection"].close()
-    serve(descriptor, memory["pipe"])
+    if not (pid := os.fork()):
+        os.setsid()
+        memory["connection"].close()
+        serve(descriptor, memory["pipe"])
+    os.close(descriptor)
+    return pid
 
 
 def _wait(memory: dict[str, Any], pid: int) -> int:

@@ -24,6 +24,12 @@ _FIRST_HASH_SEED = 1
 _OTHER_HASH_SEEDS = (2, 3, 4, 5)  # for code that builds sets, since two orders of a small set are often the same
 _LIGHT_SECONDS = 0.5  # An env that builds and plays so quickly is examined in all of those processes at once.
 _FURTHER_PLAYS = 8
+_IN_ONE_PROCESS = (
+    experiments.play_beside_another,
+    experiments.play_alone,
+    experiments.repeats_for_longer,
+    experiments.play_far_ahead,
+)
 _FAILURES = (ChildFailed, Mismatch, JobError)
 
 
@@ -31,6 +37,7 @@ _FAILURES = (ChildFailed, Mismatch, JobError)
 class Verdict:
     needs_isolation: bool = False
     repeats: bool = True
+    can_be_isolated: bool = True
     read: set[str] = field(default_factory=set)  # the files that it opened
     written: set[str] = field(default_factory=set)
 
@@ -99,10 +106,13 @@ class Examination:
             alone: Course = first.result()
         except _FAILURES:
             return Verdict() if self._was_isolated else self._examine_here()
-        verdict = Verdict(alone.disturbs or self._was_isolated, True, *first.result())
-        if not self._was_isolated:
-            self._compare_copies(first, alone, verdict)
+        verdict = Verdict(needs_isolation=alone.disturbs or self._was_isolated)
+        verdict.read, verdict.written = first.result()
+        repeats_for_longer = self._was_isolated or self._compare_copies(first, alone, verdict)
         first.close()
+        if not (repeats_for_longer or verdict.needs_isolation):
+            verdict.repeats = False
+            return verdict
         if verdict.needs_isolation or not verdict.repeats:
             twin = self._result(self._start_alone(_FIRST_HASH_SEED))
             # What differs within a process, and is the same in each new one, comes from state that copies share.
@@ -113,7 +123,7 @@ class Examination:
         return verdict
 
     def _examine_here(self) -> Verdict:
-        here, verdict = _ThisProcess(), Verdict()
+        here, verdict = _ThisProcess(), Verdict(can_be_isolated=False)
         here.start(experiments.play_alone, self._setting)
         with suppress(ChildFailed):
             alone = here.result()
@@ -123,21 +133,25 @@ class Examination:
                 verdict.needs_isolation = here.result().trace != alone.trace
         return verdict
 
-    def _compare_copies(self, first: Child, alone: Course, verdict: Verdict) -> None:
+    def _compare_copies(self, first: Child, alone: Course, verdict: Verdict) -> bool:
+        """It gives False if copies were seen to differ, but only after the first steps."""
         try:
             beside, again = first.result(), first.result()
         except _FAILURES:
             first.close()
             verdict.needs_isolation = True
             self._require_two_at_once()
-            return
+            return True
         verdict.repeats = again[:2] == alone[:2]
         # An env that doesn't repeat may still show, in its episodes' lengths say, that its copies disturb each other.
         columns = zip(*(zip(*course.trace, strict=True) for course in (alone, again, beside)), strict=True)
         verdict.needs_isolation |= beside.disturbs or any(one == two != three for one, two, three in columns)
+        repeats_for_longer = True
         if verdict.repeats and not verdict.needs_isolation:
             with suppress(*_FAILURES):
+                repeats_for_longer = first.result()
                 verdict.needs_isolation = first.result() not in (None, alone.trace)
+        return repeats_for_longer
 
     def _require_two_at_once(self) -> None:
         if self._source.copies == 1:
@@ -187,7 +201,7 @@ class Examination:
         child.start(experiments.play_alone, self._setting)
         child.start(experiments.opened_files)
         if not self._was_isolated:
-            for experiment in (experiments.play_beside_another, experiments.play_alone, experiments.play_far_ahead):
+            for experiment in _IN_ONE_PROCESS:
                 child.start(experiment, self._setting)
         return child
 

@@ -2,9 +2,10 @@
 
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from trouper.envs.playing import Place, PlayedCopy, Trace
@@ -17,6 +18,7 @@ from trouper.machine import one_thread
 
 Memory = dict[str, Any]
 
+_LONGER_STEPS, _LONGER_SECONDS = 400, 0.1
 _WRITING = os.O_WRONLY | os.O_RDWR
 _EFFECTS = ("os.kill", "os.killpg", "os.link", "os.mkdir", "os.remove", "os.rename", "os.symlink", "os.system")
 
@@ -37,7 +39,11 @@ class Course(NamedTuple):
 
 
 def begin(memory: Memory) -> None:
-    """From here on, the files that this process opens are noted."""
+    """From here on, the files that this process opens are noted.
+
+    The last experiments take an env further than the run has, which may set off anything. From then on, the process
+    ends rather than let it write a file or send a signal.
+    """
     exit_if_stuck()
     read, written = memory["read"], memory["written"] = set[str](), set[str]()
 
@@ -76,16 +82,20 @@ def play_beside_another(memory: Memory, setting: Setting) -> Course:
         return Course([own for own, _ in pairs], {}, savers[0].changes_what_is_shared_with(savers[1]))
 
 
-def play_far_ahead(memory: Memory, setting: Setting) -> Trace | None:
-    """Plays as if the counters in the user's modules and classes had run for a long time. None if there are none.
+def repeats_for_longer(memory: Memory, setting: Setting) -> bool:
+    """Plays many more steps twice, if they are quick, to catch an unseeded draw that is rare."""
+    memory["forbids_effects"], deadline = True, time.perf_counter() + _LONGER_SECONDS
+    with _watched(setting), closing(PlayedCopy(setting.source, setting.place)) as copy:
+        trace = list(takewhile(lambda _: time.perf_counter() < deadline, islice(copy.steps(), _LONGER_STEPS)))
+    return play_alone(memory, setting._replace(steps=len(trace))).trace == trace
 
-    That may set off anything, so the process ends rather than let the env write a file or send a signal.
-    """
+
+def play_far_ahead(memory: Memory, setting: Setting) -> Trace | None:
+    """Plays as if the counters in the user's modules and classes had run for a long time. None if there are none."""
     counters = SharedCounters()
     play_alone(memory, setting)
     if not counters.advance():
         return None
-    memory["forbids_effects"] = True
     return play_alone(memory, setting).trace
 
 

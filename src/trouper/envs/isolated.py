@@ -87,7 +87,7 @@ def _build(memory: dict[str, Any], builder: EnvBuilder, size: int, index: int, s
     for context in (builder.process_state.active(), GlobalGenerators(seed, "copy", index).active()):
         memory[repr(context)] = context, context.__enter__()
     env = memory["env"] = builder.make(size, index)
-    if forms.form_of(env) is Form.OTHER:
+    if (builder.batched and forms.form_of(env) is not Form.VECTOR) or builder.settings.source == "openspiel":
         raise Mismatch("env.isolated is for Gymnasium's and PettingZoo's envs; a tensor env declares own_process")
     use_one_thread()
     seed_spaces(env, derive_seed(seed, "spaces", index))

@@ -25,7 +25,7 @@ from trouper.envs.source import EnvSource
 from trouper.envs.state.keeper import StateKeeper
 from trouper.envs.state.saver import StateSaver
 from trouper.envs.tensor import protocol
-from trouper.randomness import GlobalGenerators, stream
+from trouper.randomness import GlobalGenerators, differing, stream
 from trouper.spaces import MASK_KEY, Spaces, random_actions
 
 _STEPS_FOR_MAXIMA = 2
@@ -68,9 +68,12 @@ class PlayedCopy:
         with source.builder.process_state.active(), source.building(place.seed, place.shard), ExitStack() as exits:
             self.env = source.make(place.size, index, place.seed)
             exits.callback(forms.close, self.env)
-            source.form = forms.form_of(self.env)
+            source.form = source.form_of(self.env)
             self._describe()
             exits.pop_all()
+        with self._globals.active():  # which takes in torch's generator, if the env has loaded it
+            pass
+        self._fresh_globals = self._globals.state()
 
     def steps(self, saver: StateSaver | None = None) -> Iterator[Checksums]:
         """It starts new episodes and goes on for ever. A `saver` is marked after the first reset."""
@@ -108,6 +111,9 @@ class PlayedCopy:
         self.quirks = envs.quirks
         envs.reset()
         return envs
+
+    def global_generators_used(self) -> set[str]:
+        return differing(self._fresh_globals, self._globals.state())
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -34,7 +34,7 @@ Purpose = Literal["check", "here", "elsewhere", "score"]
 """Only to check the job; to train on its env, in this process or in others; or to score a policy in this one."""
 
 _CHECKED_STEPS = _STEPS_FOR_STACKS = 200
-_LEAST_STEPS, _WANTED_STEPS, _MOST_STEPS = 2, 32, 5000
+_LEAST_STEPS, _WANTED_STEPS, _MOST_STEPS = 2, 16, 5000
 _MOST_ENV_STEPS = 2**22  # of one trial, which a huge batch would otherwise make minutes long
 _MOST_SECONDS = 3.0
 _LARGEST_CODE = 32
@@ -155,6 +155,11 @@ def _warn_of_pitfalls(source: EnvSource, copy: PlayedCopy) -> None:
     name, env = source.settings.name, copy.env
     if copy.text:
         log.warning(f"the policy won't see the text in the observations of {name}: {', '.join(copy.text)}")
+    if (used := copy.global_generators_used()) and not source.tensors:
+        log.warning(
+            f"{name} draws from {min(used)}'s global generator, which its copies share, so a run can't be resumed "
+            "exactly. Draw from self.np_random instead, or set env.isolated: true."
+        )
     if source.tensors and source.form is Form.VECTOR and protocol.reset_mode(env) is None:
         log.warning(
             f"{name} declares no metadata['autoreset_mode'], and is taken to reset in the step that ends an "

@@ -82,6 +82,11 @@ class EnvSource:
         source.builder.filmed = True
         return source
 
+    def form_of(self, env: Any) -> Form:
+        """Isaac Lab's envs derive from Gymnasium's single env, though each holds a batch."""
+        form = forms.form_of(env)
+        return Form.OTHER if self.builder.batched and form is not Form.VECTOR else form
+
     def first_index(self, shard: int) -> int:
         """Copies are numbered through the shards, and evaluation's come after them all."""
         return self.copies if shard == EVALUATION else sum(self.shard_sizes[:shard])
@@ -179,7 +184,7 @@ class EnvSource:
             for offset in range(count):
                 envs.append(self.make(size, self.first_index(shard) + offset, seed))
                 exits.callback(forms.close, envs[-1])
-            if any(forms.form_of(env) is not self.form for env in envs):
+            if any(self.form_of(env) is not self.form for env in envs):
                 raise Mismatch("its factory returned another kind of env than it did before")
             if count > 1 and len({id(env.unwrapped) for env in envs}) < count:
                 raise Mismatch("its factory returned the same env twice; it must build a new one on each call")

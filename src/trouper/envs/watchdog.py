@@ -46,20 +46,23 @@ class _Lookout:
                 self._thread.start()
 
     def _run(self) -> None:
-        main = threading.main_thread().ident or 0
         while True:
             time.sleep(_PAUSE_SECONDS)
             with self.lock:
-                if not (watch := self.watch):
+                if not self.watch:
                     self._thread = None
                     return
-                call = _foreign_call(sys._current_frames().get(main))
-                watch.call, watch.lasted = call, watch.lasted + _PAUSE_SECONDS if call and call is watch.call else 0
-                if self.may_exit and watch.lasted > 2 * watch.seconds + SECONDS_TO_BUILD:
-                    os._exit(1)
-                if watch.lasted >= watch.seconds and not watch.signalled:
-                    watch.signalled = True
-                    signal.pthread_kill(main, _SIGNAL)
+                self._look(self.watch)
+
+    def _look(self, watch: _Watch) -> None:
+        main = threading.main_thread().ident or 0
+        call = _foreign_call(sys._current_frames().get(main))
+        watch.call, watch.lasted = call, watch.lasted + _PAUSE_SECONDS if call and call is watch.call else 0
+        if self.may_exit and watch.lasted > 2 * watch.seconds + SECONDS_TO_BUILD:
+            os._exit(1)
+        if watch.lasted >= watch.seconds and not watch.signalled:
+            watch.signalled = True
+            signal.pthread_kill(main, _SIGNAL)
 
 
 _lookout = _Lookout()
@@ -92,7 +95,8 @@ def watchdog(seconds: float) -> Iterator[None]:
         yield
     finally:
         with _lookout.lock:
-            _lookout.watch = None
+            # A frame holds its callers' tensors. If the lookout freed those as Python exits, the process would abort.
+            _lookout.watch = watch.call = None
         if signal.getsignal(_SIGNAL) is interrupt:
             if watch.signalled:  # Discards one that is on its way, which would end the process.
                 signal.signal(_SIGNAL, signal.SIG_IGN)

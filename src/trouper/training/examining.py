@@ -78,11 +78,11 @@ def _apply(tried: Tried, verdict: Verdict) -> list[str]:
         )
         log.warning(f"{flaws[-1]}, so a run won't repeat. Draw only from {advice}.")
     if verdict.needs_isolation and not source.isolated:
-        if source.settings.isolated is False:
-            flaws.append(f"the copies of {name} disturb each other, and env.isolated is false")
+        if source.settings.isolated is False or not verdict.can_be_isolated:
+            why = "env.isolated is false" if verdict.can_be_isolated else "no other process can build it"
+            flaws.append(f"the copies of {name} disturb each other, and {why}")
             log.warning(flaws[-1])
         else:
-            source.require_portable()
             source.isolated = True
             log.warning(f"copies of {name} in one process would disturb each other, so each gets a process of its own")
     return flaws

@@ -11,6 +11,7 @@ from trouper.agents import Agents
 from trouper.arrays import Array, State, Tree
 from trouper.envs.batch import Rebuild
 from trouper.envs.games.base import Actions, Games, Hall, Turn
+from trouper.envs.quirks import GIVES_MASKS, LATE_MASK
 from trouper.errors import JobError
 from trouper.extras import import_extra
 from trouper.spaces import MASK, MASK_KEY, Leaf, Mismatch, Spaces, mask_leaf
@@ -102,6 +103,7 @@ class SpielGames(Games):
     def __init__(self, spiel: Spiel, hall: Hall) -> None:
         super().__init__(hall)
         self._game, self._sight = spiel.game, spiel.sight
+        self.quirks[GIVES_MASKS] = LATE_MASK
         self._boards: list[Any] = [None] * self.size
         self._together = [False] * self.size  # where all players move at once
         self._paid = np.zeros(self.acting.shape)  # each agent's return so far
