@@ -27,8 +27,8 @@ _FURTHER_PLAYS = 8
 _IN_ONE_PROCESS = (
     experiments.play_beside_another,
     experiments.play_alone,
-    experiments.repeats_for_longer,
     experiments.play_far_ahead,
+    experiments.repeats_for_longer,
 )
 _FAILURES = (ChildFailed, Mismatch, JobError)
 
@@ -149,8 +149,8 @@ class Examination:
         repeats_for_longer = True
         if verdict.repeats and not verdict.needs_isolation:
             with suppress(*_FAILURES):
-                repeats_for_longer = first.result()
                 verdict.needs_isolation = first.result() not in (None, alone.trace)
+                repeats_for_longer = first.result()
         return repeats_for_longer
 
     def _require_two_at_once(self) -> None:
@@ -177,8 +177,8 @@ class Examination:
         if not (verdict.needs_isolation or self._source.tensors):  # It may only have repeated by chance.
             child = self._new_child(_FIRST_HASH_SEED)
             with suppress(*_FAILURES):
-                plays = (child.call(experiments.play_alone, self._setting) for _ in range(_FURTHER_PLAYS))
-                verdict.repeats = all(course.trace == trace for course in plays)
+                first, *others = (child.call(experiments.play_alone, self._setting) for _ in range(_FURTHER_PLAYS))
+                verdict.repeats = all(course.trace == first.trace for course in others)
         if verdict.repeats:
             raise Mismatch(
                 "it repeats within a process but differs between processes, so actors would each train on another "

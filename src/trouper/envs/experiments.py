@@ -84,7 +84,7 @@ def play_beside_another(memory: Memory, setting: Setting) -> Course:
 
 def repeats_for_longer(memory: Memory, setting: Setting) -> bool:
     """Plays many more steps twice, if they are quick, to catch an unseeded draw that is rare."""
-    memory["forbids_effects"], deadline = True, time.perf_counter() + _LONGER_SECONDS
+    deadline = time.perf_counter() + _LONGER_SECONDS
     with _watched(setting), closing(PlayedCopy(setting.source, setting.place)) as copy:
         trace = list(takewhile(lambda _: time.perf_counter() < deadline, islice(copy.steps(), _LONGER_STEPS)))
     return play_alone(memory, setting._replace(steps=len(trace))).trace == trace
@@ -94,9 +94,9 @@ def play_far_ahead(memory: Memory, setting: Setting) -> Trace | None:
     """Plays as if the counters in the user's modules and classes had run for a long time. None if there are none."""
     counters = SharedCounters()
     play_alone(memory, setting)
-    if not counters.advance():
-        return None
-    return play_alone(memory, setting).trace
+    memory["forbids_effects"] = True
+    with counters.advanced() as are_any:
+        return play_alone(memory, setting).trace if are_any else None
 
 
 def hold(memory: Memory, setting: Setting, companion: bool) -> None:

@@ -10,6 +10,8 @@ from pydantic import (
     SerializationInfo,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -270,15 +272,18 @@ class Job(Section):
             getattr(job, name).model_fields_set.intersection_update(keys)
         return job
 
-    @model_validator(mode="after")
-    def _evaluation_fits(self) -> Self:
-        if self.stop.eval_return is not None and not self.evaluation:
-            raise ValueError("has a stop.eval_return and no evaluation; remove the first, or turn on the second")
-        try:
-            self.evaluated_env  # noqa: B018
-        except ValidationError as error:
-            raise ValueError(f"has an evaluation.env that fails: {error.errors()[0]['ctx']['error']}") from None
-        return self
+    @field_validator("evaluation")
+    @classmethod
+    def _evaluation_fits(cls, evaluation: EvaluationSettings | None, info: ValidationInfo) -> EvaluationSettings | None:
+        if not evaluation and "stop" in info.data and info.data["stop"].eval_return is not None:
+            raise ValueError("is off, and stop.eval_return needs it; turn it on, or remove that key")
+        if evaluation and evaluation.env and "env" in info.data:
+            try:
+                info.data["env"].under(evaluation.env)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+                raise ValueError(f"has an env that can't be laid over the job's: {problem}") from None
+        return evaluation
 
     @property
     def evaluated_env(self) -> EnvSettings:

@@ -78,11 +78,11 @@ def evaluate(
         GlobalGenerators(setup.seed, trial.purpose).active(),
         closing(trial.source.open_for_trial(size, spaces, seeds, meter, setup.seed)) as envs,
     ):
+        have_reset_themselves = False
         for wave in range(waves):
             step, memory = 0, policy.blank_memory(size)
             envs.counted = playing[wave]
-            has_reset_itself = size == 1 and wave > 0 and not playing[wave - 1, 0] and envs.live[0]
-            if not has_reset_itself:
+            if not have_reset_themselves:
                 envs.reset()
             envs.check()
             while playing[wave].any() and step < trial.max_length:
@@ -100,6 +100,7 @@ def evaluate(
                 ended = outcome.terminated | outcome.truncated
                 playing[wave] &= ~ended | outcome.continues
                 memory[ended] = 0
+                have_reset_themselves = bool((ended & np.logical_not(outcome.continues) & envs.live).all())
         refuse_unforeseen(envs.quirks, trial.source.known_quirks)
     return Score(
         episodes=trial.episodes,

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -21,12 +22,15 @@ class SharedCounters:
     def __init__(self) -> None:
         self._before = {place: value for place, value, _ in _all_numbers()}
 
-    def advance(self) -> bool:
-        """Moves each that has changed since a million times as far. Says whether there were any."""
+    @contextmanager
+    def advanced(self) -> Iterator[bool]:
+        """For a while, moves each that has changed since a million times as far. Says whether there are any."""
         changed = [found for found in _all_numbers() if self._before.get(found[0], found[1]) != found[1]]
         for place, value, write in changed:
             write(value + (value - self._before[place]) * _FACTOR)
-        return bool(changed)
+        yield bool(changed)
+        for _, value, write in changed:
+            write(value)
 
 
 def _all_numbers() -> Iterator[tuple[_Place, float, Callable[[float], None]]]:
