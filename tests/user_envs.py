@@ -377,7 +377,7 @@ class Leaving(Pair):
 
     def step(self, actions):
         assert list(actions) == self.agents
-        observations, rewards, terminated, truncated, infos = super().step(actions)
+        observations, _, terminated, truncated, infos = super().step(actions)
         if self.time == 1:
             (truncated if self.how == "cut" else terminated)["a"] = True
             self.agents = ["b"] if self.how == "paid" else self.agents

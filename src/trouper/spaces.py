@@ -121,7 +121,7 @@ class Leaf(Frozen):
 
     def read(self, observation: Any, info: Mapping[str, Any], batch: tuple[int, ...] = ()) -> Array:
         """Picks this leaf out of what an env returned. Refuses what a cast or a broadcast would distort."""
-        value, shape = self.find(observation, info), batch + self.shape
+        value, shape = self.find(observation, info) if self.path else observation, batch + self.shape
         if type(value) is np.ndarray and value.shape == shape and value.dtype == self.numpy_dtype:
             return value
         return self._convert(self._joined(value, batch) if self.kind == "mask" else value, shape)

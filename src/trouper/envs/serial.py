@@ -108,14 +108,19 @@ class SerialBatch(ShardBatch):
             raise
 
     def _advance(self, i: int, action: Any) -> tuple[bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = unpack_step(self._call(i, self._envs[i].step, action))
+        try:  # This is `_call`, written out since it runs at every step.
+            result = self._envs[i].step(action)
+        except BaseException as error:
+            note_episode(error, i, self._histories.seed(i), self._histories.steps[i])
+            raise
+        observation, reward, terminated, truncated, info = unpack_step(result)
         try:
             self._rewards[i] = reward if isinstance(reward, float | int) else float(as_array(reward).item())
             terminated, truncated = bool(terminated), bool(truncated)
         except (TypeError, ValueError, RuntimeError):
-            error = SeveralRewards if isinstance(reward, list | tuple) or np.ndim(reward) else Mismatch
+            mismatch = SeveralRewards if isinstance(reward, list | tuple) or np.ndim(reward) else Mismatch
             given = (reward, terminated, truncated)
-            raise error(f"step() must give one reward and two flags, not {given!r:.80}") from None
+            raise mismatch(f"step() must give one reward and two flags, not {given!r:.80}") from None
         histories = self._histories
         histories.ages[i] += 1
         histories.steps[i] += 1
