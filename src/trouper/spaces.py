@@ -21,16 +21,15 @@ ENCODING = ("kind", "scale", "codes", "shared_axes", "keeps_flags", "embedded")
 """The fields of a leaf that a trained policy keeps, however a new run would choose them."""
 
 MOST_ONE_HOT = 1024
-_LARGEST_BASE = 128
+_MODULI = (128, 127, 125, 123, 121, 119, 113, 109, 107, 103)
 
 
-class Digits(NamedTuple):
-    """The one-hot parts of a category's features. Each field has an entry for each part."""
+class OneHots(NamedTuple):
+    """The one-hot vectors that a category's features are joined from. Each field has an entry for each vector."""
 
-    elements: Array  # that it is a digit of
+    elements: Array  # that it stands for
     starts: Array
-    divisors: Array
-    bases: Array
+    widths: Array
     offsets: Array  # of its first feature
 
 
@@ -56,7 +55,7 @@ class Leaf(Frozen):
     codes: bool = False  # real: it is declared as pixels, and holds small integers
     shared_axes: tuple[int, ...] = ()  # real: those along which its elements share their running moments
     keeps_flags: bool = False  # real: an element that has only been 0 or 1 is not standardised
-    embedded: bool = False  # category: an element with many values is written in digits, each of them one-hot
+    embedded: bool = False  # category: an element with many values is written as a few remainders, each of them one-hot
 
     def changed(self, **fields: Any) -> "Leaf":
         return Leaf(**self.model_dump() | fields)
@@ -79,7 +78,7 @@ class Leaf(Frozen):
     @property
     def features(self) -> int:
         """How many inputs it gives the network."""
-        return int(self.digits.bases.sum()) if self.kind == "category" else self.size
+        return int(self.one_hots.widths.sum()) if self.kind == "category" else self.size
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -93,21 +92,20 @@ class Leaf(Frozen):
         return self.size // height // width, height, width
 
     @cached_property
-    def digits(self) -> Digits:
-        """The first layer then adds up one learned vector for each digit.
+    def one_hots(self) -> OneHots:
+        """An embedded element is written as its remainders, so the first layer adds one learned vector for each.
 
-        That is a compositional embedding (Shi et al., 2020, arXiv:1909.02107): no two values share a code, and a
-        million values take 300 vectors.
+        That is a compositional embedding (Shi et al., 2020, arXiv:1909.02107). The moduli have no common factor and
+        their product is at least the number of values, so no two values have the same remainders.
         """
         parts = []
         for element, (start, size) in enumerate(zip(self.starts, self.sizes, strict=True)):
-            count, base = 1, size
-            while self.embedded and size > MOST_ONE_HOT and base > _LARGEST_BASE:
-                count += 1
-                base = next((b for b in range(2, _LARGEST_BASE + 1) if b**count >= size), size)
-            parts += [(element, start, base**place, base) for place in range(count)]
-        elements, starts, divisors, bases = np.array(parts, np.int64).T
-        return Digits(elements, starts, divisors, bases, np.cumsum(bases) - bases)
+            moduli: tuple[int, ...] = (size,)
+            if self.embedded and size > MOST_ONE_HOT:
+                moduli = next(_MODULI[:n] for n in range(len(_MODULI) + 1) if math.prod(_MODULI[:n]) >= size)
+            parts += [(element, start, modulus) for modulus in moduli]
+        elements, starts, widths = np.array(parts, np.int64).T
+        return OneHots(elements, starts, widths, np.cumsum(widths) - widths)
 
     def find(self, observation: Any, info: Mapping[str, Any]) -> Any:
         try:

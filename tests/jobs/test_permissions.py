@@ -133,6 +133,6 @@ def test_every_key_that_takes_free_text_has_been_judged():
         *("EvaluationSettings.opponent", "Job.module_paths", "LeagueSettings.sides", "NetworkSettings.critic_only"),
         *(f"WandbSettings.{key}" for key in ("entity", "group", "name", "project", "tags")),
         *("TrackingSettings.info", "FrozenSettings.run", "FrozenSettings.policy", "DatasetSettings.names"),
-        *("EnvOverlay.factory", "EnvOverlay.id", "EnvOverlay.kwargs", "NormalizeSettings.observations"),
+        *("EnvOverlay.factory", "EnvOverlay.id", "EnvOverlay.kwargs"),
         *(f"PolicySettings.{key}" for key in ("agents", "kwargs", "scripted")),
     }

@@ -29,7 +29,9 @@ def test_a_run_folder_and_its_checkpoint_load_and_resume(expected, run):
     assert RunFolder(run).checkpoints.policy(None).weights.sha256() == summary(run)["weights_sha256"]
     assert evaluate_run(run, ["evaluation.episodes=1"]).episodes == 1
     before, players = rows(run), standings(run)["players"] if run == "league" else []
-    assert trouper.resume(run, overrides={"steps": 160}, progress=False).env_steps >= 160
+    result = trouper.resume(run, overrides={"steps": 160}, progress=False)
+    assert result.env_steps >= 160
+    assert not [reason for reason in result.inexact_reasons if "replay" in reason or "could not be" in reason]
     assert rows(run)[: len(before)] == before
     assert rows(run)[-1].get("replay_size") == (160 if run == "sac" else None)
     assert not players or {own["name"] for own in players} < {own["name"] for own in standings(run)["players"]}

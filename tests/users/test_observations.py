@@ -54,7 +54,7 @@ def test_a_key_that_the_observation_lacks_is_refused():
 
 
 def test_a_million_states_are_told_apart_by_a_small_network():
-    train(small_job(user("ManyStates"), 2, 8, 16, steps=6000, algorithm={"lr": 3e-3, "entropy_weight": 0.2}))
+    train(small_job(user("ManyStates"), 2, 8, 16, steps=6000, algorithm={"lr": 3e-3}))
     policy, saved = trouper.load_policy("run"), RunFolder("run").checkpoints.policy(None)
     assert {state: policy.act(state) for state in ManyStates.ANSWERS} == ManyStates.ANSWERS
     assert saved.weights.data.nbytes < 300_000

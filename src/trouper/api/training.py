@@ -214,7 +214,7 @@ def _prepare(
             plan.sources.evaluated.require_portable()
         finish_examining = start_examining(plan, exits)
         plan, placement = _placed(plan, capacity)
-        importlib.import_module("torch")  # The learner needs it, and meanwhile the examination goes on.
+        importlib.import_module("trouper.workers.learner")  # which takes seconds, while the examination goes on
         return finish_examining(plan), placement, exits.enter_context(inline_runtime())
     cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
     if cluster:

@@ -55,9 +55,10 @@ class ArrayPolicy(ActingPolicy):
 
         def one_hot(values: Array) -> Array:
             features = np.zeros((len(values), leaf.features), np.float32)
-            (elements, starts, divisors, bases, offsets), flat = leaf.digits, values.reshape(-1, size).astype(np.int64)
-            digits = (flat[:, elements] - starts) // divisors % bases if leaf.embedded else flat - starts
-            np.put_along_axis(features, digits + offsets, 1, 1)
+            elements, starts, widths, offsets = leaf.one_hots
+            flat = values.reshape(-1, size).astype(np.int64)
+            places = (flat[:, elements] - starts) % widths if leaf.embedded else flat - starts
+            np.put_along_axis(features, places + offsets, 1, 1)
             return features
 
         def plain(values: Array) -> Array:

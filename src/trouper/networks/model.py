@@ -62,7 +62,7 @@ class Model(nn.Module):
             if blueprint.normalize.standardises(leaf):
                 self.observation_moments[str(index)] = self._moments[leaf.name] = Standardiser(leaf)
             if leaf.kind == "category":
-                self.register_buffer(f"digits_{index}", torch.tensor(np.array(leaf.digits)), persistent=False)
+                self.register_buffer(f"one_hots_{index}", torch.tensor(np.array(leaf.one_hots)), persistent=False)
         self.return_moments = Moments()
         self.encoder = Encoder(self.spaces.visible, blueprint)
         remembers = network.memory != "none"
@@ -131,10 +131,9 @@ class Model(nn.Module):
         values = values.reshape(-1, leaf.size)
         if leaf.kind == "category":
             # On a GPU, a value outside its space is only noticed later, and an index out of range would end CUDA.
-            elements, starts, divisors, bases, offsets = self.get_buffer(f"digits_{self.spaces.inputs.index(leaf)}")
-            codes = values.long()
-            digits = (codes[:, elements] - starts) // divisors % bases if leaf.embedded else codes - starts
-            ones: Tensor = (digits + offsets).clamp_(0, leaf.features - 1)
+            elements, starts, widths, offsets = self.get_buffer(f"one_hots_{self.spaces.inputs.index(leaf)}")
+            places = (values.long()[:, elements] - starts) % widths if leaf.embedded else values.long() - starts
+            ones: Tensor = (places + offsets).clamp_(0, leaf.features - 1)
             return ones.new_zeros(values.shape[0], leaf.features, dtype=torch.float32).scatter_(1, ones, 1.0)
         limit = self.blueprint.normalize.limit(leaf)
         if (moments := self._moments.get(leaf.name)) is not None and limit:

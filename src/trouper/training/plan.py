@@ -1,14 +1,11 @@
-"""Resolving a job against its env and this machine."""
+"""A job that has been resolved against its env and this machine, and what each worker is told of it."""
 
-import logging
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from trouper.agents import Agents
 from trouper.algorithms.settings import OWN, kind_of
 from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.algorithms.settings.on_policy import ActorCriticSettings
@@ -19,7 +16,7 @@ from trouper.errors import JobError
 from trouper.league.league import learning_players
 from trouper.machine import one_thread, usable_cpus
 from trouper.networks.blueprint import Blueprint
-from trouper.networks.inputs import route, under
+from trouper.networks.inputs import route
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces, Stacks
 from trouper.spec.data_paths import with_absolute_paths
@@ -31,14 +28,12 @@ from trouper.training.casting import Casting, cast, refuse_without_agents
 from trouper.training.hardware import Capacity, device_settings, with_devices
 from trouper.training.offline import deal, with_dataset
 from trouper.training.provenance import Inputs
-from trouper.training.replay_sizes import fit_replay
-from trouper.training.sources import Sources, try_envs, with_findings
+from trouper.training.resolving import masked_as_trained, require_normalised_keys, resolve
+from trouper.training.sources import Sources, try_envs
 from trouper.weights import Weights
 from trouper.workers.evaluation import Trial
 from trouper.workers.replay_shard import SEGMENT_BYTES, ReplayPlan
 from trouper.workers.setup import LearnerPlan, Setup, ShardPlan
-
-log = logging.getLogger(__name__)
 
 SHIPPED = Path()
 """The folder of a job that came with its code. That is every process's working folder, so its paths stay relative."""
@@ -236,9 +231,9 @@ def make_plan(
         raise JobError(f"{unfit.source.settings.name}: {unfit.findings.refusal}", unfit.key)
     casting, origin, stacks, spaces = None, None, stacks or sources.findings.stacks, sources.spaces
     if trained and purpose != "score" and (job.replay or sources.own.agents):
-        spaces = _masked_as_trained(sources, trained)
+        spaces = masked_as_trained(sources, trained)
     start = trained or origin_policy
-    _require_normalised_keys(job, sources.own.agents.spaces if sources.own.agents else [spaces])
+    require_normalised_keys(job, sources.own.agents.spaces if sources.own.agents else [spaces])
     if sources.own.agents:
         # The number of a policy's moves varies from round to round, and each would need a graph.
         job = changed(job, "resources", graphs=False) if graphs == "auto" else job
@@ -248,99 +243,10 @@ def make_plan(
     else:
         refuse_without_agents(job)
         spaces = route(spaces, job.network, start.spaces if start else None)
-    job = _resolve(job, sources, Layout(spaces, stacks), lanes := deal(job, spaces))
+    job = resolve(job, sources, Layout(spaces, stacks), lanes := deal(job, spaces))
     plan = Plan(job, sources, spaces, stacks, origin=origin, casting=casting, lanes=lanes)
     if not job.has_own_learner_code:
         return plan
     from trouper.workers.rehearsal import rehearse
 
     return replace(plan, measured_bytes=rehearse(plan.setup.blueprint, plan.job.algorithm))
-
-
-def _masked_as_trained(sources: Sources, trained: SavedPolicy) -> Spaces:
-    """The steps that a replay or a game has stored either all have a mask or have none."""
-    before = [trained.spaces, *(role.spaces for role in (trained.roles or {}).values())]
-    had_masks = any(spaces.has_mask_in_info for spaces in before)
-    if had_masks or not sources.spaces.has_mask_in_info:
-        return sources.spaces
-    log.warning("this run was trained without its env's action masks, and goes on so; a new run would use them")
-    if agents := sources.own.agents:
-        each = tuple(spaces.without_info_mask() for spaces in agents.spaces)
-        sources.own.agents = Agents(names=agents.names, spaces=each, state=agents.state)
-    return sources.spaces.without_info_mask()
-
-
-def _require_normalised_keys(job: Job, each: Sequence[Spaces]) -> None:
-    spaces, place = each[0].with_leaves(leaf for own in each for leaf in own.leaves), ("normalize", "observations")
-    for key in () if isinstance(keys := job.normalize.observations, bool) else keys:
-        if not any(leaf.kind == "real" for leaf in under(key, spaces, place)):
-            message = f"normalize.observations names {key!r}, which holds only pictures, flags or categories; remove it"
-            raise JobError(message, place)
-
-
-def _resolve(job: Job, sources: Sources, layout: Layout, lanes: Lanes | None) -> Job:
-    """Fills in every default that depends on the env or the machine."""
-    job = with_findings(job, sources)
-    if sources.own.builder.clips_rewards:
-        job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
-    if job.normalize.rewards == "auto" and not job.replay:
-        message = (
-            f"normalize.rewards: auto is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
-        )
-        raise JobError(message, ("normalize", "rewards"))
-    if getattr(job.algorithm, "temperature", None) == "auto":  # A fixed one is in the units of the env's rewards.
-        job = job.model_copy(update={"normalize": job.normalize.defaulting(rewards="auto")})
-    algorithm = job.algorithm.fitted(layout.spaces.action)
-    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
-    if getattr(algorithm, "bounds_weight", 0) and sum(layout.spaces.action.sizes) == layout.spaces.action.size:
-        log.warning("algorithm.bounds_weight has no effect without Box actions")
-    _require_envs_for_each_learner(job)
-    if isinstance(algorithm, ActorCriticSettings):
-        job = _fit_minibatches(job, algorithm)
-    elif job.normalize.values:
-        job = _without_value_normaliser(job)
-    if isinstance(algorithm, OffPolicySettings):
-        job = fit_replay(job, algorithm, layout, all(s.tensors and s.on_gpu for s in sources.by_shard), lanes)
-    threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
-    if threads > usable_cpus():
-        log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")
-    return changed(job, "resources", threads=threads)
-
-
-def _without_value_normaliser(job: Job) -> Job:
-    if "values" in job.normalize.model_fields_set:
-        raise JobError(
-            f"normalize.values is for ppo and impala; remove it. For {job.algorithm.name}, normalize.rewards evens "
-            "out the scale of the rewards",
-            ("normalize", "values"),
-        )
-    return changed(job, "normalize", values=False)
-
-
-def _fewest_envs(job: Job) -> int:
-    """In a round. In arrival order, one small shard may fill it."""
-    sizes = job.rollout.sizes
-    return sum(sizes) if job.rollout.order == "fixed" else min(sizes) * len(sizes)
-
-
-def _require_envs_for_each_learner(job: Job) -> None:
-    if job.resources.learners > _fewest_envs(job):
-        raise JobError(
-            f"{job.resources.learners} learners can't share a round of {_fewest_envs(job)} envs; lower "
-            "resources.learners, or enlarge the rollout",
-            ("resources", "learners"),
-        )
-
-
-def _fit_minibatches(job: Job, algorithm: ActorCriticSettings) -> Job:
-    """The default gives way to a small round. A number that the user chose doesn't."""
-    envs = _fewest_envs(job) // job.resources.learners
-    most, unit = (envs, "envs") if algorithm.splits_by_env(job.network) else (envs * job.rollout.length, "steps")
-    if algorithm.minibatches > most and "minibatches" in algorithm.model_fields_set:
-        each = " for each learner" * (job.resources.learners > 1)
-        raise JobError(
-            f"algorithm.minibatches is {algorithm.minibatches}, but a round has only {most} {unit}{each} to "
-            "split; lower it, or enlarge the rollout",
-            ("algorithm", "minibatches"),
-        )
-    return job.model_copy(update={"algorithm": algorithm.defaulting(minibatches=min(algorithm.minibatches, most))})
