@@ -112,6 +112,15 @@ class CountingInItsModule(LateChange):
         self.episodes = EPISODES["count"]
 
 
+STARTS = []
+
+
+class ListingInItsModule(LateChange):
+    def count(self):
+        STARTS.append(self.after)
+        self.episodes = len(STARTS)
+
+
 class DiesOnce(gym.Wrapper):
     """Kills its process at its 70th step, if the file `fuse` exists."""
 

@@ -66,6 +66,7 @@ def growing(monkeypatch):
     "job",
     [
         small_job(toy("Wanderer"), 4, steps=1200, evaluation={"every_steps": 300, "episodes": 1}),
+        small_job(toy("Curriculum", module="user_envs"), 4, steps=1200),
         small_job("CartPole-v1", 4, steps=1200, algorithm="impala", rollout={"lag": 2}),
         replay_job("dqn", "CartPole-v1", {"updates_per_step": 0.1}, shards=4, steps=1200, replay={"prioritized": True}),
         small_job(KUHN, 4, steps=1200, league={"snapshot_every_steps": 200}),

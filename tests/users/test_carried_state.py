@@ -20,6 +20,7 @@ FORMS = {
     "state_dict": user("wrapped", wrappers=["SavingItself", "DiesOnce"]),
     "iterator": user("wrapped", wrappers=["Iterating", "DiesOnce"]),
     "module": user("wrapped", wrappers=["CountingInItsModule", "DiesOnce"]),
+    "module's list": user("wrapped", wrappers=["ListingInItsModule", "DiesOnce"]),
 }
 
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +37,7 @@ def project():
     Path("project/data").mkdir(parents=True)
     for name, text in {"market.py": ENV, "settings.py": "BONUS = 10\n", "data/prices.txt": "1"}.items():
         Path("project", name).write_text(text)
+    Path("project/data/later.txt").write_text("3")
     job = small_job({"factory": "market:Env", "kwargs": {"prices": "data/prices.txt"}}, steps=32)
     return write_job(job, "project/job.json")
 
@@ -72,6 +75,7 @@ def test_an_env_that_differs_between_processes_is_refused(env):
     ("file", "text", "reason"),
     [
         ("notes.py", "x = 1", None),
+        ("data/later.txt", "4", "the data in data/later.txt has changed"),
         ("settings.py", "BONUS = 200", "the code of settings has changed"),
         ("data/prices.txt", "2", "the data in data/prices.txt has changed"),
     ],
@@ -82,6 +86,38 @@ def test_a_resume_notices_a_change_of_code_or_data(project, file, text, reason):
     Path("project", file).write_text(text)
     succeeds("resume", "../run", "steps=64", cwd="project")
     assert summary("run")["inexact_reasons"][:1] == [f"at step 32: {reason}"] * bool(reason)
+
+
+SCRIPT = """
+import sys, gymnasium, trouper.envs.state.keeper
+LATE_REWARD, episodes = 2.0, 0
+
+class Env(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Discrete(2), gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        global episodes
+        episodes += 1
+        return 0, {}
+
+    def step(self, action):
+        return 0, LATE_REWARD * (episodes > 600), True, False, {}
+
+job = {"env": {"factory": Env}, "steps": 512, "rollout": {"shards": 1, "envs_per_shard": 1}, "resources": {"actors": 0}}
+trouper.envs.state.keeper.PAUSE_FACTOR = 0
+trouper.resume("run", overrides={"steps": sys.argv[1]}) if sys.argv[1:] else trouper.train(job, "run")
+"""
+
+
+def test_a_scripts_own_variables_are_saved_and_a_change_in_its_constants_is_noticed():
+    def run(text, *words):
+        Path("script.py").write_text(text)
+        subprocess.run([sys.executable, "script.py", *words], check=True)
+        return summary("run")["mean_return"], summary("run")["inexact_reasons"]
+
+    assert run(SCRIPT) == (0, [])
+    assert run(SCRIPT + "print('done')", "768") == (2, [])
+    assert "the code of __main__:Env has changed" in run(SCRIPT.replace("2.0", "3.0"), "900")[1][0]
 
 
 def test_a_resume_notices_another_version_of_a_library(monkeypatch):

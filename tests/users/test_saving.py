@@ -5,15 +5,18 @@ import dataclasses
 import datetime
 import enum
 import itertools
+import multiprocessing
 import random
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
+import pygame
 import pytest
 import torch
 from hypothesis import given
@@ -77,6 +80,9 @@ def test_any_nest_of_builtins_replaces_any_other(before, after):
         *(np.arange(6).reshape(2, 3).T, np.array([[1], "a"], object), np.zeros(2, [("a", "f4")]), np.zeros((0, 2))),
         *(bytearray(b"ab"), array.array("d", [1.5]), Decimal("1.10"), Path("a/b"), datetime.timedelta(1, 2, 3)),
         *(datetime.datetime(2020, 1, 2, 3), torch.tensor([1.5], dtype=torch.bfloat16), torch.tensor(2), Holder),
+        *(datetime.datetime(2020, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Berlin")), datetime.date(2020, 1, 2)),
+        *(pd.Timestamp("2020-01-02 00:00:00.000000001", tz="Europe/Berlin"), datetime.time(1, tzinfo=datetime.UTC)),
+        *(pygame.Vector2(1.5, 2), pygame.Rect(1, 2, 3, 4), np.cos),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -185,6 +191,11 @@ def test_what_cannot_be_restored_is_named_and_the_rest_is_restored():
     _, new, _, lost = round_trip(build, change)
     assert new.both == {"n": 1}
     assert [name.split()[0] for name in lost] == ["env.cycle", "env.frame", "env.epoch", "env.call"]
+
+
+@pytest.mark.parametrize("make", [lambda: multiprocessing.Value("i"), lambda: multiprocessing.RawValue("d")])
+def test_a_shared_number_is_named_too(make):
+    assert round_trip(lambda: Holder(level=make()), lambda env: None)[3][0].startswith("env.level")
 
 
 @pytest.mark.parametrize("value", [Path.unlink, Path("x").unlink, threading.Timer, itertools.count()])

@@ -54,8 +54,7 @@ def find_dependencies(names: Iterable[str]) -> Dependencies:
             tree = ast.parse(source := file.read_bytes())
             used = _used_by(attribute.partition(".")[0], tree)
             if module == "__main__":  # The rest of a script trains or resumes, and may change.
-                definitions = (node for node in used if isinstance(node, ast.ClassDef | ast.FunctionDef))
-                found.digests[name] = source_digest("".join(map(ast.dump, definitions)).encode())
+                found.digests[name] = source_digest("".join(map(ast.dump, _behind(attribute, tree))).encode())
             else:
                 found.files[module], found.digests[module] = file, source_digest(source)
             found.uses_sets |= any(_builds_a_set(node) for statement in used for node in ast.walk(statement))
@@ -94,6 +93,23 @@ def _used_by(name: str, tree: ast.Module) -> list[ast.stmt]:
         words = {node.id for node in ast.walk(waiting.pop()) if isinstance(node, ast.Name)}
         waiting += [definitions.pop(word) for word in words & definitions.keys()]
     return [node for node in tree.body if node not in definitions.values()]
+
+
+def _behind(name: str, tree: ast.Module) -> list[ast.stmt]:
+    """The definitions and assignments at the top of a module that a name leads to."""
+    found: list[ast.stmt] = []
+    wanted = {name.partition(".")[0]}
+    while more := [node for node in tree.body if node not in found and wanted & _bound_by(node)]:
+        found += more
+        wanted |= {node.id for statement in more for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    return found
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.ClassDef | ast.FunctionDef):
+        return {statement.name}
+    nodes = ast.walk(statement) if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign) else ()
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
 def _builds_a_set(node: ast.AST) -> bool:

@@ -92,7 +92,7 @@ def repeats_for_longer(memory: Memory, setting: Setting) -> bool:
 
 def play_far_ahead(memory: Memory, setting: Setting) -> Trace | None:
     """Plays as if the counters in the user's modules and classes had run for a long time. None if there are none."""
-    counters = SharedCounters()
+    counters = SharedCounters(setting.source.builder.creator)
     play_alone(memory, setting)
     memory["forbids_effects"] = True
     with counters.advanced() as are_any:

@@ -76,7 +76,7 @@ class VectorBatch(ShardBatch):
         loss = describe_loss(self._keeper.savers[0].lost()) if self._keeper else ""
         if problem:
             self._start_afresh(snapshot["age"])
-        return Rebuild(np.full(self.size, bool(problem)), loss or problem, raised)
+        return Rebuild(np.full(self.size, bool(problem)), "; ".join(filter(None, (problem, loss))), raised)
 
     def close(self) -> None:
         self._env.close()

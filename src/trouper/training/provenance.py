@@ -22,8 +22,8 @@ _ALWAYS = ("trouper", "numpy", "torch", "gymnasium", "llvmlite")
 _SIMULATORS = ("mujoco", "dm_control", "ale_py", "Box2D", "envpool", "pettingzoo", "pyspiel", "jax", "brax", "vmas")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "/run/")
 _CODE_SUFFIXES = (".py", ".pyc", ".so", ".pth")
-_DATA_SUFFIXES = (".csv", ".tsv", ".npy", ".npz", ".parquet", ".feather", ".h5", ".hdf5", ".nc", ".xml", ".urdf", ".pt")
-_MOST_FILES = 2000  # of one folder
+_LOG_SUFFIXES = ("", ".log", ".jsonl", ".lock", ".pid")  # A file that has one counts only if it was seen to be read.
+_MOST_FILES, _MOST_BYTES = 2000, 2**30  # of one folder
 _PIECE_BYTES, _MOST_PIECES = 2**20, 512
 
 
@@ -65,15 +65,18 @@ class Inputs:
         self.provenance.code |= code.digests
         self._files |= {name: str(file) for name, file in code.files.items()}
 
-    def add_data(self, named: Iterable[str], code: Dependencies, verdict: Verdict) -> None:
+    def add_data(self, named: list[str], code: Dependencies, verdict: Verdict) -> None:
         """`named` are the paths among the env's arguments."""
         read = {file for file in verdict.read if _is_data(file)}
         files = read | code.data
         for path in named:
-            if path.lower().endswith(_DATA_SUFFIXES):
+            if os.path.isfile(path) and Path(path).suffix.lower() not in _LOG_SUFFIXES:
                 files.add(path)
-            elif suffixes := {Path(file).suffix for file in read if Path(file).is_relative_to(path)}:
-                files |= set(islice(_files_under(path, suffixes), _MOST_FILES))  # It may read the others later.
+        # It may read the other files of a data folder later.
+        folders = {*filter(os.path.isdir, named), *filter(self._is_inside_the_project, map(os.path.dirname, read))}
+        for folder in folders:
+            if suffixes := {Path(file).suffix for file in read if Path(file).is_relative_to(folder)}:
+                files |= set(_first_few(_files_under(folder, suffixes)))
         for file in map(Path, sorted(filter(os.path.isfile, files - verdict.written))):
             home = next((folder for folder in self._folders if file.is_relative_to(folder)), None)
             label = str(file.relative_to(home) if home else file)
@@ -87,6 +90,9 @@ class Inputs:
     def record(self) -> State:
         """What provenance.json holds."""
         return asdict(self.provenance) | {"files": self._files}
+
+    def _is_inside_the_project(self, folder: str) -> bool:
+        return Path(folder) not in self._folders and any(home in Path(folder).parents for home in self._folders)
 
     def _add_versions(self, modules: Iterable[str]) -> None:
         self.provenance.versions |= {name: version for name in modules if (version := _version(name))}
@@ -127,6 +133,15 @@ def _files_under(folder: str, suffixes: set[str]) -> Iterator[str]:
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if not os.path.exists(os.path.join(parent, name, "job.yaml")))
         yield from (os.path.join(parent, name) for name in sorted(files) if Path(name).suffix in suffixes)
+
+
+def _first_few(files: Iterator[str]) -> Iterator[str]:
+    """A large dataset must not hold up the start."""
+    total = 0
+    for file in filter(os.path.isfile, islice(files, _MOST_FILES)):
+        if (total := total + os.path.getsize(file)) > _MOST_BYTES:
+            return
+        yield file
 
 
 def _file_digest(file: Path) -> str:

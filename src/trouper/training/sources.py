@@ -160,4 +160,6 @@ def with_findings(job: Job, sources: Sources) -> Job:
         pairs = zip(job.rollout.groups, firsts, strict=False)
         shards = tuple(g.model_copy(update={"env": g.env and resolved(g.env, sources.by_shard[i])}) for g, i in pairs)
         job = changed(job, "rollout", shards=shards)
+    if job.evaluation and job.evaluation.env and sources.evaluated.isolated:
+        job = changed(job, "evaluation", env=job.evaluation.env.model_copy(update={"isolated": True}))
     return job.model_copy(update={"env": resolved(job.env, sources.own)})

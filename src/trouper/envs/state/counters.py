@@ -1,47 +1,57 @@
-"""Numbers that the user's modules and classes hold, which every copy of an env in a process shares."""
+"""Counts that the user's modules and classes hold, which every copy of an env in a process shares."""
 
+import itertools
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from trouper.envs.state.objects import attributes_of, set_attribute
+from trouper.envs.state.objects import attributes_of, script_variables, set_attribute
 from trouper.user_code import is_users
 
-_FACTOR = 10**6
-_DEPTH, _MOST_ITEMS = 4, 100
+_FACTOR, _MOST_ADDED = 10**6, 10**6
+_DEPTH, _MOST_ITEMS = 5, 100
 
-_Place = tuple[int, Any]  # the id of what holds a number, and its name or key there
+
+class _Count(NamedTuple):
+    place: tuple[int, Any]  # the id of what holds it, and its name or key there
+    value: float
+    write: Callable[[Any], None]
 
 
 class SharedCounters:
-    """It notes their values when it is made."""
+    """A count is a number, the length of a list, or an `itertools.count`. It notes their values when it is made."""
 
-    def __init__(self) -> None:
-        self._before = {place: value for place, value, _ in _all_numbers()}
+    def __init__(self, creator: Any) -> None:
+        """`creator` is the env's class or factory, which leads to the variables of a script that defined it."""
+        self._creator = creator
+        self._before = {count.place: count.value for count in self._counts()}
 
     @contextmanager
     def advanced(self) -> Iterator[bool]:
         """For a while, moves each that has changed since a million times as far. Says whether there are any."""
-        changed = [found for found in _all_numbers() if self._before.get(found[0], found[1]) != found[1]]
-        for place, value, write in changed:
-            write(value + (value - self._before[place]) * _FACTOR)
-        yield bool(changed)
-        for _, value, write in changed:
-            write(value)
+        changed = {own.place: own for own in self._counts() if self._before.get(own.place, own.value) != own.value}
+        with ExitStack() as exits:
+            for place, value, write in changed.values():
+                write(value + (value - self._before[place]) * _FACTOR)
+                exits.callback(write, value)
+            yield bool(changed)
+
+    def _counts(self) -> Iterator[_Count]:
+        modules = [module for name, module in list(sys.modules.items()) if is_users(name) and name != "__main__"]
+        for root in (*modules, self._creator):
+            yield from _counts_in(root, _DEPTH)
 
 
-def _all_numbers() -> Iterator[tuple[_Place, float, Callable[[float], None]]]:
-    for name, module in list(sys.modules.items()):
-        if is_users(name) and name != "__main__":
-            yield from _numbers(module, _DEPTH)
-
-
-def _numbers(holder: Any, depth: int) -> Iterator[tuple[_Place, float, Callable[[float], None]]]:
+def _counts_in(holder: Any, depth: int) -> Iterator[_Count]:
     items: dict[Any, Any]
-    write: Callable[[Any, float], None]
+    write: Callable[[Any, Any], None]
+    holder = script_variables(holder) or holder
+    if isinstance(holder, list | deque):
+        yield _Count((id(holder), "length"), len(holder), partial(_resize, holder))
     if isinstance(holder, dict | list) and len(holder) <= _MOST_ITEMS:
         items, write = dict(holder if isinstance(holder, dict) else enumerate(holder)), holder.__setitem__
     elif is_users(holder.__name__ if isinstance(holder, ModuleType) else _class_of(holder).__module__):
@@ -50,9 +60,22 @@ def _numbers(holder: Any, depth: int) -> Iterator[tuple[_Place, float, Callable[
         return
     for key, value in items.items():
         if type(value) in (int, float):
-            yield (id(holder), key), value, partial(write, key)
+            yield _Count((id(holder), key), value, partial(write, key))
+        elif type(value) is itertools.count and (start := repr(value)[len("count(") : -1]).isdecimal():
+            yield _Count((id(holder), key), int(start), partial(_restart, write, key))
         elif depth and not isinstance(value, ModuleType):
-            yield from _numbers(value, depth - 1)
+            yield from _counts_in(value, depth - 1)
+
+
+def _resize(items: list[Any] | deque[Any], length: int) -> None:
+    """It grows by repeating its items."""
+    items.extend(itertools.islice(itertools.cycle(list(items)), min(max(0, length - len(items)), _MOST_ADDED)))
+    while len(items) > max(0, length):
+        items.pop()
+
+
+def _restart(write: Callable[[Any, Any], None], key: Any, start: int) -> None:
+    write(key, itertools.count(start))
 
 
 def _class_of(value: Any) -> type:

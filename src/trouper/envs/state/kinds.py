@@ -18,6 +18,7 @@ from itertools import chain
 from pathlib import PurePath
 from types import CellType
 from typing import Any, TypeVar
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -86,6 +87,12 @@ def _from_parts(cls: Any, parts: Parts) -> Any:
     return cls(*parts)
 
 
+def _make_time(cls: Any, parts: Parts) -> Any:
+    """pandas' own constructor keeps the nanoseconds."""
+    at = cls(parts[0]) if cls.__name__ == "Timestamp" else cls.fromisoformat(parts[0])
+    return at.replace(tzinfo=parts[1], fold=parts[2])
+
+
 _VALUES: dict[Any, Value] = {
     enum.Enum: Value(lambda member: [member.value], _from_parts),
     np.generic: Value(
@@ -96,7 +103,12 @@ _VALUES: dict[Any, Value] = {
     complex: Value(lambda number: [number.real, number.imag], _from_parts),
     range | slice: Value(lambda span: [span.start, span.stop, span.step], _from_parts),
     Decimal | Fraction | PurePath: Value(_as_text, _from_parts),
-    datetime.date | datetime.time: Value(lambda at: [at.isoformat()], lambda cls, parts: cls.fromisoformat(*parts)),
+    datetime.datetime | datetime.time: Value(
+        lambda at: [at.replace(tzinfo=None).isoformat(), at.tzinfo, at.fold], _make_time
+    ),
+    datetime.date: Value(lambda day: [day.year, day.month, day.day], _from_parts),
+    datetime.timezone: Value(lambda zone: [zone.utcoffset(None)], _from_parts),
+    ZoneInfo: Value(lambda zone: [zone.key], _from_parts),
     datetime.timedelta: Value(
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda cls, parts: cls(days=parts[0], seconds=parts[1], microseconds=parts[2]),
@@ -219,6 +231,7 @@ ARRAY = Mutable(
     lambda _, parts: _from_bytes(parts[0]),
     _array_digest_if_writeable,
 )
+_COORDINATES = Mutable(list, _fill_list, _from_parts)
 OBJECT_ARRAY = Mutable(
     lambda values: [json.dumps(values.shape), *values.flat],
     _fill_objects,
@@ -266,7 +279,9 @@ def kind_of(cls: type) -> Value | Mutable | None:
         return ARRAY
     if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor | torch.Generator):
         return _TENSOR if issubclass(cls, torch.Tensor) else _TORCH_GENERATOR
-    if issubclass(cls, random.SystemRandom | np.void):
+    if cls.__module__.startswith("pygame") and cls.__name__ in ("Vector2", "Vector3", "Rect", "FRect"):
+        return _COORDINATES
+    if issubclass(cls, random.SystemRandom | np.void) or cls.__name__ == "NaTType":
         return None
     kinds: dict[Any, Value | Mutable] = {**_VALUES, **_MUTABLES}
     return next((kind for base, kind in kinds.items() if issubclass(cls, base)), None)

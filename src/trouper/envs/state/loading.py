@@ -1,7 +1,7 @@
 """Applying a saved state to a new env that has been built and reset as the saved one first was.
 
 A checkpoint may be a stranger's. So nothing is imported, the only objects that are made are plain data or of the
-env's own packages, and the only functions that can be named are the user's own.
+env's own packages, and the only functions that can be named are the user's own and a few harmless ones.
 """
 
 import json
@@ -20,7 +20,11 @@ from trouper.envs.state.objects import Nature
 from trouper.envs.state.saving import BYTES, METHOD, NAMED, NEW, OLD, UNSAVED, VALUE, VIEW, Baseline
 from trouper.user_code import is_users
 
-_FACTORIES = {objects.name_of(cls): cls for cls in (int, float, bool, str, list, dict, set)}  # of a defaultdict
+# A defaultdict's usual factories, and NumPy's element-wise functions.
+_HARMLESS = {
+    **{objects.name_of(cls): cls for cls in (int, float, bool, str, list, dict, set)},
+    **{f"numpy:{name}": function for name, function in vars(np).items() if isinstance(function, np.ufunc)},
+}
 _ABSENT = object()
 
 
@@ -169,8 +173,8 @@ class Loading:
         if tag == VIEW:
             offset, shape, strides, dtype = rest
             return np.ndarray(shape, dtype, self._decode(first).ravel("K").view(np.uint8), offset, strides)
-        if tag == NAMED and first in _FACTORIES:
-            return _FACTORIES[first]
+        if tag == NAMED and first in _HARMLESS:
+            return _HARMLESS[first]
         if tag == NAMED and is_users(first.partition(":")[0]) and (found := objects.find_loaded(first)):
             return found
         if tag == METHOD:

@@ -1,9 +1,11 @@
 """Sorting the objects that an env holds by what saving them takes, and finding their classes again."""
 
+import ctypes
 import enum
 import functools
 import io
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, MethodWrapperType, ModuleType
@@ -25,10 +27,12 @@ class Nature(enum.Enum):
     HIDDEN = enum.auto()  # it may have some that can't be read, as an iterator has
 
 
-_BY_MODULE = {
+_BY_MODULE = {  # The first that matches holds.
+    Nature.HIDDEN: ("multiprocessing.sharedctypes", "multiprocessing.managers", "multiprocessing.shared_memory"),
     Nature.INERT: (
         *("_thread", "threading", "logging", "tempfile", "weakref", "_weakrefset", "contextlib", "matplotlib"),
-        *("pygame", "pyglet", "PIL", "cv2", "glfw", "OpenGL", "tkinter", "tqdm", "rich", "wandb", "tensorboard"),
+        *(f"pygame.{part}" for part in ("surface", "time", "font", "freetype", "mixer", "window", "event", "color")),
+        *("pyglet", "PIL", "cv2", "glfw", "OpenGL", "tkinter", "tqdm", "rich", "wandb", "tensorboard"),
         *("torch.utils.tensorboard", "gymnasium.envs.registration", "h5py"),
     ),
     Nature.OUTSIDE: (
@@ -53,6 +57,8 @@ def nature_of(value: Any) -> Nature:
 def nature_of_type(cls: type) -> Nature:
     if kind_of(cls):
         return Nature.DATA
+    if issubclass(cls, (threading.local, ctypes.Array, ctypes.c_int, ctypes.c_long, ctypes.c_float, ctypes.c_double)):
+        return Nature.HIDDEN
     for nature, modules in _BY_MODULE.items():
         if f"{cls.__module__}.".startswith(tuple(f"{module}." for module in modules)):
             return nature
@@ -113,6 +119,11 @@ def referents(value: Any) -> dict[str, Any]:
     if isinstance(value, MethodType | BuiltinFunctionType | MethodWrapperType):
         return {"self": value.__self__}
     return {}
+
+
+def script_variables(value: Any) -> dict[str, Any] | None:
+    """The globals of a function of the user's script. In another process, they are in no module."""
+    return value.__globals__ if isinstance(value, FunctionType) and value.__module__ == "__main__" else None
 
 
 def table_digest(value: Any) -> int | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trouper.arrays import Array
+from trouper.envs.forms import layers
 from trouper.envs.state.kinds import builtins_digest, is_generator, kind_of
 from trouper.envs.state.loading import Loading
 from trouper.envs.state.objects import has_state_dict
@@ -32,6 +33,7 @@ class StateSaver:
         roots, generators = {"env": self._env}, _global_generators()
         if self._owns_process:  # Its modules and the global generators then serve no other env.
             roots |= {name: module for name, module in sorted(sys.modules.items()) if _holds_state(name)} | generators
+            roots["classes"] = [type(layer) for layer in layers(self._env)]  # which a script may have defined
         foreign = () if self._owns_process else set(map(id, generators.values()))
         self._baseline = Baseline(roots, foreign, self._owns_process)
         Walk(self._baseline, digests)

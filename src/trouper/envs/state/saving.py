@@ -130,6 +130,8 @@ class Walk:
         """For an object that is neither plain data nor in the baseline."""
         if isinstance(value, type) or (isinstance(value, FunctionType) and "<" not in value.__qualname__):
             return [NAMED, objects.name_of(value)]
+        if isinstance(value, np.ufunc) and id(vars(np).get(value.__name__)) == id(value):
+            return [NAMED, f"numpy:{value.__name__}"]
         if isinstance(value, MethodType):
             return [METHOD, self._refer(value.__self__, f"{path}.self", covered), value.__name__]
         nature = objects.nature_of(value)
@@ -173,6 +175,8 @@ class Walk:
             self.is_complete = False
         for name, inner in objects.referents(value).items():
             self._refer(inner, f"{path}.<{name}>", covered)
+        if self._baseline.owns_process and (variables := objects.script_variables(value)):
+            self._refer(variables, f"{path}.<globals>", covered)
         if self._has_attributes(value, nature, kind):
             saved |= self._changed_attributes(value, original, path, covered)
         if original and saved:
