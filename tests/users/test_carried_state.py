@@ -52,7 +52,6 @@ def test_a_resume_by_replaying_many_episodes_does_too(form, monkeypatch):
     assert (result.weights_sha256, result.exact) == (train(job, "straight").weights_sha256, True)
 
 
-@pytest.mark.long_after_the_first
 @pytest.mark.parametrize("form", ["wrapper", "parallel", "NEXT_STEP", "state_dict"])
 def test_a_killed_actor_changes_nothing(form):
     job = small_job(FORMS[form], steps=900)

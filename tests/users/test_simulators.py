@@ -58,9 +58,7 @@ def test_an_isolated_copy_that_dies_is_rebuilt_with_its_global_generators():
     assert (result.weights_sha256, result.restarts, result.exact) == (straight.weights_sha256, 1, True)
 
 
-@pytest.mark.parametrize(
-    ("actors", "isolated"), [(0, "auto"), (0, True), pytest.param(2, "auto", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize(("actors", "isolated"), [(0, "auto"), (0, True), (2, "auto")])
 def test_no_two_live_copies_have_the_same_index(actors, isolated, tmp_path):
     job = small_job(user("OnAPort", address=str(tmp_path)[-60:]) | {"isolated": isolated}, evaluation=EVALUATION)
     train(job, **{"resources.actors": actors})
