@@ -14,8 +14,8 @@ from trouper.envs.state.keeper import StateKeeper, describe_loss
 class Histories:
     """An env's history starts at a reset, just before which its state was saved.
 
-    Without a keeper, each reset starts one.
-    The batch logs the actions, counts its steps in `ages` and `steps`, and adds what its envs return to `checksums`.
+    Without a keeper, each reset starts a history. The batch logs the actions, counts its steps in `ages` and `steps`,
+    and adds what its envs return to `checksums`.
     """
 
     def __init__(self, size: int, seeds: np.random.Generator, keeper: StateKeeper | None) -> None:

@@ -1,7 +1,7 @@
 """A copy of an env that has a process to itself, for a simulator that allows only one in each."""
 
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Self
 
@@ -83,9 +83,9 @@ def saver_of(env: Any) -> StateSaver:
 
 
 def _build(memory: dict[str, Any], builder: EnvBuilder, size: int, index: int, seed: int) -> Form:
-    # These stay active for the life of the process.
-    for context in (builder.process_state.active(), GlobalGenerators(seed, "copy", index).active()):
-        memory[repr(context)] = context, context.__enter__()
+    contexts = memory["contexts"] = ExitStack()  # They stay active for the life of the process.
+    contexts.enter_context(builder.process_state.active())
+    contexts.enter_context(GlobalGenerators(seed, "copy", index).active())
     env = memory["env"] = builder.make(size, index)
     if (builder.batched and forms.form_of(env) is not Form.VECTOR) or builder.settings.source == "openspiel":
         raise Mismatch("env.isolated is for Gymnasium's and PettingZoo's envs; a tensor env declares own_process")
