@@ -1,5 +1,6 @@
 """Fragments of numbered steps, and a slow account of what a replay of them must hold."""
 
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,3 +122,20 @@ def everything(shard):
     """A draw that is all but sure to hold each of a small shard's steps."""
     census = shard.census()
     return shard.draw(0, 40 * census.size, census)
+
+
+class Dawdler:
+    """A worker that takes its time."""
+
+    def compute(self, seconds):
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            pass
+        return "done"
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+        return "done"
+
+    def close(self):
+        pass

@@ -4,12 +4,14 @@ import os
 import re
 import signal
 import socket
+import threading
 from contextlib import suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import grpc
 import psutil
+import redis
 from rig import TROUPER, command, environment, small_job, toy, wait_until
 
 import trouper
@@ -84,14 +86,47 @@ class Daemon:
 class Redis(Daemon):
     PASSWORD = "redis-password-of-a-test"
 
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, *settings):
         self.port = free_port()
         self.url = f"redis://:{self.PASSWORD}@127.0.0.1:{self.port}"
         options = ["--port", self.port, "--bind", "127.0.0.1", "--appendonly", "yes", "--requirepass", self.PASSWORD]
-        super().__init__([program, *options, "--save", ""], folder)
+        super().__init__([program, *options, "--save", "", *settings], folder)
 
     def ready(self):
         return "Ready to accept connections" in self.log[self.since :]
+
+    def tell(self, *words):
+        with redis.Redis.from_url(self.url, decode_responses=True, protocol=2) as client:
+            return client.execute_command(*words)
+
+
+class Relay:
+    """Passes connections on to a port, as a load balancer does. It can lose the answer to a request."""
+
+    def __init__(self, target):
+        self.target, self.loses_answer_to = target, None
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self.target))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with suppress(OSError), source:
+            while data := source.recv(2**16):
+                if self.loses_answer_to and self.loses_answer_to in data:
+                    self.loses_answer_to = None
+                    source.shutdown(socket.SHUT_WR)
+                sink.sendall(data)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
 
 
 class Server(Daemon):

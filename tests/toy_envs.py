@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+import traceback
 
 import gymnasium as gym
 import numpy as np
@@ -290,7 +291,62 @@ class Held(Wanderer):
     FILE, steps = "slow", 0
 
     def step(self, action):
-        Held.steps += 1
-        if Held.steps > 450 and os.path.exists(self.FILE):
-            time.sleep(0.05)
+        # The steps by which a job is checked before it trains don't count.
+        if os.path.exists(self.FILE) and any(
+            frame.f_code.co_name == "deliver" for frame, _ in traceback.walk_stack(None)
+        ):
+            Held.steps += 1
+            if Held.steps > 450:
+                time.sleep(0.05)
+        return super().step(action)
+
+
+class Stalls(Wanderer):
+    """While a file named `stall` exists, a process's steps take an hour from its `at`th on. It says so in `stalled`."""
+
+    steps = 0
+
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def step(self, action):
+        Stalls.steps += 1
+        if Stalls.steps >= self.at and os.path.exists("stall"):
+            open("stalled", "w").close()
+            time.sleep(3600)
+        return super().step(action)
+
+
+class Chatty(Counter):
+    """Prints a line as it is built, and `size` bytes at each step, as Python and as native code do."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+        print("a line from the env's constructor")
+
+    def step(self, action):
+        if self.size:
+            os.write(1, (b"chatter " * 12 + b"\n") * (self.size // 97))
+            time.sleep(0.002)
+        return super().step(action)
+
+
+class FreezesOnce(Wanderer):
+    """The first evaluation that steps it freezes: by a signal, or in native code that keeps the interpreter's lock."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def step(self, action):
+        if not os.path.exists("froze") and any(
+            frame.f_code.co_name == "evaluate" for frame, _ in traceback.walk_stack(None)
+        ):
+            open("froze", "w").close()
+            if self.how == "signal":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            else:
+                sum(range(10**13))
         return super().step(action)

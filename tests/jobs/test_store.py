@@ -159,6 +159,19 @@ def test_a_running_job_stops_in_the_state_that_was_asked_for_even_if_its_runner_
     assert store.change("a", lambda job, now: job.lost(now, "gone", retries=0)).state == then
 
 
+def test_a_runner_that_is_lost_while_it_stops_leaves_a_reason_if_training_was_lost(store):
+    for job_id, saved in (("a", 100), ("b", 300)):
+        add(store, job_id)
+        claim(store, job_id)
+        store.report(job_id, 1, News({"env_steps": 300}, commit=Commit(summary={"env_steps": saved})), Record.paused)
+        store.change(job_id, lambda job, now: job.lost(now, "its server died", retries=5))
+    expected = "it was not saved at step 300, because its server died; its last checkpoint is at step 100"
+    assert [(store.get(job_id).state, store.get(job_id).reason) for job_id in "ab"] == [
+        ("PAUSED", expected),
+        ("PAUSED", ""),
+    ]
+
+
 def test_news_that_is_stored_twice_counts_once_and_old_lines_are_dropped(store, monkeypatch):
     monkeypatch.setattr(store_module, "KEPT_LINES", 3)
     add(store, "a")
@@ -178,11 +191,11 @@ def test_deleting_a_job_leaves_only_a_note_to_remove_its_files(store):
         store.delete("a")
     store.change("a", Record.cancelled)
     store.delete("a")
-    assert (store.page([], "n", None, 5), store.events("a", 0), sum(store.counts().values())) == (([], 0), [], 0)
+    assert (store.page([], "n", None, 5), sum(store.counts().values())) == (([], 0), 0)
     assert add(store, "b", request_id="r").id == "b"
     removed = []
     store.empty_trash(removed.append), store.empty_trash(removed.append)
-    assert removed == ["a"]
+    assert (removed, store.events("a", 0)) == (["a"], [])
 
 
 def test_a_store_of_a_later_format_is_refused(backend):

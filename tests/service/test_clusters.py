@@ -1,12 +1,13 @@
 """A server on an existing Ray, with object storage."""
 
+import json
 import os
 import signal
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from rig import command, small_job, summary, train
+from rig import command, environment, small_job, summary, train
 from servers import HELD_JOB, QUICK_JOB, Daemon, Server, free_port
 
 import trouper
@@ -93,7 +94,7 @@ def test_a_job_resumes_from_object_storage(program, undisturbed):
     minio.port, url = port, f"http://127.0.0.1:{port}"
     keys = {"AWS_ACCESS_KEY_ID": key, "AWS_SECRET_ACCESS_KEY": secret, "AWS_EC2_METADATA_DISABLED": "true"}
     (slow := Path("slow")).touch()
-    with minio, Server("--runs", "s3://team/runs", AWS_ENDPOINT_URL=url, **keys) as server:
+    with minio, Server("--runs", "s3://team/runs", **key_for_a_prefix(url, key, secret)) as server:
         job_id = server.client.submit(HELD_JOB)
         os.kill(server.in_mid_job(job_id)["runner"]["pid"], signal.SIGKILL)
         slow.unlink()
@@ -105,3 +106,43 @@ def test_a_job_resumes_from_object_storage(program, undisturbed):
         assert bucket.cat(f"{job['run_folder']}/summary.json") == Path("run/summary.json").read_bytes()
         server.client.delete(job_id)
         assert bucket.find(f"team/runs/{job_id}") == []
+        words = ["serve", "--listen", "127.0.0.1:0", "--data", "other", "--runs", "s3://taem/runs"]
+        mistyped = command(*words, env=environment(AWS_ENDPOINT_URL=url, **keys))
+        assert "there is no bucket or folder at s3://taem/runs" in mistyped.stderr
+        assert bucket.ls("") == ["team"]
+
+
+def key_for_a_prefix(url, key, secret):
+    """Makes the bucket, and gives the variables of a key that may touch only what is below team/runs."""
+    import botocore.session
+
+    access = {
+        "endpoint_url": url,
+        "aws_access_key_id": key,
+        "aws_secret_access_key": secret,
+        "region_name": "us-east-1",
+    }
+    session = botocore.session.get_session()
+    session.create_client("s3", **access).create_bucket(Bucket="team")
+    objects = {"Action": ["s3:GetObject", "s3:PutObject", "s3:DeleteObject"], "Resource": ["arn:aws:s3:::team/runs/*"]}
+    listing = {
+        "Action": ["s3:ListBucket"],
+        "Resource": ["arn:aws:s3:::team"],
+        "Condition": {"StringLike": {"s3:prefix": ["runs/*"]}},
+    }
+    policy = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **rule} for rule in (objects, listing)]}
+    role = {"RoleArn": "arn:aws:iam:::role/runs", "RoleSessionName": "runs", "Policy": json.dumps(policy)}
+    limited = session.create_client("sts", **access).assume_role(**role)["Credentials"]
+    return {
+        "AWS_ACCESS_KEY_ID": limited["AccessKeyId"],
+        "AWS_SECRET_ACCESS_KEY": limited["SecretAccessKey"],
+        "AWS_SESSION_TOKEN": limited["SessionToken"],
+        "AWS_ENDPOINT_URL": url,
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+@pytest.mark.parametrize("url", ["sftp://", "nonsense://runs"])
+def test_storage_that_cannot_be_opened_is_refused_in_words(url):
+    refusal = command("serve", "--listen", "127.0.0.1:0", "--data", "data", "--runs", url)
+    assert (refusal.returncode, "can't be used" in refusal.stderr, "Traceback" in refusal.stderr) == (2, True, False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from rig import command, rows, summary, wait_until
+from rig import command, rows, small_job, summary, toy, wait_until
 from servers import HELD_JOB, QUICK_JOB, Server
 
 import trouper
@@ -175,3 +175,24 @@ def test_a_trial_that_hangs_holds_up_no_one_and_ends_with_its_caller_or_its_serv
         wait_until(lambda: sum(ended(trial.pid) for trial in trials) == 1, 20)
         server.kill()
         wait_until(lambda: all(ended(trial.pid) for trial in trials), 20)
+
+
+def test_a_pause_saves_in_a_slow_round_and_fails_if_the_runner_dies_unsaved():
+    job = small_job(toy("Stalls", at=2000), length=50, steps=4000)
+    with Server() as server:
+        Path("stall").touch()
+        job_id = server.client.submit(job)
+        wait_until(Path("stalled").exists)
+        assert server.command("jobs", "pause", job_id).returncode == 0
+        paused = server.client.get(job_id)
+        assert paused["summary"]["env_steps"] == paused["progress"]["env_steps"] >= 1000
+
+        job_id = server.client.submit(job | {"seed": 2})
+        runner = server.until(job_id, lambda job: job["progress"])["runner"]["pid"]
+        os.kill(runner, signal.SIGSTOP)
+        with ThreadPoolExecutor() as pool:
+            pausing = pool.submit(server.command, "jobs", "pause", job_id)
+            server.until(job_id, lambda job: job["stopping_as"])
+            os.kill(runner, signal.SIGKILL)
+        assert pausing.result().returncode == 1
+        assert "is PAUSED: it was not saved at step" in pausing.result().stderr

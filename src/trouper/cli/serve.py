@@ -25,6 +25,9 @@ def serve(
     redis: Annotated[
         str | None, typer.Option(metavar="URL", envvar="TROUPER_REDIS", help="Keep jobs there, and share its queue.")
     ] = None,
+    allow_volatile_redis: Annotated[
+        bool, typer.Option("--allow-volatile-redis", help="Use a Redis whose settings let it lose jobs.")
+    ] = False,
     ray: Ray = None,
     runs: Annotated[
         str | None, typer.Option(metavar="DIR|URL", help="For run folders, such as s3://BUCKET. [default: DATA/runs]")
@@ -69,6 +72,7 @@ def serve(
             metrics=metrics,
             data=data or default_data_folder(),
             redis=redis,
+            allow_volatile_redis=allow_volatile_redis,
             ray=ray,
             runs=runs,
             token_file=token_file,

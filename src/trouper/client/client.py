@@ -15,7 +15,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from trouper import bundles
 from trouper.client.connection import Connection
 from trouper.client.downloads import save
-from trouper.errors import JobError
+from trouper.errors import JobError, RunError
 from trouper.v1 import job_service_pb2 as pb
 
 if TYPE_CHECKING:
@@ -113,11 +113,11 @@ class Client:
         return (line.text for line in self._connection.follow("ReadJobLogs", 0, id=job_id, follow=follow))
 
     def cancel(self, job_id: str) -> dict[str, Any]:
-        """Ends a job for good. Returns once it has saved and stopped."""
+        """Ends a job for good. Returns once it has saved and stopped, and raises `RunError` if it could not save."""
         return self._stop("CancelJob", job_id)
 
     def pause(self, job_id: str) -> dict[str, Any]:
-        """Frees a job's CPUs until `resume`. Returns once it has saved and stopped."""
+        """Frees a job's CPUs until `resume`. It returns or raises as `cancel` does."""
         return self._stop("PauseJob", job_id)
 
     def resume(self, job_id: str) -> dict[str, Any]:
@@ -150,8 +150,11 @@ class Client:
         return response
 
     def _stop(self, method: str, job_id: str) -> dict[str, Any]:
-        self._connection.call(method, id=job_id)
-        return self._await(job_id, lambda job: job["stopping_as"] not in ("PAUSED", "CANCELLED"), None)
+        was_running = self._connection.call(method, id=job_id).job.state == pb.JOB_STATE_RUNNING
+        job = self._await(job_id, lambda job: job["stopping_as"] not in ("PAUSED", "CANCELLED"), None)
+        if was_running and (job["state"] == "FAILED" or (job["state"] in ("PAUSED", "CANCELLED") and job["reason"])):
+            raise RunError(f"job {job_id} is {job['state']}: {job['reason']}")
+        return job
 
     def _await(self, job_id: str, done: Callable[[dict[str, Any]], bool], timeout: float | None) -> dict[str, Any]:
         started = time.monotonic()

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # For how long a server is tried: one that has never answered, for a call, and for a stream.
 _SECONDS_AT_FIRST, _SECONDS_FOR_A_CALL, _SECONDS_FOR_A_STREAM = 3, 30, 600
-_PAUSE_SECONDS = 0.25
+_PAUSE_SECONDS, _LEAST_IDLE_SECONDS = 0.25, 0.5
 _SECURE = "grpcs://"
 _OPTIONS = {
     "grpc.initial_reconnect_backoff_ms": 200,
@@ -81,20 +82,29 @@ class Connection:
 
     def follow(self, method: str, after: int, **fields: Any) -> Iterator[Any]:
         """For a stream whose messages have sequence numbers. A break loses none of them."""
-        since = heard = float("-inf")  # when this outage began, and when the server was last known to be there
+        since, has_warned = math.inf, False  # `since` is when this outage began
         while True:
             started = time.monotonic()
             try:
                 for message in self._stream(method, {**fields, "after_sequence": after}):
-                    after, heard = message.sequence, time.monotonic()
+                    after, since, has_warned = message.sequence, math.inf, False
                     yield message
                 return
             except grpc.RpcError as error:
-                now = time.monotonic()  # A stream that lasted was a sound one, even if it had nothing to say.
-                since = now if (first := heard >= since or now - started > _SECONDS_FOR_A_CALL) else since
+                # A proxy resets a stream that has had nothing to say for a while. That is no outage.
+                was_idle = time.monotonic() - started > _LEAST_IDLE_SECONDS and self._answers(fields["id"])
+                since = math.inf if was_idle else min(since, time.monotonic())
                 self._bear(error, since, _SECONDS_FOR_A_STREAM)
-                if first and self._answered:
+                if self._answered and not (was_idle or has_warned):
                     log.warning(f"lost touch with {self._address}; trying for {_SECONDS_FOR_A_STREAM // 60} minutes")
+                has_warned = not was_idle
+
+    def _answers(self, job_id: str) -> bool:
+        try:
+            self._stub.GetJob(pb.GetJobRequest(id=job_id), timeout=_SECONDS_AT_FIRST, metadata=self._metadata)
+        except grpc.RpcError:
+            return False
+        return True
 
     def _stream(self, method: str, fields: dict[str, Any]) -> Iterator[Any]:
         call = getattr(self._stub, method)(_request(method, fields), metadata=self._metadata)
@@ -108,15 +118,14 @@ class Connection:
     def _bear(self, error: Any, since: float, seconds: float) -> None:
         """Returns if the call is worth another try."""
         self._answered |= _info(error) is not None
-        if error.code() not in _PASSING or time.monotonic() - since > (
-            seconds if self._answered else _SECONDS_AT_FIRST
-        ):
+        patience = seconds if self._answered else _SECONDS_AT_FIRST
+        if not _may_pass(error) or time.monotonic() - since > patience:
             raise self._explain(error) from None
         time.sleep(_PAUSE_SECONDS)
 
     def _explain(self, error: Any) -> Exception:
         code, message, info = error.code(), error.details(), _info(error)
-        if code in (*_PASSING, _Code.DEADLINE_EXCEEDED):
+        if _may_pass(error) or code == _Code.DEADLINE_EXCEEDED:
             if info:
                 return ConnectionError(message)
             cause = message.rpartition("last error: ")[2]
@@ -140,6 +149,12 @@ def _request(method: str, fields: dict[str, Any]) -> Message:
     except (TypeError, ValueError) as error:
         raise JobError(f"an argument can't be sent: {error}") from None
     return request
+
+
+def _may_pass(error: Any) -> bool:
+    """The server's own failures carry details. One without them comes from a proxy or the network."""
+    is_reset = error.code() in (_Code.INTERNAL, _Code.UNKNOWN) and _info(error) is None
+    return is_reset or error.code() in _PASSING
 
 
 def _info(error: Any) -> ErrorInfo | None:

@@ -1,5 +1,6 @@
 """Breaking out of a call into an env that doesn't return, with a traceback of where it is stuck."""
 
+import faulthandler
 import os
 import signal
 import sys
@@ -42,6 +43,7 @@ class _Lookout:
         with self.lock:
             self.watch = watch
             if not (self._thread and self._thread.is_alive()):
+                self._postpone_exit(watch)
                 self._thread = threading.Thread(target=self._run, name="trouper-watchdog", daemon=True)
                 self._thread.start()
 
@@ -51,8 +53,16 @@ class _Lookout:
             with self.lock:
                 if not self.watch:
                     self._thread = None
+                    if self.may_exit:
+                        faulthandler.cancel_dump_traceback_later()
                     return
+                self._postpone_exit(self.watch)
                 self._look(self.watch)
+
+    def _postpone_exit(self, watch: _Watch) -> None:
+        """A call that keeps the interpreter's lock stops this thread too. Faulthandler's own needs no lock."""
+        if self.may_exit:
+            faulthandler.dump_traceback_later(2 * watch.seconds + SECONDS_TO_BUILD, exit=True, file=2)
 
     def _look(self, watch: _Watch) -> None:
         main = threading.main_thread().ident or 0

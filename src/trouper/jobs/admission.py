@@ -76,6 +76,7 @@ class Admission:
         site, limits = self._site, self._site.limits
         if earlier := site.store.repeat_of(submission.request_id, submission.digest):
             return earlier, False, []
+        site.store.require_writable()
         job = self._read(submission)
         findings, demand = self._try_once(submission, job, wanted), demand_of(job)
         demand = demand.but(gpus=min(demand.gpus, limits.job_gpus))

@@ -6,9 +6,9 @@ JOB/code.zip is a job's modules, and JOB/attempt-N/ is all that its Nth runner h
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -36,12 +36,16 @@ class Archive:
 
         if urlsplit(url).password or urlsplit(url).query:
             raise JobError("--runs may hold no password or query, since clients see it; use the environment for those")
-        self.url = url.rstrip("/") or url
+        self.url = url if url.endswith("://") else url.rstrip("/")
         try:
-            self._files, self._root = fsspec.url_to_fs(self.url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
-            advice = '; run: pip install "trouper[s3]"' * url.startswith("s3:")
-            raise JobError(f"--runs {url} can't be used: {error}{advice}") from None
+            self._files, self._root = fsspec.url_to_fs(self.url, skip_instance_cache=True)
+        except Exception as error:  # Each of fsspec's file systems has its own, and some connect here.
+            lacks_s3 = isinstance(error, ImportError) and url.startswith("s3:")
+            advice = (
+                'run: pip install "trouper[s3]"' if lacks_s3 else "give a folder, or a URL such as s3://BUCKET/runs"
+            )
+            raise JobError(f"--runs {url} can't be used: {type(error).__name__}: {error}; {advice}") from None
+        self._files.dircache.use_listings_cache = False  # Not every file system takes it as an argument.
 
     @staticmethod
     def at(place: str) -> "Archive":
@@ -51,14 +55,16 @@ class Archive:
 
     def put(self, source: Path, key: str) -> None:
         """The source must never change."""
-        with self._reaching():
-            self._files.makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
-            self._files.put_file(str(source), self._path(key))
+        self._store(key, lambda path: self._files.put_file(str(source), path))
 
     def write(self, key: str, content: bytes) -> None:
-        with self._reaching():
-            self._files.makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
-            self._files.pipe_file(self._path(key), content)
+        self._store(key, lambda path: self._files.pipe_file(path, content))
+
+    def names(self) -> list[str]:
+        """Of the files and folders in the root."""
+        with self._reaching(), suppress(FileNotFoundError):
+            return [path.rstrip("/").rpartition("/")[2] for path in self._files.ls(self._root, detail=False)]
+        return []
 
     def holds(self, key: str) -> bool:
         with self._reaching():
@@ -102,6 +108,20 @@ class Archive:
         attempts = {key: re.match(r"\w+/attempt-(\d+)/", key) for key in self._keys(job_id)}
         self.remove(key for key, found in attempts.items() if found and int(found[1]) <= token and key not in kept)
 
+    def _store(self, key: str, send: Callable[[str], object]) -> None:
+        """It makes only the folders below the root, and only if they are missed: `makedirs` would create a bucket."""
+        with self._reaching():
+            with suppress(FileNotFoundError):
+                send(self._path(key))
+                return
+            try:
+                for folder in reversed(PurePosixPath(key).parents[:-1]):
+                    if not self._files.exists(self._path(str(folder))):
+                        self._files.mkdir(self._path(str(folder)), create_parents=False)
+                send(self._path(key))
+            except FileNotFoundError:
+                raise Outage(f"there is no bucket or folder at {self.url}; correct --runs, or create it") from None
+
     def _keys(self, job_id: str) -> list[str]:
         with self._reaching():
             return [path.removeprefix(self._path("")) for path in self._files.find(self._path(job_id))]
@@ -119,7 +139,7 @@ class Archive:
     def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except Missing:
+        except (Missing, Outage):
             raise
         except Exception as error:  # Each of fsspec's file systems has its own.
             raise Outage(f"the run folders at {self.url} can't be used: {type(error).__name__}: {error}") from None

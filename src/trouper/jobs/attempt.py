@@ -16,7 +16,7 @@ from typing import IO, Any
 from trouper.errors import JobError
 from trouper.jobs.assignment import Assignment, Outcome
 from trouper.jobs.errand import ending, kill_group
-from trouper.jobs.errors import Fenced, Outage
+from trouper.jobs.errors import Fenced, NoRoom, Outage
 from trouper.jobs.permissions import parent_job
 from trouper.jobs.pool import Stock
 from trouper.jobs.record import Commit, Record, State
@@ -107,6 +107,7 @@ class Attempt(threading.Thread):
         self._keys, self._doomed = set[str](), set[str]()  # of the last commit; of the one before it alone
         self._remover = threading.Thread()
         self.leaving = False  # whether the server is
+        self.job_id = job.id
 
     def run(self) -> None:
         try:
@@ -135,11 +136,13 @@ class Attempt(threading.Thread):
                 reader.start()
             try:
                 self._tend(process, ours)
+                is_overdue = process.poll() is None
             finally:
                 kill_group(process)
             for reader in readers:
                 reader.join(2)  # A process that the runner left behind may hold its pipe open.
-        return self._inbox.outcome or ("lost", f"its runner {ending(process.returncode)}")
+        how = f"did not stop within {self._site.limits.stop_seconds:g} s" if is_overdue else ending(process.returncode)
+        return self._inbox.outcome or ("lost", f"its runner {how}")
 
     def _launch(self, channel: socket.socket) -> "subprocess.Popen[bytes]":
         site, job, environment = self._site, self._job, self._site.secrets.environment()
@@ -203,7 +206,11 @@ class Attempt(threading.Thread):
 
     def _report(self, rule: Rule) -> Record:
         news = self._inbox.peek()
-        job = self._site.store.report(self._job.id, self._lease.token, news, rule)
+        try:
+            job = self._site.store.report(self._job.id, self._lease.token, news, rule)
+        except NoRoom:  # The job keeps its lease and its checkpoints. Its rows and lines wait here.
+            news = News(progress=news.progress, commit=news.commit)
+            job = self._site.store.report(self._job.id, self._lease.token, news, rule)
         self._inbox.stored(news)
         if news.commit:
             self._inbox.reading.saved()
@@ -229,7 +236,7 @@ class Attempt(threading.Thread):
             if outcome in ("succeeded", "failed"):
                 return job.finished(now, State(outcome.upper()), reason)
             if self._stop_by:
-                return job.stopped(now)
+                return job.stopped_unsaved(now, reason) if outcome == "lost" else job.stopped(now)
             if outcome == "postponed":
                 return job.stopped(now).waiting(reason).but(not_before=now + _SECONDS_TO_POSTPONE)
             return job.lost(now, reason or "its runner was told to stop", site.limits.retries)

@@ -15,10 +15,13 @@ class Write:
     cells: dict[str, str | None] = field(default_factory=dict)
     removed: list[tuple[str, int, int]] = field(default_factory=list)  # list, first and last position
     added: list[tuple[str, int, str]] = field(default_factory=list)  # list, position, item; after the removals
+    uses_reserve: bool = False  # whether even a full store must take it, so that jobs can end and be deleted
 
 
 class Backend(Protocol):
     """Any method may raise `Outage`, and then a write may or may not have happened."""
+
+    place: str  # where the database is, with no password
 
     def now(self) -> float:
         """By the one clock that every server shares."""
@@ -31,7 +34,7 @@ class Backend(Protocol):
     def count(self, name: str) -> int: ...
 
     def write(self, write: Write) -> bool:
-        """Says whether it happened."""
+        """Says whether it happened. Even an empty one raises `NoRoom` or `Outage` if the database can't be written."""
 
     def settle(self) -> None:
         """Waits until what has been written would outlive the database's process."""

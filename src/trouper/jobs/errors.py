@@ -44,6 +44,10 @@ class Outage(Exception):
     """The store or the run folders' storage can't be reached, though it may be later."""
 
 
+class NoRoom(Outage):
+    """The store is full. It still takes the writes that end and delete jobs."""
+
+
 class Missing(Exception):
     """A stored file is gone or damaged."""
 

@@ -109,9 +109,17 @@ class Record(Data):
         state = self.stopping_as or State.QUEUED
         return self._in(state, now, ITS_TURN * (state == State.QUEUED))
 
+    def stopped_unsaved(self, now: float, why: str) -> Self:
+        """Its runner was asked to stop, and ended before it had saved. The reason says what that has cost."""
+        trained, saved = ((figures or {}).get("env_steps", 0) for figures in (self.progress, self.summary))
+        if trained <= saved:
+            return self.stopped(now)
+        kept = f"its last checkpoint is at step {saved:,}" if saved else "it has no checkpoint"
+        return self.stopped(now).but(reason=f"it was not saved at step {trained:,}, because {why}; {kept}")
+
     def lost(self, now: float, why: str, retries: int) -> Self:
         if self.stopping_as:
-            return self.stopped(now)
+            return self.stopped_unsaved(now, why)
         after = self.but(losses=self.losses + 1)
         if after.losses > retries:
             advice = f"It has lost {after.losses} runner{'s' * (after.losses > 1)}; `trouper jobs resume` tries again"

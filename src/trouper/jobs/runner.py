@@ -8,7 +8,8 @@ Over the socket it sends a JSON message a line, and is sent a byte whenever its 
 import json
 import logging
 import os
-import select
+import selectors
+import shutil
 import signal
 import socket
 import sys
@@ -68,8 +69,9 @@ class _Link:
 
     def _end_with_the_lease(self) -> None:
         """Its successor may be waiting for its CPUs."""
-        with suppress(OSError):
-            while select.select([self._channel], [], [], self._lease_seconds)[0] and self._channel.recv(4096):
+        with suppress(OSError), selectors.DefaultSelector() as selector:  # `select` fails on descriptors above 1,023.
+            selector.register(self._channel, selectors.EVENT_READ)
+            while selector.select(self._lease_seconds) and self._channel.recv(4096):
                 pass
         os._exit(1)
 
@@ -166,6 +168,8 @@ def _attempt(task: Assignment, work: Path, link: _Link) -> tuple[Outcome, str, C
             return outcome, reason, publisher.finish()
         except (Outage, OSError) as error:
             log.warning(problem := f"the run folder was not stored: {error}")
+            if outcome == "failed" and shutil.disk_usage(work).free < 2**20:  # Its end is what lets users make room.
+                break
             time.sleep(2**attempt)
     return ("failed", reason, None) if outcome == "failed" else ("lost", problem, None)
 

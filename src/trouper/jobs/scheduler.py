@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from trouper.jobs.attempt import Attempt
-from trouper.jobs.errors import Fenced, NoSuchJob, Outage
+from trouper.jobs.errors import Fenced, NoRoom, NoSuchJob, Outage
 from trouper.jobs.pool import Pool
 from trouper.jobs.record import ITS_TURN, Record
 from trouper.jobs.site import Site
@@ -44,25 +44,30 @@ class Scheduler:
             attempt.join()
 
     def _run(self) -> None:
-        healthy = True
+        trouble: Exception | None = None
         while not self._leaving.is_set():
             self.wake.clear()
             self._attempts = [attempt for attempt in self._attempts if attempt.is_alive()]
             try:
                 self._take_back()
+                self._site.store.require_writable()
                 self._start_jobs()
-                if not healthy:
+                if trouble:
                     log.info("the store is back")
-                healthy = True
+                trouble = None
             except Exception as error:  # A scheduler that ended would leave a server that takes jobs and runs none.
-                if healthy:
+                if str(error) != str(trouble):
                     log.warning(f"no job can start: {error}", exc_info=not isinstance(error, Outage))
-                healthy = False
-            self._on_health(healthy)
+                trouble = error
+            self._on_health(trouble is None or isinstance(trouble, NoRoom))
             self.wake.wait(_PAUSE_SECONDS)
 
     def _take_back(self) -> None:
+        started = {attempt.job_id for attempt in self._attempts}
+
         def rule(job: Record, now: float) -> Record:
+            if job.lease and job.lease.server == self._site.name and not job.lease.pid and job.id not in started:
+                return job.stopped(now)  # The store took this server's claim, and its answer was lost.
             if job.lease and job.lease.server in self._dead:
                 return job.lost(now, "its server died", self._site.limits.retries)
             if job.lease and job.lease.until <= now:

@@ -5,11 +5,13 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from trouper.jobs.backend import Write
-from trouper.jobs.errors import Outage
+from trouper.jobs.errors import NoRoom, Outage
+from trouper.jobs.host_claim import HostClaim
+from trouper.jobs.reserve import Reserve
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -26,12 +28,14 @@ FROM (SELECT position, item FROM items WHERE list = ? AND position > ? ORDER BY 
 
 
 class _Connection:
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
+    def __init__(self, path: Path, claim: HostClaim) -> None:
+        self._path, self._claim, self._lock = path, claim, threading.Lock()
         self._database: sqlite3.Connection | None = None
 
     @contextmanager
     def used(self) -> Iterator[sqlite3.Connection]:
+        if self._claim.rival:
+            raise Outage(f"a server on the host {self._claim.rival} has taken over {self._path}; stop one of the two")
         try:
             with self._lock:
                 if self._database is None:
@@ -39,7 +43,9 @@ class _Connection:
                     database.executescript(_SCHEMA)
                     self._database = database
                 yield self._database
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, OSError) as error:
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise _no_room(self._path) from None
             raise Outage(f"the job store {self._path} can't be used: {error}") from None
 
     def close(self) -> None:
@@ -53,7 +59,12 @@ class SqliteBackend:
     """Reads have a connection of their own, so that none waits for the disk behind a write."""
 
     def __init__(self, path: Path) -> None:
-        self._reader, self._writer = _Connection(path), _Connection(path)
+        self._path, self.place = path, str(path)
+        self._reserve = Reserve(path.with_name(f"{path.name}-reserve"))
+        if not self._reserve.refill():  # A server must be able to start on a full disk.
+            self._reserve.release_piece()
+        self._claim = HostClaim(path.with_name(f"{path.name}-host"))
+        self._reader, self._writer = _Connection(path, self._claim), _Connection(path, self._claim)
 
     def now(self) -> float:
         return time.time()
@@ -72,7 +83,24 @@ class SqliteBackend:
             return int(database.execute("SELECT count(*) FROM items WHERE list = ?", (name,)).fetchone()[0])
 
     def write(self, write: Write) -> bool:
+        if not write.uses_reserve:
+            return self._write(write)
+        with suppress(NoRoom):
+            return self._write(write)
+        while True:
+            with suppress(NoRoom), self._writer.used() as database:
+                database.execute("PRAGMA wal_checkpoint(RESTART)")  # The log's file is then used again from its start.
+            try:
+                return self._write(write)
+            except NoRoom:
+                with self._writer.used():
+                    if not self._reserve.release_piece():
+                        raise
+
+    def _write(self, write: Write) -> bool:
         with self._writer.used() as database, database:
+            if not (write.uses_reserve or self._reserve.refill()):
+                raise _no_room(self._path)
             database.execute("BEGIN IMMEDIATE")
             if _read(database, list(write.expected)) != list(write.expected.values()):
                 return False
@@ -91,6 +119,11 @@ class SqliteBackend:
     def close(self) -> None:
         self._reader.close()
         self._writer.close()
+        self._claim.close()
+
+
+def _no_room(path: Path) -> NoRoom:
+    return NoRoom(f"the disk of the job store {path} is full; make room with `trouper jobs delete`")
 
 
 def _read(database: sqlite3.Connection, names: Sequence[str]) -> list[str | None]:

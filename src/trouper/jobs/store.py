@@ -7,12 +7,12 @@ from typing import Any
 
 from trouper.errors import JobError
 from trouper.jobs.backend import FIRST, LAST, Backend, Write
-from trouper.jobs.errors import Fenced, Full, NoSuchJob, RequestReused, WrongState
+from trouper.jobs.errors import Fenced, Full, NoSuchJob, Outage, RequestReused, WrongState
 from trouper.jobs.record import Commit, Event, Grant, Line, Record, State
 
 FORMAT_VERSION = 1
 KEPT_EVENTS, KEPT_LINES = 100_000, 10_000  # of each job
-_PAGE = 100
+_PAGE, _DELETED_AT_ONCE = 100, 1000
 _PRIORITY_STRIDE = 2**40  # more than there will be jobs
 
 Rule = Callable[[Record, float], Record]
@@ -37,7 +37,7 @@ class Running:
 
 class Store:
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self.place = backend, backend.place
         if (version := self.agree("format", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
             raise JobError(
                 f"the job store has format version {version}, and this Trouper reads {FORMAT_VERSION}; upgrade Trouper"
@@ -48,6 +48,13 @@ class Store:
         while (value := self._cell(name)) is None:
             self._backend.write(Write({name: None}, {name: offer}))
         return value
+
+    def agreed(self, name: str) -> str | None:
+        return self._cell(name)
+
+    def require_writable(self) -> None:
+        """Raises `NoRoom` or another `Outage` unless a new job could be stored."""
+        self._write(Write())
 
     def now(self) -> float:
         return self._backend.now()
@@ -64,7 +71,7 @@ class Store:
             write.cells |= {"number": str(job.number), f"text/{job.id}": text}
             write.cells |= {_request_cell(job.request_id): job.id} if job.request_id else {}
             stored = _describe(write, None, job, now)
-            if self._backend.write(write):
+            if self._write(write):
                 self._backend.settle()
                 return stored
 
@@ -94,6 +101,7 @@ class Store:
 
     def page(self, states: Iterable[State], name: str, before: int | None, size: int) -> tuple[list[Record], int]:
         """The newest jobs whose numbers are below `before`, and the `before` of the next page, or 0."""
+        self._require_intact()
         wanted, after = set(states), FIRST if before is None else -before
         scans = (self._backend.scan(_index(state, name), after, size + 1) for state in wanted or [None])
         found = sorted({entry for scan in scans for entry in scan})
@@ -129,6 +137,7 @@ class Store:
         def rule(job: Record, now: float, write: Write) -> Record:
             if self._cell("claims") != seen.claims:
                 raise Fenced
+            write.uses_reserve = False
             write.expected["claims"], write.cells["claims"] = seen.claims, str(int(seen.claims or 0) + 1)
             return job.claimed(now, server, seconds, grant)
 
@@ -154,7 +163,9 @@ class Store:
             if commit := news.commit:
                 write.cells[f"commit/{job.id}"] = commit.model_dump_json()
                 job = job.but(summary=commit.summary, folder=commit.folder)
-            return rule(job.but(progress=news.progress or job.progress), now)
+            job = rule(job.but(progress=news.progress or job.progress), now)
+            write.uses_reserve = job.lease is None or not (news.rows or news.lines)
+            return job
 
         try:
             job = self._change(job_id, fenced)
@@ -165,36 +176,55 @@ class Store:
         return job
 
     def delete(self, job_id: str) -> None:
-        """Its files are noted as `trash`."""
+        """Its files, events and lines are noted as `trash`, so that this write is a small one."""
         while True:
             raw, job = self._read(job_id)
             if job.state in (State.QUEUED, State.RUNNING):
                 raise WrongState(f"job {job.id} is {job.state}; `trouper jobs cancel` it first")
             cells = [f"{kind}/{job.id}" for kind in ("job", "text", "commit")]
-            write = Write({cells[0]: raw}, dict.fromkeys([*cells, _request_cell(job.request_id)]))
+            write = Write({cells[0]: raw}, dict.fromkeys([*cells, _request_cell(job.request_id)]), uses_reserve=True)
             write.removed += [(name, position, position) for name, position in _places(job)]
-            write.removed += [(f"{kind}/{job.id}", FIRST, LAST) for kind in ("events", "lines")]
             write.added.append(("trash", job.number, job.id))
-            if self._backend.write(write):
+            if self._write(write):
                 return self._backend.settle()
 
     def empty_trash(self, remove: Callable[[str], None]) -> None:
         for number, job_id in self._backend.scan("trash", FIRST, _PAGE):
-            remove(job_id)
-            self._backend.write(Write(removed=[("trash", number, number)]))
+            try:
+                remove(job_id)
+            finally:  # A full store gets its room back even while the run folders are out of reach.
+                for name in (f"events/{job_id}", f"lines/{job_id}"):
+                    while found := self._backend.scan(name, FIRST, _DELETED_AT_ONCE):
+                        self._write(Write(removed=[(name, FIRST, found[-1][0])], uses_reserve=True))
+            self._write(Write(removed=[("trash", number, number)], uses_reserve=True))
 
     def _change(self, job_id: str, rule: Callable[[Record, float, Write], Record]) -> Record:
         while True:
             raw, old = self._read(job_id)
-            now, write = self.now(), Write({f"job/{job_id}": raw})
+            now, write = self.now(), Write({f"job/{job_id}": raw}, uses_reserve=True)
             if (new := rule(old, now, write)) == old and not write.cells:
                 return old
             new = _describe(write, old, new, now)
-            if self._backend.write(write):
+            if self._write(write):
                 return new
+
+    def _write(self, write: Write) -> bool:
+        write.expected["format"] = str(FORMAT_VERSION)
+        if self._backend.write(write):
+            return True
+        self._require_intact()
+        return False
+
+    def _require_intact(self) -> None:
+        if self._cell("format") != str(FORMAT_VERSION):
+            raise Outage(
+                f"the job store at {self.place} has come back empty, so it has lost its jobs. Restore it from a "
+                "backup, or restart the server to begin a new one"
+            )
 
     def _read(self, job_id: str) -> tuple[str, Record]:
         if (raw := self._cell(f"job/{job_id}") if job_id.isalnum() else None) is None:
+            self._require_intact()
             raise NoSuchJob(job_id)
         return raw, Record.model_validate_json(raw)
 

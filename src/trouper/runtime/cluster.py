@@ -34,15 +34,21 @@ from trouper.devices.settings import usable_gpus
 from trouper.envs.watchdog import exit_if_stuck
 from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RunError, Setback, WorkerLost
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Node, Process, Worker
+from trouper.runtime.monitor import Monitor, Watched
+from trouper.runtime.probe import Address, Answer, Question, capture_output, probe
 
 _CLOSE_SECONDS, _STOP_SECONDS = 5, 1  # at the end of a run, and before a replacement
-_POLL_SECONDS = 0.001
+_POLL_SECONDS, _PROBE_SECONDS = 0.001, 3
 _LEAST_CPUS = 0.001  # which only a node with CPUs has
 _LOSSES = RayActorError, ActorUnschedulableError, ObjectLostError, NodeDiedError, OutOfMemoryError
 
 
 class Host:
     """The one Ray actor class. It holds a worker of any role."""
+
+    def locate(self) -> Address:
+        context = ray.get_runtime_context()
+        return capture_output(context.get_node_id(), context.get_temp_dir())
 
     def build(self, folder: str, has_gpu: bool, target: str, *args: Any) -> Process:
         if not has_gpu:  # Ray itself would leave them all in view.
@@ -66,7 +72,14 @@ class _RayWorker:
     def __init__(self, name: str, handle: Any, has_gpu: bool, target: str, args: Sequence[Any]) -> None:
         self.name, self.handle = name, handle
         self.reserved, self.node, self.cluster_cpus = False, ANY_NODE, 0  # as it was asked for
+        self._location, self._watched = handle.locate.remote(), Watched(name)
         self.ready: Future = handle.build.remote(os.getcwd(), has_gpu, target, *args)
+
+    def watched(self) -> Watched:
+        if self._watched.address is None:
+            with suppress(RayError):
+                self._watched.address = ray.get(self._location, timeout=0)
+        return self._watched
 
     def call(self, method: str, *args: Any) -> Future:
         return self.handle.call.remote(method, *args)
@@ -93,6 +106,33 @@ class RayRuntime:
         self._host: Any = ray.remote(Host)
         self._workers: list[_RayWorker] = []
         self._most_cpus = 0
+        self._node_id, self._probe = ray.get_runtime_context().get_node_id(), ray.remote(probe)
+        self._monitor = Monitor(lambda: [worker.watched() for worker in list(self._workers)], self._ask)
+
+    def allow_waits_of(self, seconds: float) -> None:
+        self._monitor.allow_waits_of(seconds)
+
+    def close(self, seconds: float) -> None:
+        try:
+            self.stop(seconds=seconds)
+        finally:
+            self._monitor.close()
+
+    def _ask(self, questions: list[Question]) -> list[Answer | None]:
+        by_node: dict[str, list[Question]] = {}
+        for question in questions:
+            by_node.setdefault(question.address.node_id, []).append(question)
+        here = by_node.pop(self._node_id, [])
+        answers = dict(zip(here, probe(here), strict=True))
+        asked = {}
+        for node, own in by_node.items():
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            options = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": there, "enable_task_events": False}
+            asked[self._probe.options(**options).remote(own)] = own
+        for future in ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)[0] if asked else ():
+            with suppress(RayError):  # Ray itself reports a node that is lost.
+                answers.update(zip(asked[future], ray.get(future), strict=True))
+        return [answers.get(question) for question in questions]
 
     def cpus(self) -> int:
         self._most_cpus = max(self._most_cpus, cpus := int(ray.cluster_resources().get("CPU", 0)))
@@ -174,7 +214,10 @@ class RayRuntime:
         if isinstance(cause, LocalRayletDiedError | RpcError):
             return ClusterLost(f"this machine has lost its Ray cluster; resume once that is back ({cause})")
         if isinstance(cause, _LOSSES):
-            name = next((w.name for w in self._workers if w.handle._actor_id.hex() in str(cause)), "a worker")
+            lost = next((w for w in self._workers if w.handle._actor_id.hex() in str(cause)), None)
+            name = lost.name if lost else "a worker"
+            if lost and (verdict := lost.watched().verdict):
+                return WorkerLost(f"the process of {name} was ended, because {verdict}", name)
             return WorkerLost(
                 f"the process of {name} was lost: it crashed, hung, was killed, ran out of memory, or lost its node",
                 name,
@@ -188,6 +231,7 @@ class RayRuntime:
         for worker in ending:
             ray.kill(worker.handle)
             self._workers.remove(worker)
+        self._monitor.dismiss([worker.watched() for worker in ending])
 
 
 @contextmanager
@@ -244,4 +288,4 @@ def joined() -> Iterator[RayRuntime]:
         yield runtime
         politely = True
     finally:
-        runtime.stop(seconds=_CLOSE_SECONDS * politely)
+        runtime.close(_CLOSE_SECONDS if politely else 0)

@@ -63,6 +63,9 @@ class InlineRuntime:
     def nodes(self) -> list[Node]:
         return []
 
+    def allow_waits_of(self, seconds: float) -> None:
+        """No worker here can be ended."""
+
     def is_stranded(self, worker: Worker) -> bool:
         return False
 

@@ -37,7 +37,8 @@ class ServerMetrics(Collector):
             counts, granted = self._store.counts(), stock.in_use(self._store.running().jobs)
         except Outage:
             counts, granted = {}, []
-        yield GaugeMetricFamily("trouper_store_up", "Whether this server can reach the job store.", bool(counts))
+        is_up = bool(counts) and self._is_writable()
+        yield GaugeMetricFamily("trouper_store_up", "Whether the job store can take a new job.", is_up)
         if counts:
             yield GaugeMetricFamily("trouper_granted_cpus", "CPUs of running jobs.", sum(g.cpus for g in granted))
             yield GaugeMetricFamily("trouper_queue_depth", "Jobs that wait to start.", counts[State.QUEUED])
@@ -45,3 +46,10 @@ class ServerMetrics(Collector):
             for state, count in counts.items():
                 jobs.add_metric([state], count)
             yield jobs
+
+    def _is_writable(self) -> bool:
+        try:
+            self._store.require_writable()
+        except Outage:
+            return False
+        return True

@@ -25,7 +25,7 @@ from trouper.secrecy import Secrets
 from trouper.service.gate import SERVICE, Gate
 from trouper.service.metrics import ServerMetrics
 from trouper.service.security import credentials_of, secrets_of, token_of
-from trouper.service.servicer import MOST_STREAMS, MOST_SUBMISSIONS, JobService
+from trouper.service.servicer import MOST_DOWNLOADS, MOST_SUBMISSIONS, MOST_WATCHERS, JobService
 from trouper.service.settings import Settings
 from trouper.service.stores import agreed_archive, opened_store
 from trouper.telemetry.prometheus import RunningJobs, serving
@@ -33,7 +33,7 @@ from trouper.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
 
 log = logging.getLogger(__name__)
 
-_THREADS = MOST_STREAMS + MOST_SUBMISSIONS + 100
+_THREADS = MOST_WATCHERS + MOST_DOWNLOADS + MOST_SUBMISSIONS + 100
 _SECONDS_TO_DRAIN = 2
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
@@ -86,8 +86,8 @@ def _open_site(exits: ExitStack, settings: Settings, secrets: Secrets) -> tuple[
     data = settings.data.expanduser().absolute()
     try:
         data.mkdir(0o700, parents=True, exist_ok=True)
-        store = exits.enter_context(opened_store(settings.redis, data))
-        archive = agreed_archive(store, settings.runs, data)
+        store = exits.enter_context(opened_store(settings.redis, data, settings.allow_volatile_redis))
+        archive = agreed_archive(store, settings.runs, data, settings.allow_volatile_redis)
         work, dead = exits.enter_context(work_folder(data / "work"))
     except OSError as error:
         raise JobError(f"can't keep the server's data in {data}: {error.strerror}; choose another --data") from None
@@ -117,7 +117,7 @@ def _describe(settings: Settings, site: Site, pool: Pool) -> None:
 
 
 class _Health(health.HealthServicer):
-    """It serves while the scheduler can use the store."""
+    """It serves while the scheduler can use the store. A full one counts, or no call could come in to make room."""
 
     def __init__(self, server: grpc.Server) -> None:
         super().__init__()

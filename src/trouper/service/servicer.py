@@ -19,7 +19,7 @@ from trouper.service.following import Follower
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceServicer
 
-MOST_STREAMS, MOST_SUBMISSIONS = 500, 100  # at once. Each holds a thread.
+MOST_WATCHERS, MOST_DOWNLOADS, MOST_SUBMISSIONS = 500, 100, 100  # at once. Each holds a thread.
 _PAGE, _LARGEST_PAGE = 50, 500
 
 
@@ -43,7 +43,8 @@ class JobService(JobServiceServicer):
     def __init__(self, site: Site, admission: Admission, queued: threading.Event) -> None:
         """It sets `queued` whenever the queue may have changed."""
         self._site, self._store, self._admission, self._queued = site, site.store, admission, queued
-        self._streams = _Places(MOST_STREAMS, "open streams")
+        self._watchers = _Places(MOST_WATCHERS, "streams that follow jobs")
+        self._downloads = _Places(MOST_DOWNLOADS, "downloads at once")
         self._submissions = _Places(MOST_SUBMISSIONS, "submissions at once")
         self.follower = Follower(site.store)
 
@@ -73,7 +74,7 @@ class JobService(JobServiceServicer):
 
     def WatchJob(self, request: pb.WatchJobRequest, context: ServicerContext) -> Iterator[pb.WatchJobResponse]:
         after, shown = request.after_sequence, None
-        with self._streams.taken():
+        with self._watchers.taken():
             for job in self.follower.states(request.id, context.is_active):
                 _require_sequence(request.after_sequence, job.events)
                 # The change that ends a job is its last message.
@@ -85,7 +86,7 @@ class JobService(JobServiceServicer):
 
     def ReadJobLogs(self, request: pb.ReadJobLogsRequest, context: ServicerContext) -> Iterator[pb.ReadJobLogsResponse]:
         after = request.after_sequence
-        with self._streams.taken():
+        with (self._watchers if request.follow else self._downloads).taken():
             for job in self.follower.states(request.id, context.is_active):
                 _require_sequence(request.after_sequence, job.lines)
                 while after < job.lines and (lines := self._store.lines(job.id, after)):
@@ -112,7 +113,7 @@ class JobService(JobServiceServicer):
         return pb.DeleteJobResponse()
 
     def DownloadJob(self, request: pb.DownloadJobRequest, context: ServicerContext) -> Iterator[pb.DownloadJobResponse]:
-        with self._streams.taken():
+        with self._downloads.taken():
             for path, file, offset, data in pieces(self._store, self._site.archive, request.id, request.paths):
                 yield pb.DownloadJobResponse(path=path, sha256=file.sha256, offset=offset, data=data)
 

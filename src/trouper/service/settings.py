@@ -16,6 +16,7 @@ class Settings:
     metrics: str | None
     data: Path
     redis: str | None = field(repr=False)
+    allow_volatile_redis: bool
     ray: str | None
     runs: str | None
     token_file: Path | None

@@ -33,6 +33,7 @@ _KINDS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
     errors.Full: (_Code.RESOURCE_EXHAUSTED, "FULL"),
     errors.PastTheEnd: (_Code.OUT_OF_RANGE, "NO_SUCH_SEQUENCE"),
     JobError: (_Code.INVALID_ARGUMENT, "INVALID"),
+    errors.NoRoom: (_Code.RESOURCE_EXHAUSTED, "FULL"),
     errors.Outage: (_Code.UNAVAILABLE, "OUTAGE"),
     errors.Superseded: (_Code.ABORTED, "SUPERSEDED"),
     errors.Missing: (_Code.DATA_LOSS, "FILE_LOST"),

@@ -154,6 +154,8 @@ class EvaluationSettings(Section):
 class CheckpointSettings(Section):
     every_steps: Count = 100_000
     """The last round is saved too."""
+    every_minutes: Positive = 5.0
+    """A run that has saved nothing for this long saves after its next round. The next checkpoint replaces that one."""
     keep: Count = 3
     """The newest, besides the best."""
 

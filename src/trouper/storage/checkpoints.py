@@ -109,13 +109,14 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.segments = Segments(folder / "replay")
+        self.pinned: list[list[str]] = []  # the segments of a checkpoint that is only in memory so far
 
     def steps(self) -> list[int]:
         matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        """Adds a checkpoint, and only then removes all but the newest `keep` and the best."""
+    def save(self, checkpoint: Checkpoint, keep: int, replaces: int | None = None) -> None:
+        """Adds a checkpoint, and then removes the step it `replaces` and all but the newest `keep` and the best."""
         policy, draft = checkpoint.policy, self.folder / ".draft"
         arrays: Tree = {}
         outline = nested.split(checkpoint.state, arrays)
@@ -144,13 +145,14 @@ class Checkpoints:
         finally:  # On a full disk, this leaves room to say so.
             shutil.rmtree(draft, ignore_errors=True)
         sync(self.folder)
-        for step in set(self.steps()[:-keep]) - {policy.best_step}:
+        kept = [step for step in self.steps() if step != replaces][-keep:]
+        for step in set(self.steps()) - {*kept, policy.best_step}:
             shutil.rmtree(self._path(step).rename(draft))
         self.sweep_segments(checkpoint.segments or [])
 
     def sweep_segments(self, in_use: list[list[str]]) -> None:
         """Removes all but these, and those that a checkpoint lists."""
-        listed = list(in_use)
+        listed = [*in_use, *self.pinned]
         for step in self.steps():
             with suppress(Damaged):
                 listed += self._read_manifest(step).segments or []

@@ -15,12 +15,36 @@ from trouper.sweep.ledger import Trial
 from trouper.training.saved_runs import JOB_SCHEME
 
 
+class _Rows:
+    """A job's rows as they come. A watch that breaks is taken up again where it ended."""
+
+    def __init__(self, client: Client, job_id: str) -> None:
+        self._client, self._job_id = client, job_id
+        self._rows: list[dict[str, Any]] = []
+        self._sequence, self._is_complete = 0, False
+        self._thread = threading.Thread()
+
+    def so_far(self) -> list[dict[str, Any]]:
+        if not (self._is_complete or self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._follow, daemon=True)
+            self._thread.start()
+        return list(self._rows)
+
+    def _follow(self) -> None:
+        with suppress(JobError, RunError, ConnectionError, ValueError):  # `ending` reports those that last.
+            for event in self._client.watch(self._job_id, after=self._sequence):
+                self._sequence = event["sequence"]
+                if row := event.get("row"):
+                    self._rows.append({"env_steps": row["env_steps"], **row["values"]})
+            self._is_complete = True
+
+
 class ServiceBench:
     def __init__(self, client: Client, folder: Path, sweep_id: str, parallel: int | None, code: Path | None) -> None:
         self._client, self._folder, self._sweep_id = client, folder, sweep_id
         self._parallel, self._code = parallel, code
         self._states: dict[str, str] = {}  # of the jobs under way
-        self._rows: dict[str, list[dict[str, Any]]] = {}
+        self._rows: dict[str, _Rows] = {}
         client.list(limit=1)  # A wrong address or token is no fault of a trial's.
 
     def has_room(self, draft: Draft) -> bool:
@@ -56,20 +80,14 @@ class ServiceBench:
         return Ending(error)
 
     def rows(self, trial: Trial) -> list[dict[str, Any]]:
-        def follow(job_id: str, rows: list[dict[str, Any]]) -> None:
-            with suppress(JobError, RunError, ConnectionError, ValueError):  # which `ending` meets too
-                for event in self._client.watch(job_id):
-                    if row := event.get("row"):
-                        rows.append({"env_steps": row["env_steps"], **row["values"]})
-
+        assert trial.job_id
         if trial.name not in self._rows:
-            self._rows[trial.name] = []
-            threading.Thread(target=follow, args=[trial.job_id, self._rows[trial.name]], daemon=True).start()
-        return list(self._rows[trial.name])
+            self._rows[trial.name] = _Rows(self._client, trial.job_id)
+        return self._rows[trial.name].so_far()
 
     def stop(self, trial: Trial) -> None:
         assert trial.job_id
-        with suppress(JobError):  # It has just ended.
+        with suppress(JobError, RunError):  # It has just ended, or it keeps an earlier checkpoint.
             self._client.cancel(trial.job_id)
 
     def close(self) -> None:

@@ -28,6 +28,7 @@ class Crew:
     ) -> None:
         job, workers = plan.job, placement.actors + plan.job.resources.learners
         self._runtime, self._plan, self._placement, self._incidents = runtime, plan, placement, incidents
+        runtime.allow_waits_of(job.rollout.timeout_s)
         # Each worker reserves a CPU, or an equal fraction of one where the cluster would never have that many.
         self._cpus = math.floor(1000 / math.ceil(workers / max(1, runtime.cpus()))) / 1000
         self._learners = Learners(plan, runtime, self._cpus, placement.learner_gpus)
@@ -43,6 +44,7 @@ class Crew:
         self._mover = Mover(self.hosts, runtime, placement.most_actors) if placement.most_actors else None
         self._published: dict[int, Future] = {}
         self.version = 0  # the newest, which the learner may still be making
+        self._is_learning = False
 
     def assemble(self) -> None:
         """Starts the actors, and waits for every worker."""
@@ -82,6 +84,7 @@ class Crew:
         It first waits for the fragments, since one that failed would leave some workers a round ahead of the others.
         """
         self.hosts.wait(requests, len(requests))
+        self._is_learning = True
         now, later = ([(request.shard, request.fragment) for request in some] for some in (requests, upcoming))
         reports, weights = self._feed.learn(self.version, now, later)
         self._publish(self.version + 1, weights)
@@ -89,7 +92,14 @@ class Crew:
         return reports
 
     def finish(self, reports: Sequence[Future]) -> Report:
-        return self._feed.finish(self._learners.report(reports))
+        report = self._feed.finish(self._learners.report(reports))
+        self._is_learning = False
+        return report
+
+    @property
+    def is_at_last_round(self) -> bool:
+        """Whether `state` can give the end of the last round at once, although the next is being collected."""
+        return not (self._is_learning or self.hosts.has_residents)
 
     def spread(self) -> None:
         """Puts the cluster's spare CPUs to use. Call it between rounds."""

@@ -66,6 +66,11 @@ class Hosts:
     def actors(self) -> int:
         return len(self._workers) - len(self._learners)
 
+    @property
+    def has_residents(self) -> bool:
+        """Whether any shard lives in a learner's process."""
+        return not self._learners.isdisjoint(self.of_shards)
+
     def seats(self) -> list[Seat]:
         """Only the shards of actors with no GPU can move, and not all of those."""
         sources, seats = self._plan.sources.by_shard, []

@@ -1,35 +1,36 @@
 """The training loop: rounds, and between them the rows, evaluations and checkpoints."""
 
+import copy
 import logging
-import math
-import os
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
 from trouper.errors import EvaluationFailed, RunError, Setback
-from trouper.experience import RECENT_EPISODES, Totals, add_totals
+from trouper.experience import RECENT_EPISODES
 from trouper.runtime.base import Process, Runtime
 from trouper.spec.draft import job_text
 from trouper.spec.job import EvaluationSettings, Job
-from trouper.storage.checkpoints import Checkpoint, SavedPolicy
+from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
-from trouper.telemetry.observer import Observer, Progress
+from trouper.telemetry.observer import Observer
 from trouper.training.crew import Crew
 from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
+from trouper.training.progress import ProgressMeter
 from trouper.training.resuming import starting_point
+from trouper.training.saver import Saver
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
-from trouper.training.tally import BUSY_SHARES, Tally
+from trouper.training.tally import Tally
 from trouper.workers.evaluation import describe_cuts
 
 log = logging.getLogger(__name__)
 
-_SMOOTHING_SECONDS = 5.0
+_STATE_SECONDS = 10.0  # that a stop waits for the workers' state, before it saves the one in memory
 
 
 def reason_to_end(job: Job, tally: Tally) -> str | None:
@@ -51,7 +52,8 @@ class Runner:
 
     _tally: Tally
     _start: Checkpoint | None  # until the workers have it
-    _saved: SavedPolicy | None
+    _saver: Saver
+    _finished_version: int  # of the weights after the last round whose evaluation and row are done too
 
     def __init__(
         self,
@@ -63,30 +65,23 @@ class Runner:
         observer: Observer,
     ) -> None:
         self._plan, self._job, self._folder, self._stop, self._observer = plan, plan.job, folder, stop, observer
-        self._job_text = job_text(plan.job)
         self._placement = placement
         self._take_up(start)
         assert plan.inputs
         self._inputs, self._has_warned_of_cuts = plan.inputs, False
         self._incidents = Incidents(folder, stop, self._tally.inexact, observer, plan.inputs)
-        self._rates: Totals = {}
-        self._ratings: dict[str, float] = {}
+        self._meter = ProgressMeter(plan.job, observer)
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
 
     def run(self, runtime: Runtime) -> Result:
         """Raises `KeyboardInterrupt` or `RunError`, once the folder says so too."""
         try:
-            self._folder.write_job(self._job_text)
+            self._folder.write_job(job_text(self._job))
             self._incidents.started("runner", Process.current())
             self._compare_provenance()
             self._folder.sync_logs()  # which is how a resume knows that there has been no checkpoint
-            while True:
-                try:
-                    return self._end("succeeded", self._attempt(runtime))
-                except Setback as setback:
-                    self._stop.raise_if_made()  # A scheduler may have signalled the workers too.
-                    self._incidents.forgive(setback, "going back to the last checkpoint")
-                self._roll_back(runtime)
+            with self._meter.watching():
+                return self._end("succeeded", self._attempt_until_done(runtime))
         except KeyboardInterrupt:
             self._end("interrupted", None)
             raise
@@ -105,16 +100,33 @@ class Runner:
             provenance.cpu = tally.provenance["cpu"] if tally.provenance else None
         self._folder.write_provenance(self._inputs.record())
 
+    def _attempt_until_done(self, runtime: Runtime) -> str:
+        while True:
+            try:
+                return self._attempt(runtime)
+            except Setback as setback:
+                self._stop.raise_if_made()  # A scheduler may have signalled the workers too.
+                self._incidents.forgive(setback, "going back to the last checkpoint")
+            self._roll_back(runtime)
+
     def _attempt(self, runtime: Runtime) -> str:
         folder, incidents = self._folder, self._incidents
         incidents.at(self._tally.env_steps, self._tally.seconds)
         self._summarise("running")
         self._observer.begin(self._tally.env_steps)
         with closing(Crew(self._plan, self._placement, runtime, folder.checkpoints, incidents)) as crew:
-            crew.assemble()
-            crew.begin(self._start)
+            with self._stop.interruptible():
+                crew.assemble()
+                crew.begin(self._start)
             self._start = None
-            return self._train(crew)
+            self._finished_version = crew.version
+            first_tally = copy.deepcopy(self._tally)
+            try:
+                return self._train(crew)
+            except (KeyboardInterrupt, Setback):
+                if self._stop.wants_checkpoint:
+                    self._save_last_round(crew, first_tally)
+                raise
 
     def _roll_back(self, runtime: Runtime) -> None:
         """Every worker starts anew, so none is left with a call from after the checkpoint."""
@@ -124,7 +136,7 @@ class Runner:
         self._folder.rewind(self._tally.env_steps)
 
     def _take_up(self, start: Checkpoint | None) -> None:
-        self._start, self._saved = start, start.policy if start else None
+        self._start, self._saver = start, Saver(self._plan, self._folder, start)
         self._tally = Tally(**start.state["tally"]) if start else Tally()
 
     def _train(self, crew: Crew) -> str:
@@ -133,11 +145,12 @@ class Runner:
         warm, clock = False, time.perf_counter()
         while True:
             before = tally.env_steps
-            report = order.run_round()
+            with self._stop.interruptible():
+                report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            self._smooth(tally.add(report, clock - previous, warm, crew.hosts.of_shards), clock - previous)
+            self._meter.add(tally.add(report, clock - previous, warm, crew.hosts.of_shards), clock - previous)
             self._incidents.at(tally.env_steps, tally.seconds)
-            warm, self._ratings = warm or report.updates > 0, report.ratings or self._ratings
+            warm, self._meter.ratings = warm or report.updates > 0, report.ratings or self._meter.ratings
             if not tally.env_steps:  # A large dataset takes many rounds, and there is nothing to save yet.
                 self._stop.raise_if_made()
             if not report.env_steps:  # Every env spent the round on resetting, or on the dataset.
@@ -151,18 +164,25 @@ class Runner:
                 self._log(tally.take_row() | scores)
             stopping = bool(reason or self._stop.signal_number)
             periodic = _crossed(before, tally.env_steps, job.checkpoint.every_steps)
+            self._finished_version = crew.version
             if stopping or periodic or tally.best_step == tally.env_steps:
                 self._save(crew)
-            self._show(last=stopping)
+            elif self._saver.is_time_to_write():
+                self._save(crew, timed=True)
+            elif self._saver.should_take(time.perf_counter() - previous):
+                self._take(crew)
+            self._meter.show(tally, last=stopping)
             if reason:
                 return reason
             if stopping:
                 self._stop.raise_if_made()
-            crew.spread()
+            with self._stop.interruptible():
+                crew.spread()
 
     def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
         try:
-            score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
+            with self._stop.interruptible(), self._meter.evaluating():
+                score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
         except EvaluationFailed as error:
             with suppress(RunError):  # Its workers may be lost too.
                 self._log(self._tally.take_row())
@@ -186,46 +206,32 @@ class Runner:
         self._folder.add_metrics(row)
         self._observer.row(row)
 
-    def _save(self, crew: Crew) -> None:
-        tally = self._tally
-        weights, state, segments = crew.state()
-        plan, place = self._plan, os.path.abspath(self._folder.path)
-        policy = SavedPolicy(
-            tally.env_steps, self._job_text, plan.spaces, weights, tally.best_step, plan.saved_roles, place
-        )
-        tally.provenance = asdict(self._inputs.provenance)
-        self._folder.sync_logs()
-        checkpoint = Checkpoint(policy, {**state, "tally": vars(tally)}, segments)
-        self._folder.checkpoints.save(checkpoint, self._job.checkpoint.keep)
-        self._folder.add_event("checkpoint", env_steps=tally.env_steps)
-        self._saved = policy
+    def _take(self, crew: Crew) -> None:
+        self._tally.provenance = asdict(self._inputs.provenance)
+        self._saver.take(crew, self._tally)
+
+    def _save(self, crew: Crew, timed: bool = False) -> None:
+        self._take(crew)
+        self._saver.write(timed)
         self._summarise("running")
         self._observer.saved()
 
-    def _smooth(self, rates: Totals, seconds: float) -> None:
-        fade = math.exp(-seconds / _SMOOTHING_SECONDS)
-        self._rates = {name: [amount * fade, time * fade] for name, (amount, time) in self._rates.items()}
-        add_totals(self._rates, rates)
-
-    def _show(self, last: bool) -> None:
-        job, tally = self._job, self._tally
-        rates = {name: amount / seconds for name, (amount, seconds) in self._rates.items()}
-        left = (min(job.steps, job.stop.at_step or job.steps) - tally.env_steps) / rates["steps_per_second"]
-        if job.stop.minutes:
-            left = min(left, 60 * job.stop.minutes - tally.seconds)
-        self._observer.progress(
-            Progress(
-                env_steps=tally.env_steps,
-                total_steps=job.steps,
-                episode_return=tally.mean_return,
-                steps_per_second=rates["steps_per_second"],
-                seconds_left=0 if last else max(0, left),
-                busy={who: min(1, rates[name]) for name, who in BUSY_SHARES.items() if name in rates},
-                last=last,
-                ratings=self._ratings,
-                eval_return=tally.eval_return,
-            )
-        )
+    def _save_last_round(self, crew: Crew, first_tally: Tally) -> None:
+        """Saves what a stop in the middle of a round can, and takes the counts and the rows back to that."""
+        saver = self._saver
+        is_behind = saver.newest is not None and saver.newest.policy.env_steps < self._tally.env_steps
+        if is_behind and crew.is_at_last_round and crew.version == self._finished_version:
+            with suppress(KeyboardInterrupt, RunError), self._stop.interruptible(_STATE_SECONDS):
+                self._take(crew)
+        if not self._stop.wants_checkpoint:  # A second request came meanwhile.
+            return
+        inexact = self._tally.inexact
+        self._tally = Tally(**saver.newest.state["tally"]) if saver.newest else first_tally
+        if saver.write():
+            self._observer.saved()
+        self._tally.inexact = inexact
+        self._folder.rewind(self._tally.env_steps)
+        self._meter.show(self._tally, last=True)
 
     def _end(self, status: str, reason: str | None) -> Result:
         if status == "succeeded" and self._silent_info_keys:
@@ -235,7 +241,7 @@ class Runner:
         return self._summarise(status, reason)
 
     def _summarise(self, status: str, reason: str | None = None) -> Result:
-        return write_summary(self._folder, self._job, self._tally, self._saved, status, reason)
+        return write_summary(self._folder, self._job, self._tally, self._saver.on_disk, status, reason)
 
 
 def _crossed(before: int, after: int, interval: int) -> bool:

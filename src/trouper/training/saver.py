@@ -1,0 +1,68 @@
+"""Taking a run's checkpoints. Between those on the disk, a recent one is kept in memory.
+
+The workers' state can be read only between rounds. The one in memory is what a stop saves in the middle of a round.
+"""
+
+import copy
+import os
+import time
+
+from trouper.spec.draft import job_text
+from trouper.storage.checkpoints import Checkpoint, SavedPolicy
+from trouper.storage.run_folder import RunFolder
+from trouper.training.crew import Crew
+from trouper.training.plan import Plan
+from trouper.training.tally import Tally
+
+_SLOW_SECONDS = 1.0
+# Reading the state may cost up to 5% of a slow round, and 0.5% of a series of quick ones.
+_ROUND_PER_COST, _SERIES_PER_COST = 20, 200
+
+
+class Saver:
+    def __init__(self, plan: Plan, folder: RunFolder, start: Checkpoint | None) -> None:
+        self._plan, self._folder, self._job_text = plan, folder, job_text(plan.job)
+        self.on_disk = start.policy if start else None  # of the newest checkpoint there
+        self.newest: Checkpoint | None = None  # of those that were taken here
+        self._taken_at, self._cost = 0.0, 0.0
+        self._written_at = time.monotonic()
+        self._timed_step: int | None = None  # of a checkpoint that was written only because it was time
+        folder.checkpoints.pinned = []
+
+    def should_take(self, round_seconds: float) -> bool:
+        """Whether to take one after a round that lasted so long."""
+        if self.newest is None or round_seconds >= max(_SLOW_SECONDS, _ROUND_PER_COST * self._cost):
+            return True
+        return time.monotonic() - self._taken_at >= max(_SLOW_SECONDS, _SERIES_PER_COST * self._cost)
+
+    def is_time_to_write(self) -> bool:
+        return time.monotonic() - self._written_at >= 60 * self._plan.job.checkpoint.every_minutes
+
+    def take(self, crew: Crew, tally: Tally) -> None:
+        """Call it between rounds."""
+        started, plan = time.monotonic(), self._plan
+        # In one process, the arrays are those that training goes on to change.
+        (weights, state, segments), counts = copy.deepcopy((crew.state(), vars(tally)))
+        place = os.path.abspath(self._folder.path)
+        policy = SavedPolicy(
+            tally.env_steps, self._job_text, plan.spaces, weights, tally.best_step, plan.saved_roles, place
+        )
+        self._folder.checkpoints.pinned = segments or []
+        self.newest = Checkpoint(policy, {**state, "tally": counts}, segments)
+        self._taken_at = time.monotonic()
+        self._cost = self._taken_at - started
+
+    def write(self, timed: bool = False) -> bool:
+        """Puts the newest on the disk, and says whether it was missing there.
+
+        A `timed` one stays only until the next, so that the clock doesn't decide which checkpoints are kept.
+        """
+        if self.newest is None or self.newest.policy is self.on_disk:
+            return False
+        step, keep = self.newest.policy.env_steps, self._plan.job.checkpoint.keep
+        self._folder.sync_logs()
+        self._folder.checkpoints.save(self.newest, keep + 1 if timed else keep, replaces=self._timed_step)
+        self._folder.add_event("checkpoint", env_steps=step)
+        self.on_disk, self._written_at = self.newest.policy, time.monotonic()
+        self._timed_step = step if timed else None
+        return True
