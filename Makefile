@@ -1,18 +1,29 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+CONSTRAINTS ?= constraints.txt
+PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint $(CONSTRAINTS)
 PYTEST := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m pytest
 
-.PHONY: install demo test test-long test-compose test-k8s dashboards lint benchmark gpu stubs keys
+.PHONY: install demo test test-long test-lowest test-compose test-k8s dashboards lint benchmark gpu stubs keys
 
-install: .venv/installed
+install: $(VENV)/installed
 
-.venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Trouper needs Python 3.11 or newer: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
+# Trouper alone. On Linux, PyPI's torch brings gigabytes of CUDA, so a machine with no GPU first tries the CPU build.
+$(VENV)/core-installed: pyproject.toml $(CONSTRAINTS)
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("Trouper needs Python 3.11 to 3.14: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+		$(PIP) --no-deps --retries 0 --timeout 15 --index-url https://download.pytorch.org/whl/cpu torch 2>/dev/null || \
+		echo "PyTorch's index can't be reached, so torch comes from PyPI"; fi
+	$(PIP) --editable .
 	touch $@
 
-demo: install
+$(VENV)/installed: $(VENV)/core-installed
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+demo: $(VENV)/core-installed
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/trouper train ppo-cartpole --out $$run && $(BIN)/trouper eval $$run --episodes 100
 
 test: install
@@ -21,6 +32,14 @@ test: install
 # Whole learning runs, heavy simulators, and more cases of the tests on Ray.
 test-long: install
 	$(PYTEST) --numprocesses 2 --dist worksteal -m long
+
+# `make test` in an environment of its own, with each dependency at the lowest version that pyproject.toml allows.
+test-lowest: build/lowest.txt
+	$(MAKE) test VENV=.venv-lowest CONSTRAINTS=build/lowest.txt
+
+build/lowest.txt: pyproject.toml .ci/lowest.py
+	mkdir -p build
+	$(PYTHON) .ci/lowest.py > $@
 
 # Each brings a cluster up under the name trouper-test, on the current Docker engine or kubectl context, and removes it.
 # LOAD_IMAGE is what gives IMAGE to Kubernetes, such as `kind load docker-image` or `docker push`. GRAFANA=0 leaves that out.

@@ -7,6 +7,11 @@ services:
     security_opt: ["no-new-privileges:true"]
     logging: {driver: json-file, options: {max-size: 20m, max-file: "3"}}
 
+  monitoring:
+    extends: confined
+    # Docker passes its client's proxy to every container. These talk only to their neighbours, and to themselves.
+    environment: {http_proxy: "", HTTP_PROXY: ""}
+
   trouper:
     extends: confined
     image: ${TROUPER_IMAGE:-trouper:local}

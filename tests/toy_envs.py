@@ -350,3 +350,24 @@ class FreezesOnce(Wanderer):
             else:
                 sum(range(10**13))
         return super().step(action)
+
+
+class Guarded(Counter):
+    """It must be given a login."""
+
+    def __init__(self, url, token=None):
+        super().__init__()
+        assert ":open-sesame@" in url
+
+
+class Blabs(Counter):
+    """In training, it raises an error that quotes all that it knows."""
+
+    def __init__(self, login, password):
+        super().__init__()
+        self.words = f"{login} {password} {os.environ['SECRET_KEY']} {os.environ['DATABASE_URL']}"
+
+    def step(self, action):
+        if any(frame.f_code.co_name == "deliver" for frame, _ in traceback.walk_stack(None)):
+            raise RuntimeError(self.words)
+        return super().step(action)

@@ -37,7 +37,8 @@ spec:
           # Not the health service, since an outage of Redis is no reason to end the runners.
           livenessProbe: {tcpSocket: {port: grpc}, periodSeconds: 20, timeoutSeconds: 10}
           resources:
-            requests: {cpu: "1", memory: 2Gi}
+            # Running jobs' folders are in /tmp, and a pod that uses more disk than it asked for is evicted first.
+            requests: {cpu: "1", memory: 2Gi, ephemeral-storage: 20Gi}
             limits: {cpu: "4", memory: 8Gi}
           volumeMounts:
             - {name: runs, mountPath: /runs}

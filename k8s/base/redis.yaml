@@ -14,7 +14,9 @@ spec:
           image: redis:7
           # A pod that is deleted is replaced before it has ended, so the lock makes the new one wait.
           command: [flock, --no-fork, /data/lock, redis-server, /secrets/redis/auth.conf]
-          args: [--dir, /data, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
+          # maxmemory is half of the limit below, since rewriting the log may take as much again.
+          args:
+            [--dir, /data, --appendonly, "yes", --appendfsync, always, --maxmemory, 1gb, --maxmemory-policy, noeviction]
           ports: [{name: redis, containerPort: 6379}]
           readinessProbe:
             exec:

@@ -1,15 +1,10 @@
 services:
   grafana:
-    extends: {file: ../shared.yml, service: confined}
-    image: grafana/grafana:12.1.0
+    extends: {file: ../shared.yml, service: monitoring}
+    build: {context: ../../deploy/monitoring, dockerfile: ../../services/grafana/Dockerfile}
     env_file: ../../deploy/monitoring/grafana/settings.env
     ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
-    volumes:
-      - grafana-data:/var/lib/grafana
-      - grafana-secrets:/secrets/grafana:ro
-      - ../../deploy/monitoring/dashboards:/etc/grafana/dashboards:ro
-      - ../../deploy/monitoring/grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/trouper.yml:ro
-      - ../../deploy/monitoring/grafana/datasource.yml:/etc/grafana/provisioning/datasources/trouper.yml:ro
+    volumes: ["grafana-data:/var/lib/grafana", "grafana-secrets:/secrets/grafana:ro"]
     tmpfs: ["/tmp:mode=1777"]
     depends_on:
       secrets: {condition: service_completed_successfully}

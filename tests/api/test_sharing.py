@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from hub_stand_in import TOKEN, Hub
+from hub_stand_in import TOKEN, Handler, Hub, Refusal
 from huggingface_hub import ModelCard, constants
-from rig import KUHN, command, replay_job, small_job, train
+from rig import KUHN, TESTS, command, replay_job, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
@@ -169,3 +169,34 @@ def test_what_goes_wrong_is_said_plainly(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", "no-token")
     with pytest.raises(trouper.JobError, match="hf auth login"):
         push("run", "me/new", None, False, None)
+
+
+def test_credentials_give_way_to_variables_which_need_consent(hub, monkeypatch, caplog):
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    pushed(small_job(toy("Guarded", url="https://me:open-sesame@x.example", token="hunter-two")))
+    assert not [name for name, content in hub.files("me/run").items() if b"sesame" in content or b"hunter" in content]
+    assert "env.kwargs.token names ${env:TOKEN}, env.kwargs.url names ${env:URL_SECRET}" in caplog.text
+    with pytest.raises(trouper.JobError, match=r"'URL_SECRET'.*--trust-code"):
+        evaluate_run("hf://me/run")
+    monkeypatch.setenv("TOKEN", "mine")
+    monkeypatch.setenv("URL_SECRET", "open-sesame")
+    assert evaluate_run("hf://me/run", trust_code=True).episodes
+    Path("code").mkdir()
+    Path("code/settings.py").write_text("TOKEN = 'hunter-two'")
+    with pytest.raises(trouper.JobError, match=r"code/settings\.py holds a secret"):
+        push("run", "me/run", None, False, Path("code"))
+
+
+def test_when_the_hub_fails_a_cached_run_is_used_only_if_it_was_asked_for(monkeypatch):
+    _, commit = pushed(small_job("CartPole-v1", steps=32))
+    trouper.load_policy("hf://me/run")
+
+    def fail(*_):
+        raise Refusal(500, "InternalError")
+
+    monkeypatch.setattr(Handler, "describe", fail)
+    with pytest.raises(trouper.RunError, match="HF_HUB_OFFLINE=1"):
+        trouper.load_policy("hf://me/run")
+    assert trouper.load_policy(commit)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert trouper.load_policy("hf://me/run")

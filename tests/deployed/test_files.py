@@ -41,9 +41,13 @@ def test_compose_publishes_on_loopback_only_and_looks_after_each_service(compose
     for name in services.keys() - NEED_NO_ATTENTION:
         assert (services[name]["restart"], "healthcheck" in services[name]) == ("unless-stopped", True), name
     mounts = [volume for service in services.values() for volume in service["volumes"]]
-    assert all(Path(volume["source"]).exists() for volume in mounts if volume["type"] == "bind")
+    assert not [volume for volume in mounts if volume["type"] == "bind"]  # A checkout may be private to its owner.
+    for name in (name for name, service in services.items() if "wget" in str(service.get("healthcheck"))):
+        assert services[name]["environment"]["http_proxy"] == "", name
     assert [volume["source"] for volume in services["ray-worker"]["volumes"]] == ["ray-secrets"]
-    assert len({service["image"] for service in services.values() if service["image"].startswith("trouper")}) == 1
+    assert (
+        len({service["image"] for service in services.values() if service.get("image", "").startswith("trouper")}) == 1
+    )
     assert ("cuda" in json.dumps(services["secrets"]["build"])) == bool(overrides)
 
 
@@ -72,9 +76,34 @@ def test_compose_and_kubernetes_run_the_same_images_and_dashboards(compose, rend
     found, services = rendered("base"), compose("docker-compose.yml")["services"]
     deployments = {item["metadata"]["name"]: item["spec"]["template"] for item in found if item["kind"] == "Deployment"}
     images = {name: template["spec"]["containers"][0]["image"] for name, template in deployments.items()}
+    for name, service in services.items():
+        if "image" not in service:
+            service["image"] = re.search(r"FROM (\S+)", (ROOT / "services" / name / "Dockerfile").read_text())[1]
     assert images == {name: services[name]["image"] for name in services.keys() - NEED_NO_ATTENTION}
     files = {name for item in found if item["kind"] == "ConfigMap" for name in item["data"]}
     assert files >= {file.name for file in MONITORING.glob("dashboards/*")}
+
+
+@pytest.mark.parametrize("folder", ["base", "overlays/local"])
+def test_redis_stays_within_its_pod_and_the_api_asks_for_its_disk(rendered, folder):
+    deployments = (item for item in rendered(folder) if item["kind"] == "Deployment")
+    containers = {item["metadata"]["name"]: item["spec"]["template"]["spec"]["containers"][0] for item in deployments}
+    arguments, limit = containers["redis"]["args"], containers["redis"]["resources"]["limits"]["memory"]
+    assert 2 * int(arguments[arguments.index("--maxmemory") + 1].removesuffix("gb")) <= int(limit.removesuffix("Gi"))
+    assert "ephemeral-storage" in containers["api"]["resources"]["requests"]
+
+
+def test_the_kuberay_example_fits_its_overlay_and_the_image():
+    folder = ROOT / "k8s/overlays/kuberay"
+    cluster = yaml.safe_load((folder / "raycluster.example.yaml").read_text())
+    name, spec = cluster["metadata"]["name"], cluster["spec"]
+    assert f"{name}-head-svc.{cluster['metadata']['namespace']}:6379" in (folder / "api.yaml").read_text()
+    assert f"ray=={spec['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+    assert (spec["authOptions"]["mode"], spec["headGroupSpec"]["rayStartParams"]["memory"]) == ("token", "0")
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+        container = group["template"]["spec"]["containers"][0]
+        ports = {str(container[probe]["tcpSocket"]["port"]) for probe in ("readinessProbe", "livenessProbe")}
+        assert ports == {group["rayStartParams"]["node-manager-port"]}
 
 
 def test_the_alerts_fire_when_they_should_and_each_is_tested_and_explained(program):

@@ -123,3 +123,8 @@ def test_a_bad_wrapper_is_refused(wrappers, expected):
     with pytest.raises(trouper.JobError) as caught:
         check({"env": "CartPole-v1"}, [f"env.wrappers={wrappers}"])
     assert expected in str(caught.value)
+
+
+def test_envpools_name_for_an_ale_game_is_suggested_with_its_difference():
+    with pytest.raises(trouper.JobError, match=r"did you mean Pong-v5.*repeat_action_probability=0\.25"):
+        train(small_job({"source": "envpool", "id": "ALE/Pong-v5"}))

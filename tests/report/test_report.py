@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.image import imread
-from rig import KUHN, command, rows, small_job, train
+from rig import KUHN, command, rows, small_job, summary, train
 from scipy import stats
 
 from trouper import JobError
@@ -98,7 +98,41 @@ def test_a_trunk_and_its_branch_are_not_two_samples():
     train(JOB, "runs/branch", continue_from="runs/trunk")
     train(JOB, "runs/other", seed=1)
     write_report(["runs"], Path("report.html"), export=Path("files"))
-    assert [row["runs"] for row in table("groups")] == ["1", "1", "1"]
+    groups = {row["run"]: row["group"] for row in table("runs")}
+    assert groups["trunk"] != groups["branch"] == groups["other"]
+
+
+def test_final_scores_are_of_finished_runs_and_each_seed_counts_once():
+    scores = [train(JOB, f"runs/{seed}", seed=seed).mean_return for seed in range(2)]
+    train(JOB, "runs/killed", seed=2)
+    Path("runs/killed/summary.json").write_text(json.dumps(summary("runs/killed") | {"status": "running"}))
+    shutil.copytree("runs/0", "runs/again")
+    Path("runs/1/metrics.jsonl").write_text("".join(Path("runs/1/metrics.jsonl").read_text().splitlines(True)[:2]))
+    write_report(["runs"], Path("report.html"), export=Path("files"))
+    (group,) = table("groups")
+    assert (float(group["interquartile_mean"]), group["finished_seeds"]) == (pytest.approx(np.mean(scores)), "2")
+    runs = {row["run"]: row for row in table("runs")}
+    assert (runs["killed"]["episode_return"], float(runs["1"]["episode_return"])) == ("", scores[1])
+    assert "cut off" in runs["1"]["status"]
+
+    write_report(["runs/0", "runs/again"], Path("report.html"), export=Path("files"))
+    assert [(row["runs"], row["low"], row["high"]) for row in table("groups")] == [("2", "", "")]
+    assert not [text for text in Page(Path("report.html").read_text()).texts if text.startswith("[")]
+
+
+def test_a_report_says_which_runs_are_not_exact_and_why():
+    train(JOB, "runs/fixed")
+    train(JOB, "runs/arrival", **{"rollout.order": "arrival", "rollout.lag": 1})
+    write_report(["runs"], Path("report.html"), export=Path("files"))
+    assert {row["run"]: row["exact"] for row in table("runs")} == {"fixed": "True", "arrival": "False"}
+    assert {"(1 not exact)", "rollout.order is arrival"} <= set(Page(Path("report.html").read_text()).texts)
+
+
+def test_a_pair_that_has_not_played_has_no_win_rate():
+    train(small_job(KUHN, league={"snapshot_every_steps": 64}))
+    payoff = json.loads(command("league", "run", "--json").stdout)["payoff"]
+    assert (payoff[0][1] is None, payoff[1][2], payoff[2][1]) == (False, None, None)
+    assert command("league", "run").stdout.splitlines()[-1].split("|")[1].split()[1:] == ["-"] * (len(payoff) - 1)
 
 
 def test_unfinished_damaged_and_namesake_runs_leave_the_rest_whole(caplog):

@@ -230,3 +230,10 @@ def test_clients_import_neither_torch_nor_ray(server):
 def test_with_no_server_the_command_says_how_to_get_one():
     done = command("jobs", "list", "--server", f"127.0.0.1:{free_port()}")
     assert (done.returncode, "trouper serve" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+
+
+def test_waiting_for_a_job_shows_its_warnings_and_whether_it_is_exact(server):
+    job = small_job("CartPole-v1", tracking={"info": ["absent"]}, rollout={"order": "arrival", "lag": 1})
+    shown = server.command("submit", write_job(job), "--wait").stderr
+    assert "warning: the env's info never held a number under: absent" in shown
+    assert "not exact: rollout.order is arrival" in shown

@@ -5,7 +5,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-from rig import command, environment, small_job
+from rig import command, environment, small_job, toy
 from servers import Server
 
 import trouper
@@ -95,3 +95,15 @@ def test_a_server_with_tls_answers_only_clients_that_trust_it(program):
                 pytest.raises(ConnectionError, match="--ca"),
             ):
                 client.list()
+
+
+def test_a_job_names_only_allowed_variables_and_other_clients_see_no_credential():
+    variables = {"LOGIN": "third-secret", "SECRET_KEY": "first-secret", "DATABASE_URL": "db://me:second-secret@x"}
+    with Server("--allow-variable", "LOGIN", **variables) as server:
+        with pytest.raises(trouper.JobError, match="--allow-variable SECRET_KEY"):
+            server.client.submit(small_job(toy("Blabs", login="${env:SECRET_KEY}", password="fourth-secret")))
+        job = server.client.wait(
+            server.client.submit(small_job(toy("Blabs", login="${env:LOGIN}", password="fourth-secret")))
+        )
+        assert "RuntimeError: [hidden] [hidden] [hidden] db://me:[hidden]@x" in job["reason"]
+        assert "-secret" not in repr([job, list(server.client.logs(job["id"])), server.log])

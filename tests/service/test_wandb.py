@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rig import TENSOR_CARTPOLE, rows, small_job, train
+from rig import TENSOR_CARTPOLE, rows, small_job, toy, train
 from servers import free_port
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -92,3 +92,14 @@ def test_with_wandb_out_of_reach_the_run_is_kept_offline(capfd):
     (file,) = Path("run/wandb").glob("offline-run-*/*.wandb")
     assert [row["env_steps"] for row in read_back(file)["history"]][-1] == result.env_steps
     assert "wandb sync" in capfd.readouterr().err
+
+
+def test_wandb_gets_no_credential_and_takes_its_own_project_and_a_long_tag(monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_PROJECT", "from-the-variable")
+    env = toy("Guarded", url="https://me:open-sesame@x.example", token="hunter-two")
+    train(small_job(env, tracking={"wandb": {"video": False, "tags": ["x" * 70]}}))
+    sent = read_back(next(Path("run/wandb").glob("offline-run-*/*.wandb")))
+    assert (sent["run"].project, list(sent["run"].tags)) == ("from-the-variable", ["x" * 64])
+    assert (len(sent["artifact"].manifest.contents), "tags of up to 64" in caplog.text) == (4, True)
+    contents = b"".join(path.read_bytes() for path in Path("run/wandb").rglob("*") if path.is_file())
+    assert (b"x.example" in contents, b"sesame" in contents, b"hunter" in contents) == (True, False, False)

@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -109,3 +110,14 @@ def test_a_search_prunes_a_hopeless_run(remote):
     pruned = [trial for trial in trials() if trial["state"] == "pruned"]
     assert pruned
     assert all(trial["env_steps"] < 25_600 and trial["score"] < best["score"] for trial in pruned)
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_sweep_shows_each_warning_once_and_which_runs_are_exact(remote):
+    job = small_job("CartPole-v1", tracking={"info": ["absent"]}, rollout={"lag": 1})
+    file = write_job({"job": job, "grid": {"rollout.order": ["fixed", "arrival"]}}, "sweep.json")
+    with Server() if remote else nullcontext() as server:
+        done = command("sweep", file, "--out", "out", *(["--server", server.address] if remote else []))
+    assert done.stderr.count("the env's info never held a number under: absent") == 1, done.stderr
+    lines = sorted(line.split()[-2:] for line in done.stdout.splitlines()[1:3])
+    assert lines == [["no", 'rollout.order="arrival"'], ["yes", 'rollout.order="fixed"']]

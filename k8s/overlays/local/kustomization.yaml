@@ -10,3 +10,6 @@ patches:
   - target: {kind: Deployment, name: ray-worker}
     patch: |
       - {op: replace, path: /spec/template/spec/containers/0/resources/limits, value: {cpu: "2", memory: 6Gi}}
+  - target: {kind: Deployment, name: api}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/resources/requests/ephemeral-storage, value: 2Gi}

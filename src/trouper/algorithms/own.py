@@ -17,6 +17,7 @@ from trouper.devices.base import Device
 from trouper.devices.team import Team
 from trouper.errors import JobError
 from trouper.networks.actor_critic import ActorCritic
+from trouper.variables import filled_in
 
 _KEY = ("algorithm",)
 _RESERVED = (
@@ -91,7 +92,8 @@ class Own:
 
 
 def _arguments(build: Callable[..., Any], settings: OwnSettings) -> dict[str, Any]:
-    signature, arguments = inspect.signature(build), dict(settings.model_copy(deep=True).model_extra or {})
+    signature = inspect.signature(build)
+    arguments: dict[str, Any] = filled_in(settings.model_extra or {})
     if "gamma" in signature.parameters:
         arguments["gamma"] = settings.gamma
     try:

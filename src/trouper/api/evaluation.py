@@ -44,7 +44,7 @@ def evaluate_run(
         # They are meant for the env that is played, and evaluation.env would be laid over them.
         played = changed(trained.model_copy(update={"env": trained.evaluated_env}), "evaluation", env=None)
         draft = Draft.from_text(job_text(played), f"the job of {source.name}")
-    source.require_consent(trained, job := draft.override(overrides).job())
+    source.require_consent(saved, job := draft.override(overrides).job())
     job = job.model_copy(update={"env": job.env.acting_as(trained.env)})
     with draft.locating():
         for section in ("network", "algorithm", "normalize", "league"):

@@ -11,7 +11,7 @@ import numpy as np
 from trouper.api.policy import blueprint_of
 from trouper.errors import JobError
 from trouper.league.lineup import is_snapshot
-from trouper.league.payoff import bradley_terry, win_rates
+from trouper.league.payoff import Payoff, bradley_terry, win_rates
 from trouper.league.settings import SCRIPTS
 from trouper.machine import one_thread
 from trouper.spaces import Stacks
@@ -24,7 +24,10 @@ from trouper.workers.company import Company, Scripted, Team
 from trouper.workers.matches import play
 
 Standings = dict[str, Any]
-"""`players`, each with its `name`, `kind`, `rating`, `rating_error` and `games`, and `payoff`, their win rates."""
+"""`players`, each with its `name`, `kind`, `rating`, `rating_error` and `games`, and `payoff`, their win rates.
+
+A pair that has not played has None there.
+"""
 
 
 def standings(run: RunLike, checkpoint: str | None = None) -> Standings:
@@ -35,9 +38,11 @@ def standings(run: RunLike, checkpoint: str | None = None) -> Standings:
     names, table = league["payoff"]["names"], league["standings"]
     kinds = ["snapshot" if is_snapshot(name) else name.rstrip("-0123456789") for name in names]
     games = [league["totals"].get(name, 0) for name in names]
-    return {"env_steps": saved.env_steps} | _table(
-        names, kinds, games, table["win_rates"], table["ratings"], table["errors"]
-    )
+    payoff = Payoff("auto")
+    payoff.load(league["payoff"])
+    rates = table["win_rates"].astype(object)
+    rates[(payoff.games == 0) & ~np.eye(len(names), dtype=bool)] = None
+    return {"env_steps": saved.env_steps} | _table(names, kinds, games, rates, table["ratings"], table["errors"])
 
 
 def tournament(
@@ -50,7 +55,7 @@ def tournament(
 ) -> Standings:
     """Every pair plays `games` of the first run's env, over both sides. The `others` are run folders or scripts."""
     saved = (first := SavedRun.open(run, trust_code)).policy(checkpoint)
-    first.require_consent(job := first.draft(saved).job(), job)
+    first.require_consent(saved, job := first.draft(saved).job())
     if not job.league:
         raise JobError(f"{run} was not trained with a `league` section, so its env has no sides; name such a run first")
     plan = make_plan(for_scoring(job), None, "score", Stacks(), trained=saved)

@@ -104,6 +104,6 @@ def load_policy(
         name: Picks one of several policies, by its own name or an agent's. A league gives its main player's.
         checkpoint: "best" or a step, in place of the final weights.
         seed: Seeds the actions that are sampled with `deterministic=False`.
-        trust_code: Lets a run from the Hub import the encoder that it names.
+        trust_code: Lets a run from the Hub or from someone else import the encoder that it names.
     """
     return Policy(SavedRun.open(run, trust_code).policy(checkpoint).named(name), seed)

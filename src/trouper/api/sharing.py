@@ -10,32 +10,35 @@ from pathlib import Path
 
 from trouper import bundles
 from trouper.errors import JobError
-from trouper.secrecy import Secrets
 from trouper.spec import reach, syntax
 from trouper.spec.data_paths import without_folders
 from trouper.spec.draft import Draft, job_text
+from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.storage import hub
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import format_return
-from trouper.training.saved_runs import RunLike, SavedRun, with_jobs
+from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub, with_jobs
 from trouper.training.summary import Result, write_summary
 from trouper.training.tally import Tally
+from trouper.variables import reference
 
 log = logging.getLogger(__name__)
 
 
 def push(run: RunLike, repo: str, checkpoint: str | None, private: bool, code: Path | None) -> hub.Address:
     """Sends one checkpoint without its replay, the job, the rows up to there, a model card and any `code`."""
-    address, source = hub.Address.parse(repo), SavedRun.open(run)
+    address, source = hub.Address.parse(repo), SavedRun.open(run, trust_code=not is_on_the_hub(run))
     saved = source.policy(checkpoint)
     best = saved.best_step if saved.best_step == saved.env_steps else None
+    secrets = source.draft(saved).secrets()
     saved = replace(with_jobs(saved, _public), best_step=best, run_folder=None)
     job, state = source.draft(saved).job(), source.folder.checkpoints.whole(saved.env_steps, with_replay=False).state
     if "replay" in state["learner"]:  # one on the learner's device
         state["learner"]["replay"] = None
     state.pop("replay", None)
+    state["tally"]["inexact"] = [secrets.hidden(reason) for reason in state["tally"]["inexact"]]
     if provenance := state["tally"].get("provenance"):
         provenance["data"] = {_last_part(name): digest for name, digest in provenance["data"].items()}
     if not code and (needed := [name for _, name in reach.imports(job)]):
@@ -48,14 +51,17 @@ def push(run: RunLike, repo: str, checkpoint: str | None, private: bool, code: P
             bundles.unpack(bundles.pack(code), folder.path / hub.CODE)
         score = next((row.get("eval_return") for row in folder.rows()[-1:]), None)
         (folder.path / "README.md").write_text(_card(address, job, saved.job, result, score), "utf-8")
+        _refuse_secrets(folder.path, [value for value in secrets.values if value not in saved.job])
         return hub.upload(folder.path, address, private, f"Push the checkpoint of step {saved.env_steps:,}")
 
 
 def _public(text: str) -> str:
-    """A job without this machine's folders."""
-    if Secrets().hidden(text) != text:
-        raise JobError("this run's job holds the value of a secret from your environment, so nothing was pushed")
-    job = without_folders(Draft.from_text(text, "the checkpoint's job").job())
+    """A job without this machine's folders, and with a variable's name in place of each credential."""
+    given = Draft.from_text(text, "the checkpoint's job")
+    job = without_folders(given.without_secrets().job())
+    if replaced := dict(set(reach.variables(job)) - set(reach.variables(given.job()))):
+        names = ", ".join(f"{dotted(key)} names {reference(name)}" for key, name in sorted(replaced.items(), key=str))
+        log.warning(f"credentials are not published; in their place, {names}")
     draft = Draft.from_text(job_text(job), "the checkpoint's job")
     places = {(*key, "run"): origin.run for key, origin in reach.origins(job)}
     places |= {key: name for key, name in reach.datasets(job) if key != ("dataset",)}
@@ -64,6 +70,17 @@ def _public(text: str) -> str:
     if job.dataset:
         draft.set(("dataset", "names"), [_last_part(name) for name in job.dataset.names])
     return draft.override({"module_paths": [], "tracking.wandb": False}).text()
+
+
+def _refuse_secrets(folder: Path, values: list[str]) -> None:
+    """The user's code, or an env's saved state, may hold one too."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        content = path.read_bytes()
+        if any(value.encode(errors="replace") in content for value in values):
+            raise JobError(
+                f"{path.relative_to(folder)} holds a secret of the job or of your environment, so nothing was pushed; "
+                "have your code read it from its arguments, and keep it out of what the env changes"
+            )
 
 
 def _last_part(place: str) -> str:
@@ -87,7 +104,7 @@ def _card(address: hub.Address, job: Job, text: str, result: Result, evaluation:
     }
     rows = {name: format_return(score) for name, score in figures.items()}
     rows |= {"Steps": f"{result.env_steps:,}", "Seed": str(job.seed), "Weights' SHA-256": f"`{result.weights_sha256}`"}
-    trust = any(reach.imports(job)) or any(reach.paths(job))
+    trust = any(reach.imports(job)) or any(reach.paths(job)) or any(reach.variables(job))
     fence = "`" * (1 + max(2, *map(len, re.findall("`*", text))))
     lines = [
         *("---", syntax.dump(header) + "---", "", f"# {_as_text(algorithm)} on {_as_text(env)}", ""),
@@ -97,7 +114,8 @@ def _card(address: hub.Address, job: Job, text: str, result: Result, evaluation:
         *("```python", "import trouper", ""),
         f'policy = trouper.load_policy("{address}"{", trust_code=True" * job.network.own_encoder})',
         *("```", ""),
-        *["Its job names code or files of its own. Read the job, and any `code/`, before you trust it.\n"] * trust,
+        *["Its job names code, files or variables of its own. Read the job, and any `code/`, before you trust it.\n"]
+        * trust,
         *("## Job", "", f"{fence}yaml", text + fence, ""),
     ]
     return "\n".join(lines)

@@ -117,17 +117,17 @@ def resume(
     Args:
         run: A run folder, or hf://OWNER/NAME.
         out: A new run folder to go on in, where the overrides may retune the algorithm. A Hub's run always gets one.
-        trust_code: Lets a run from the Hub import the code, and open the files, that its job names.
+        trust_code: Lets a run from the Hub or from someone else use the code, files and variables that its job names.
     """
     launch = Launch(ray, progress, metrics)
     if out is None and not is_on_the_hub(run):
-        return resume_folder(RunFolder.existing(run), overrides, launch)
+        return resume_folder(RunFolder.existing(run), overrides, launch, trust_code=trust_code)
     parent = SavedRun.open(run, trust_code)
-    theirs = (draft := parent.draft(parent.policy(None))).job()
+    draft = parent.draft(saved := parent.policy(None))
     draft.override({"continue_from": {"run": parent.name, "trust_code": trust_code}, "stop.at_step": None})
     if is_on_the_hub(run):
         draft.override({"tracking.wandb": False, "resources": {}})
-    parent.require_consent(theirs, draft.override(overrides).job())
+    parent.require_consent(saved, draft.override(overrides).job())
     return train_draft(draft, out, launch)
 
 
@@ -151,13 +151,17 @@ def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch
         return _run(plan, placement, runtime, folder, None, stop, watchers, launch)
 
 
-def resume_folder(folder: RunFolder, overrides: Overrides, launch: Launch, home: Path | None = None) -> Result:
+def resume_folder(
+    folder: RunFolder, overrides: Overrides, launch: Launch, home: Path | None = None, trust_code: bool = True
+) -> Result:
     """`home` is the folder that the job's relative paths start from, if that isn't the working folder."""
     with stop_requests() as stop, ExitStack() as exits:
         exits.enter_context(folder.claimed())
         draft = Draft.from_file(folder.job_file)
         trained = draft.job()
-        job = draft.override(overrides).job()
+        source, trained_in = SavedRun(str(folder.path), folder, trust_code), folder.provenance().get("run_folder")
+        job = draft.override({"module_paths": source.module_paths(trained, trained_in)}).override(overrides).job()
+        source.require_consent_to(trained, trained_in, job)
         if start := starting_point(folder, job):
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
         with draft.locating():

@@ -40,7 +40,7 @@ app = typer.Typer(
 )
 
 Trust = Annotated[
-    bool, typer.Option("--trust-code", help="Let a run from the Hub import the code that it names. Read it first.")
+    bool, typer.Option("--trust-code", help="Let someone else's run import the code that it names. Read it first.")
 ]
 
 

@@ -11,17 +11,20 @@ _WIDEST_CELL = 40
 
 
 def title(job: _Job) -> str:
-    return _harmless(f"{job['algorithm']} on {job['env']}, job {job['id']}" + f" ({job['name']})" * bool(job["name"]))
+    return harmless(f"{job['algorithm']} on {job['env']}, job {job['id']}" + f" ({job['name']})" * bool(job["name"]))
 
 
 def state(job: _Job) -> str:
-    return _harmless(f"job {job['id']} is {job['state']}" + f": {job['reason']}" * bool(job["reason"]))
+    return harmless(f"job {job['id']} is {job['state']}" + f": {job['reason']}" * bool(job["reason"]))
 
 
 def result(job: _Job) -> str:
     keys = ("mean_return", "eval_return", "env_steps", "steps_per_second", "weights_sha256")
     figures = {key: job["summary"].get(key) for key in keys}
-    return f"{format_result('succeeded', **figures)}\nfetch it with: trouper jobs download {job['id']}"
+    inexact = [f"not exact: {harmless(reason)}" for reason in job["summary"].get("inexact_reasons") or ()]
+    return "\n".join(
+        [format_result("succeeded", **figures), *inexact, f"fetch it with: trouper jobs download {job['id']}"]
+    )
 
 
 def details(job: _Job) -> str:
@@ -44,7 +47,7 @@ def details(job: _Job) -> str:
         "run folder": job["run_folder"],
         "reason": job["reason"],
     }
-    return _harmless("\n".join(f"{name + ':':<16}{value}" for name, value in lines.items() if value))
+    return harmless("\n".join(f"{name + ':':<16}{value}" for name, value in lines.items() if value))
 
 
 def table(jobs: list[_Job]) -> str:
@@ -60,7 +63,7 @@ def table(jobs: list[_Job]) -> str:
 
 
 def _cell(text: str, width: int) -> str:
-    text = _harmless(text).partition("\n")[0]
+    text = harmless(text).partition("\n")[0]
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
@@ -68,6 +71,6 @@ def _local(time: str | None) -> str:
     return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M:%S") if time else ""
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """One user's job must not steer another's terminal."""
     return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)

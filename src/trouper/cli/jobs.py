@@ -2,8 +2,9 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +14,7 @@ import typer
 from trouper.cli import job_reports
 from trouper.cli.calls import AsJson, JobWords, split, working
 from trouper.errors import JobError, RunError
-from trouper.telemetry.display import display
+from trouper.telemetry.display import WARNING, display
 from trouper.telemetry.observer import Progress
 
 if TYPE_CHECKING:
@@ -174,16 +175,26 @@ def delete(job_id: Id, server: Server = None, ca: Ca = None) -> None:
 
 def _show(client: "Client", job_id: str) -> None:
     job = client.get(job_id)
+    warner = threading.Thread(target=_show_warnings, args=[client, job_id], daemon=True)
     try:
         with display(job_reports.title(job), "waiting for its first round") as shown:
+            warner.start()
             for event in client.watch(job_id):
                 if progress := event.get("progress"):
                     shown.progress(Progress(**progress, last=not progress["seconds_left"]))
                 elif (change := event.get("change")) and change["state"] in ("QUEUED", "RUNNING", "PAUSED"):
                     print(job_reports.state({"id": job_id, **change}), file=sys.stderr)
+            warner.join()
     except KeyboardInterrupt:
         print(f"the job goes on; to end it: trouper jobs cancel {job_id}", file=sys.stderr)
         raise
+
+
+def _show_warnings(client: "Client", job_id: str) -> None:
+    with suppress(JobError, RunError, ConnectionError, ValueError):  # The watch beside it reports those.
+        for line in client.logs(job_id, follow=True):
+            if line.startswith(WARNING):
+                print(job_reports.harmless(line), file=sys.stderr)
 
 
 def _succeeded(client: "Client", job_id: str) -> dict[str, Any]:

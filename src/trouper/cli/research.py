@@ -67,7 +67,7 @@ def push(
 
 
 def _as_text(ranking: list[dict[str, Any]]) -> str:
-    lines = [f"{'score':>10}  {'succeeded':>9}  settings"]
+    lines = [f"{'score':>10}  {'succeeded':>9}  exact  settings"]
     for group in ranking[:_MOST_LINES]:
         score, states = group["score"], [run["state"] for run in group["runs"]]
         shown = (
@@ -75,7 +75,9 @@ def _as_text(ranking: list[dict[str, Any]]) -> str:
         )
         settings = " ".join(f"{key}={json.dumps(value)}" for key, value in group["settings"].items())
         share = f"{states.count('succeeded')} of {len(states)}"
-        lines.append(f"{shown:>10}  {share:>9}  {settings}".rstrip())
+        exact = {run["exact"] for run in group["runs"]} - {None}
+        word = "-" if not exact else "yes" if all(exact) else "no"
+        lines.append(f"{shown:>10}  {share:>9}  {word:>5}  {settings}".rstrip())
     lines += [f"and {len(ranking) - _MOST_LINES} more"] * (len(ranking) > _MOST_LINES)
     best = [run for run in ranking[0]["runs"] if run["state"] == "succeeded" and run["score"] is not None]
     return "\n".join([*lines, *(f"best: {run['path']}" for run in best)])

@@ -43,6 +43,9 @@ def serve(
         list[str] | None,
         typer.Option(metavar="DIR|hf://OWNER", help="Let jobs name paths or runs in it. Give it once for each."),
     ] = None,
+    allow_variable: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let jobs name it as ${env:NAME}. Give it once for each.")
+    ] = None,
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Take `submit --code`, which lets clients run anything.")
     ] = False,
@@ -78,7 +81,9 @@ def serve(
             token_file=token_file,
             tls_cert=tls_cert,
             tls_key=tls_key,
-            permissions=Permissions(modules=modules, paths=paths, code=allow_code),
+            permissions=Permissions(
+                modules=modules, paths=paths, variables=tuple(allow_variable or ()), code=allow_code
+            ),
             limits=Limits(cpus, max_queued, max_job_cpus, max_job_gpus, retries, lease_seconds),
         )
         server.serve(settings, lambda text: print(text, file=results, flush=True))

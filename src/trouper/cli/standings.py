@@ -14,6 +14,8 @@ def as_text(table: dict[str, Any]) -> str:
     lines.append(f"{'':<{width + 31}} |" + "".join(f"{column:>5}" for column in shown))
     for index, (player, rates) in enumerate(zip(players, table["payoff"], strict=True)):
         rating = f"{player['rating']:.0f} +/-{player['rating_error']:4.0f}"
-        cells = "".join("    -" if column == index else f"{rates[column]:5.2f}" for column in shown)
+        cells = "".join(
+            "    -" if column == index or rates[column] is None else f"{rates[column]:5.2f}" for column in shown
+        )
         lines.append(f"{index:>3}  {player['name']:<{width}}  {rating:>12}  {player['games']:>10,} |{cells}")
     return "\n".join(lines)

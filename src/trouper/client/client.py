@@ -184,6 +184,8 @@ def _plain(message: Message) -> dict[str, Any]:
             value = _STATES[value - 1] if 0 < value <= len(_STATES) else None
         elif isinstance(value, Timestamp):
             value = value.ToJsonString()
+        elif field.name == "inexact_reasons":
+            value = list(value)
         elif field.message_type:
             value = _plain(value) if isinstance(value, Message) else dict(sorted(value.items()))
         found[field.name] = value

@@ -28,8 +28,10 @@ from trouper.envs.settings import SOURCES, TENSOR_SOURCES, EnvSettings
 from trouper.envs.tensor import protocol
 from trouper.envs.vector import keep_endings
 from trouper.errors import JobError
+from trouper.secrecy import Secrets
 from trouper.spaces import Mismatch
 from trouper.user_code import UserCode
+from trouper.variables import filled_in, named_in
 
 Maker = EnvSpec | Callable[..., Any]
 E = TypeVar("E")
@@ -112,9 +114,11 @@ class EnvBuilder:
         return is_atari(self.maker) and bool(settings.kwargs.get("reward_clipping", True))
 
     def registration(self) -> EnvSpec | None:
-        """None unless a registration alone makes the same env."""
+        """None unless a registration alone makes the same env, and may be shared."""
         spec, kwargs = self.maker, copy.deepcopy(self.settings.kwargs)
         if not isinstance(spec, EnvSpec) or self.settings.wrappers or is_atari(spec) or callable(spec.entry_point):
+            return None
+        if named_in(kwargs) or Secrets().hidden_in(kwargs) != kwargs:
             return None
         limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
         return replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
@@ -147,15 +151,14 @@ class EnvBuilder:
         if is_atari(maker):
             if settings.isolated is True:
                 raise Mismatch("Atari's games can share a process; remove env.isolated")
-            return AtariGames.of(maker, copy.deepcopy(settings.kwargs), size, self.filmed) or self._make_single(kwargs)
+            return AtariGames.of(maker, filled_in(settings.kwargs), size, self.filmed) or self._make_single(kwargs)
         if maker.vector_entry_point:
             with suppress(TypeError):  # The vector form may not take all that the single one does.
                 return gymnasium.make_vec(maker, size, "vector_entry_point", **copy.deepcopy(kwargs))
         return self._make_single(kwargs)
 
     def _kwargs(self, index: int) -> dict[str, Any]:
-        """A fresh copy, so that an env that changes its arguments changes no other's."""
-        kwargs = copy.deepcopy(self.settings.kwargs)
+        kwargs: dict[str, Any] = filled_in(self.settings.kwargs)
         if self.takes_index:
             kwargs[_INDEX] = index
         if self.filmed and (self.settings.id or "render_mode" in _parameters(self.maker)):
@@ -211,7 +214,7 @@ class EnvBuilder:
             except TypeError as error:
                 takes = ", ".join(list(inspect.signature(wrap).parameters)[1:]) or "nothing"
                 raise JobError(f"{wrapper.name}: {error}. Its kwargs may hold: {takes}", key) from None
-            refuse_other_protocols(env := wrap(env, **copy.deepcopy(wrapper.kwargs)))
+            refuse_other_protocols(env := wrap(env, **filled_in(wrapper.kwargs)))
             if not (hasattr(env, "step") if foreign else isinstance(env, kind)):
                 raise JobError(f"{wrapper.name} must give an env, not {type(env).__name__}", key)
         return env

@@ -18,7 +18,13 @@ def pool_options(name: str) -> dict[str, Any]:
     """The defaults of one of EnvPool's ids."""
     envpool = import_extra("envpool", "envpool", "env.source envpool", ("env", "source"))
     if name not in (known := envpool.list_all_envs()):
-        raise JobError(f"EnvPool has no env {name!r}{suggest(name.removeprefix('ALE/'), known)}", ("env", "id"))
+        hint = suggest(name.removeprefix("ALE/"), known)
+        if hint and name.startswith("ALE/"):
+            hint += (
+                " Unlike ALE's, that has no sticky actions, so it is an easier task. For ALE's, add "
+                "env.kwargs.repeat_action_probability=0.25, or leave out env.source"
+            )
+        raise JobError(f"EnvPool has no env {name!r}{hint}", ("env", "id"))
     return dict(envpool.make_spec(name).config._asdict())
 
 

@@ -39,7 +39,7 @@ class _Inbox:
     """What the runner has sent, and the store has yet to take."""
 
     def __init__(self, site: Site, job: Record) -> None:
-        self._secrets, self._lock, self._numbers = site.secrets, threading.Lock(), count(job.lines + 1)
+        self.secrets, self._lock, self._numbers = site.secrets, threading.Lock(), count(job.lines + 1)
         self._news, self._lines = News(), deque[tuple[int, str]](maxlen=_LINES_A_REPORT)
         self.reading = JobReading(job.name, job.env, job.algorithm)
         self.reading.restarted((job.summary or {}).get("restarts", 0))
@@ -58,7 +58,7 @@ class _Inbox:
 
     def say(self, text: str) -> None:
         with self._lock:
-            self._lines.append((next(self._numbers), self._secrets.hidden(text)[:LONGEST_LINE]))
+            self._lines.append((next(self._numbers), self.secrets.hidden(text)[:LONGEST_LINE]))
 
     def _take(self, message: dict[str, Any]) -> None:
         with self._lock:
@@ -113,7 +113,7 @@ class Attempt(threading.Thread):
         try:
             with self._exported.showing(self._job.id, self._inbox.reading):
                 outcome, reason = self._run_the_runner()
-            self._end(outcome, self._site.secrets.hidden(reason)[-LONGEST_REASON:])
+            self._end(outcome, self._inbox.secrets.hidden(reason)[-LONGEST_REASON:])
         except Fenced:
             log.warning(f"job {self._job.id}: attempt {self._lease.token} lost its lease, and its runner was ended")
         finally:
@@ -147,6 +147,8 @@ class Attempt(threading.Thread):
     def _launch(self, channel: socket.socket) -> "subprocess.Popen[bytes]":
         site, job, environment = self._site, self._job, self._site.secrets.environment()
         text, commit = site.store.text(job.id), site.store.commit(job.id)
+        with suppress(JobError):  # which is for the runner to report
+            self._inbox.secrets = Draft.from_text(text, "job").secrets(site.secrets.values)
         parent = None if commit.files else _parent_of(text)
         task = Assignment(
             job_id=job.id,

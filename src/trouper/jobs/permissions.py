@@ -1,4 +1,4 @@
-"""A submitted job is data: the code that it may import and the paths that it may name are the operator's choice."""
+"""A submitted job is data: the code, paths and variables that it may name are the operator's choice."""
 
 import inspect
 import os
@@ -17,6 +17,7 @@ from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.training.saved_runs import JOB_SCHEME, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode
+from trouper.variables import named_in
 
 _RECIPES = "trouper.recipes"
 
@@ -24,10 +25,13 @@ _RECIPES = "trouper.recipes"
 class Permissions(Data):
     modules: tuple[str, ...] = ()  # with their submodules
     paths: tuple[str, ...] = ()  # with all below them
+    variables: tuple[str, ...] = ()
     code: bool = False  # whether a job may bring its own, which can then do anything
 
     def require(self, job: Job, has_code: bool) -> None:
         """Imports nothing."""
+        for key, name in reach.variables(job):
+            self._require_variable(key, name)
         if has_code:
             if not self.code:
                 raise NotAllowed("this server takes no code with a job; its operator can start it with --allow-code")
@@ -53,6 +57,8 @@ class Permissions(Data):
         for key, old in _jobs_of_origins(job):  # Their encoders come with their weights.
             if old.network.own_encoder:
                 self._require_module(key, old.network.encoder)
+                for name in named_in(old.network.encoder_kwargs):
+                    self._require_variable(key, name)
                 if not self.code and set(old.module_paths) - {os.getcwd()}:
                     message = "was trained with modules from other folders than the server's, which needs --allow-code"
                     raise NotAllowed(f"{dotted(key)} {message}", key)
@@ -71,6 +77,14 @@ class Permissions(Data):
             raise NotAllowed(f"{dotted(key)} imports {module!r:.100}, {_ask_for(module)}", key)
         if "__" in module or ":" in attribute or (key[-1] != "id" and not re.fullmatch(r"[^\W_]\w*", attribute)):
             raise NotAllowed(f"{dotted(key)} must name something public at the top level of its module", key)
+
+    def _require_variable(self, key: Key, name: str) -> None:
+        if name not in self.variables:
+            raise NotAllowed(
+                f"{dotted(key)} names the environment variable {name:.100}, which this server doesn't allow; its "
+                f"operator can add --allow-variable {name:.100}",
+                key,
+            )
 
     def _require_owner(self, key: Key, address: str, trust_code: bool) -> None:
         if trust_code and not self.code:

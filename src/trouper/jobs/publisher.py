@@ -30,6 +30,7 @@ _SUMMARY_KEYS = (
     "weights_sha256",
     "restarts",
     "exact",
+    "inexact_reasons",
 )
 _Stamp = tuple[int, int, int]  # inode, size and time, one of which changes if the file does
 

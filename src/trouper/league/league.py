@@ -95,8 +95,9 @@ class League:
         return changes
 
     def metrics(self) -> dict[str, float]:
-        rates = self.payoff.against(MAIN, self.pool)
-        return {"league/snapshots": len(rates), "league/win_rate": rates.mean(), "league/worst_win_rate": rates.min()}
+        rates = self.payoff.against(MAIN, self.payoff.played_by(MAIN, self.pool))
+        played = {"league/win_rate": rates.mean(), "league/worst_win_rate": rates.min()} if len(rates) else {}
+        return {"league/snapshots": len(self.pool), **played}
 
     def headline_ratings(self) -> dict[str, float]:
         """Of the players that learn, and of three snapshots, under names that stay the same."""

@@ -62,6 +62,9 @@ class Payoff:
         rates: Array = self.win_rates[self.names.index(home), [self.names.index(name) for name in others]]
         return rates
 
+    def played_by(self, home: str, others: list[str]) -> list[str]:
+        return [name for name in others if self.games[self.names.index(home), self.names.index(name)] > 0]
+
     def ratings(self) -> tuple[Array, Array]:
         """Elo ratings relative to the first player, and their standard errors."""
         return bradley_terry(self.win_rates, self.games)

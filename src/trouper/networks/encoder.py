@@ -14,6 +14,7 @@ from trouper.networks.convolutions import CONVOLUTIONS
 from trouper.networks.fused_pictures import READABLE, fused_features, stack_of
 from trouper.networks.passes import suits_kernels
 from trouper.spaces import Leaf
+from trouper.variables import filled_in
 
 Inputs = dict[str, Tensor]
 """Observations [N, ...] after the steps that learn nothing. See `input_groups` for the keys."""
@@ -100,7 +101,7 @@ class _Own(nn.Module):
         self._leaves, name, key = leaves, blueprint.network.encoder, ("network", "encoder")
         self._bf16 = blueprint.bf16
         shapes = {leaf.name: leaf.input_shape for leaf in leaves}
-        kwargs = blueprint.network.model_copy(deep=True).encoder_kwargs
+        kwargs = filled_in(blueprint.network.encoder_kwargs)
         module = blueprint.code.find(name, key)(dict(shapes), **kwargs)
         if not isinstance(module, nn.Module):
             raise JobError(f"{name} must give a torch.nn.Module, not {type(module).__name__}", key)

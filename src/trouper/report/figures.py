@@ -61,10 +61,11 @@ def league(title: str, table: Standings) -> bytes:
         ratings.errorbar(means, range(len(players)), xerr=errors, fmt="o", markersize=3, color=colour(0))
         ratings.set_xlabel("Rating")
         ratings.grid(alpha=0.25)
-        heat = payoff.imshow(table["payoff"], cmap="RdBu", vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+        rates, shades = np.array(table["payoff"], float), matplotlib.colormaps["RdBu"].with_extremes(bad="#8c8c8c")
+        heat = payoff.imshow(rates, cmap=shades, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
         ratings.set_yticks(shown, names)
         payoff.set_xticks(shown, names, rotation=90)
-        figure.colorbar(heat, label="The row's win rate against the column")
+        figure.colorbar(heat, label="The row's win rate against the column; grey if they have not played")
         figure.suptitle(_short(title))
     return png.getvalue()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -19,8 +20,16 @@ class Group:
     label: str
     runs: list[Run]
 
+    def final_scores(self, metric: str) -> list[float]:
+        """One for each seed that has finished. Runs of one seed are a single sample, so they give their mean."""
+        by_seed: dict[str, list[float]] = {}
+        for run in self.runs:
+            if (score := run.final(metric)) is not None:
+                by_seed.setdefault(run.seed, []).append(score)
+        return [fmean(scores) for scores in by_seed.values()]
+
     def final(self, metric: str) -> Estimate | None:
-        scores = [score for run in self.runs if (score := run.final(metric)) is not None]
+        scores = self.final_scores(metric)
         return Estimate(*(column[0] for column in estimate(np.array([scores])))) if scores else None
 
     def curves(self, across: str, metric: str) -> list[Array]:
@@ -34,7 +43,11 @@ class Group:
         if first > last:
             return None
         places = np.linspace(first, last, _POINTS if first < last else 1)
-        return places, estimate(np.stack([np.interp(places, *curve.T) for curve in curves], 1))
+        by_seed: dict[str, list[Array]] = {}
+        for run in self.runs:
+            if len(curve := run.curve(across, metric)):
+                by_seed.setdefault(run.seed, []).append(np.interp(places, *curve.T))
+        return places, estimate(np.stack([np.mean(own, 0) for own in by_seed.values()], 1))
 
 
 def differing(runs: Sequence[Run]) -> list[str]:

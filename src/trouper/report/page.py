@@ -13,6 +13,7 @@ from trouper.errors import JobError
 from trouper.report import figures, tables
 from trouper.report.groups import Group, differing, grouped
 from trouper.report.runs import Run, gather, is_number
+from trouper.secrecy import Secrets
 from trouper.storage.files import replacing
 from trouper.sweep.ledger import Ledger
 from trouper.telemetry.display import format_return
@@ -37,7 +38,11 @@ def write_report(places: Sequence[str], out: Path, metrics: Sequence[str] = (), 
     envs, every = [], list[Group]()
     for env in dict.fromkeys(run.env for run in runs):
         own = [run for run in runs if run.env == env]
-        shown = [metric for metric in metrics if any(run.final(metric) is not None for run in own)]
+        shown = [
+            metric
+            for metric in metrics
+            if any(run.latest(metric) is not None or run.final(metric) is not None for run in own)
+        ]
         every += (groups := _ranked(grouped(own), shown))
         pictures = {metric: kept(f"{env}-{metric}", figures.curves(env, groups, metric)) for metric in shown}
         envs.append({"name": env, "groups": groups, "pictures": pictures, "keys": differing(own)})
@@ -86,7 +91,12 @@ def _ranked(groups: list[Group], metrics: Sequence[str]) -> list[Group]:
 def _lineage(sweep: Ledger) -> list[dict[str, Any]]:
     """Each time that a member of a population took over from another."""
     pairs = ((trial, sweep.named(trial.parent)) for trial in sweep.trials if trial.parent)
-    return [{"trial": trial, "parent": parent} for trial, parent in pairs if trial.member != parent.member]
+    hidden_in = Secrets().hidden_in
+    return [
+        {"trial": trial, "parent": parent, "settings": hidden_in(trial.settings)}
+        for trial, parent in pairs
+        if trial.member != parent.member
+    ]
 
 
 def _template() -> jinja2.Template:

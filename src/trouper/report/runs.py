@@ -16,6 +16,7 @@ import numpy as np
 from trouper.api.league import Standings, standings
 from trouper.arrays import Array
 from trouper.errors import JobError, RunError
+from trouper.secrecy import Secrets
 from trouper.spec import syntax
 from trouper.spec.draft import read_text
 from trouper.storage.run_folder import RunFolder
@@ -25,9 +26,10 @@ from trouper.training.saved_runs import SavedRun, is_on_the_hub
 log = logging.getLogger(__name__)
 
 _NEVER_SHOWN = ("seed", "continue_from.run", "continue_from.trust_code")
+_IN_THE_SUMMARY = {"episode_return": "mean_return", "eval_return": "eval_return"}
 # They don't change what is learned at a step.
 _INCIDENTAL = (
-    *("tracking", "checkpoint", "module_paths", "continue_from", "stop.at_step", "rollout.timeout_s"),
+    *("tracking", "checkpoint", "module_paths", "continue_from", "rollout.timeout_s"),
     *("resources.actors", "resources.move_shards", "resources.colocate", "resources.gpus_per_actor"),
 )
 
@@ -44,15 +46,37 @@ class Run:
 
     @property
     def status(self) -> str:
-        return str(self.summary.get("status", "unknown"))
+        status = str(self.summary.get("status", "unknown"))
+        return f"{status}, with its metrics cut off" if self.has_finished and not self._has_last_row else status
+
+    @property
+    def has_finished(self) -> bool:
+        return self.summary.get("status") == "succeeded"
+
+    @property
+    def exact(self) -> bool | None:
+        return exact if isinstance(exact := self.summary.get("exact"), bool) else None
+
+    @property
+    def _has_last_row(self) -> bool:
+        return any(row.get("env_steps") == self.summary.get("env_steps") for row in reversed(self.rows))
 
     def curve(self, across: str, metric: str) -> Array:
         """[points, 2]."""
         pairs = ((row.get(across), row.get(metric)) for row in self.rows)
         return np.array([pair for pair in pairs if all(map(is_number, pair))], float).reshape(-1, 2)
 
-    def final(self, metric: str) -> float | None:
+    def latest(self, metric: str) -> float | None:
         return float(curve[-1, 1]) if len(curve := self.curve("env_steps", metric)) else None
+
+    def final(self, metric: str) -> float | None:
+        """None unless it has finished. Where its metrics are cut off, the summary has the returns."""
+        if not self.has_finished:
+            return None
+        if self._has_last_row:
+            return self.latest(metric)
+        score = self.summary.get(_IN_THE_SUMMARY.get(metric, ""))
+        return float(score) if score is not None and is_number(score) else None
 
 
 def is_number(value: Any) -> bool:
@@ -112,14 +136,18 @@ def _read(folder: RunFolder, name: str) -> Run:
     job = syntax.parse(read_text(folder.job_file), str(folder.job_file)).data
     if not isinstance(job, dict):
         raise JobError(f"{folder.job_file} holds no job")
-    flat, league = dict(_flattened(job, "")), None
+    secrets, summary = Secrets(data=job), folder.summary()
+    flat, league = dict(_flattened(secrets.hidden_in(job), "")), None
+    if summary.get("reason") != "at_step":  # It counts only where it has ended the run.
+        flat.pop("stop.at_step", None)
     if job.get("league"):
         with suppress(JobError, RunError):  # It may have no checkpoint yet.
             league = standings(folder.path)
     settings = {key: value for key, value in flat.items() if key not in _NEVER_SHOWN}
     env = flat.get("env.id") or flat.get("env.factory") or flat.get("env", "")
-    name = name.encode(errors="replace").decode()
-    return Run(name, env, flat.get("seed", "0"), settings, folder.summary(), folder.rows(), league)
+    name = secrets.hidden(name).encode(errors="replace").decode()
+    summary["inexact_reasons"] = [secrets.hidden(str(reason)) for reason in summary.get("inexact_reasons") or ()]
+    return Run(name, env, flat.get("seed", "0"), settings, summary, folder.rows(), league)
 
 
 def _flattened(data: dict[Any, Any], start: str) -> Iterator[tuple[str, str]]:

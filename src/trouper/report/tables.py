@@ -9,7 +9,7 @@ from typing import Any
 from trouper.report.groups import Group, differing
 from trouper.report.runs import is_number
 
-_OF_SUMMARY = ("env_steps", "seconds", "steps_per_second", "weights_sha256")
+_OF_SUMMARY = ("env_steps", "seconds", "steps_per_second", "weights_sha256", "exact")
 
 
 def runs_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
@@ -26,13 +26,14 @@ def runs_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
 
 
 def groups_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:
-    rows = (
-        [group.runs[0].env, group.label, len(group.runs), metric, *(map(float, found) if found else [None] * 3)]
-        for group in groups
-        for metric in metrics
-        for found in [group.final(metric)]
-    )
-    return _csv(["env", "group", "runs", "metric", "interquartile_mean", "low", "high"], rows)
+    rows = []
+    for group in groups:
+        for metric in metrics:
+            seeds, found = len(group.final_scores(metric)), group.final(metric)
+            middle = float(found.middle) if found else None
+            interval = (float(found.low), float(found.high)) if found and seeds > 1 else (None, None)
+            rows.append([group.runs[0].env, group.label, len(group.runs), metric, middle, *interval, seeds])
+    return _csv(["env", "group", "runs", "metric", "interquartile_mean", "low", "high", "finished_seeds"], rows)
 
 
 def curves_table(groups: Sequence[Group], metrics: Sequence[str]) -> bytes:

@@ -75,8 +75,8 @@ class Runtime(Protocol):
         the workers that are left may hold them all.
         """
 
-    def allow_waits_of(self, seconds: float) -> None:
-        """A worker that is blocked for so long is not yet taken for frozen."""
+    def prepare(self, longest_wait: float, variables: dict[str, str]) -> None:
+        """Workers get these environment variables, and one that is blocked for so long is not yet taken for frozen."""
 
     def is_stranded(self, worker: Worker) -> bool:
         """Whether the cluster has shrunk since it asked for its CPUs, so that it might wait for ever."""

@@ -15,7 +15,7 @@ from typing import Any
 import ray
 from ray._private import ray_constants
 from ray._private.state import available_resources_per_node
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.exceptions import (
     ActorUnschedulableError,
     AuthenticationError,
@@ -50,9 +50,8 @@ class Host:
         context = ray.get_runtime_context()
         return capture_output(context.get_node_id(), context.get_temp_dir())
 
-    def build(self, folder: str, has_gpu: bool, target: str, *args: Any) -> Process:
-        if not has_gpu:  # Ray itself would leave them all in view.
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    def build(self, folder: str, variables: dict[str, str], target: str, *args: Any) -> Process:
+        os.environ.update(variables)
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
             os.chdir(folder)
         exit_if_stuck()
@@ -69,11 +68,11 @@ class Host:
 
 
 class _RayWorker:
-    def __init__(self, name: str, handle: Any, has_gpu: bool, target: str, args: Sequence[Any]) -> None:
+    def __init__(self, name: str, handle: Any, variables: dict[str, str], target: str, args: Sequence[Any]) -> None:
         self.name, self.handle = name, handle
         self.reserved, self.node, self.cluster_cpus = False, ANY_NODE, 0  # as it was asked for
         self._location, self._watched = handle.locate.remote(), Watched(name)
-        self.ready: Future = handle.build.remote(os.getcwd(), has_gpu, target, *args)
+        self.ready: Future = handle.build.remote(os.getcwd(), variables, target, *args)
 
     def watched(self) -> Watched:
         if self._watched.address is None:
@@ -106,11 +105,13 @@ class RayRuntime:
         self._host: Any = ray.remote(Host)
         self._workers: list[_RayWorker] = []
         self._most_cpus = 0
+        self._variables: dict[str, str] = {}
         self._node_id, self._probe = ray.get_runtime_context().get_node_id(), ray.remote(probe)
         self._monitor = Monitor(lambda: [worker.watched() for worker in list(self._workers)], self._ask)
 
-    def allow_waits_of(self, seconds: float) -> None:
-        self._monitor.allow_waits_of(seconds)
+    def prepare(self, longest_wait: float, variables: dict[str, str]) -> None:
+        self._monitor.allow_waits_of(longest_wait)
+        self._variables = variables
 
     def close(self, seconds: float) -> None:
         try:
@@ -177,7 +178,8 @@ class RayRuntime:
             max_task_retries=0,
             enable_task_events=False,
         ).remote()
-        self._workers.append(worker := _RayWorker(name, handle, gpus > 0, target, args))
+        hidden_gpus = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray itself would leave them all in view.
+        self._workers.append(worker := _RayWorker(name, handle, self._variables | hidden_gpus, target, args))
         worker.reserved, worker.node, worker.cluster_cpus = cpus > _LEAST_CPUS, node, cluster_cpus
         return worker
 
@@ -241,8 +243,8 @@ def connected(
     """Joins the cluster at `address`, and leaves this process's settings as it found them."""
     with ExitStack() as exits:
         if token:
-            exits.callback(_set_token, os.environ.get("RAY_AUTH_TOKEN"))
-            _set_token(token)
+            exits.callback(_set_auth, {name: os.environ.get(name) for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")})
+            _set_auth({"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token})
         if loopback:  # Otherwise Ray swaps a loopback address for the one that routes to the internet.
             _switch_off(exits, ray_constants, "ENABLE_RAY_CLUSTER")
         # Under `uv run`, Ray would upload the working folder and build a new environment for each worker.
@@ -254,8 +256,10 @@ def connected(
         try:
             code = {"working_dir": str(shipped)} if shipped else None
             ray.init(address=address, runtime_env=code, logging_level=logging.CRITICAL, log_to_driver=False)
-        except AuthenticationError:
-            raise JobError(f"the Ray cluster at {address} wants its token; set RAY_AUTH_TOKEN to it") from None
+        except AuthenticationError as error:  # Ray's own message covers a cluster that has no token too.
+            raise JobError(
+                f"can't join the Ray cluster at {address}. If it has a token, set RAY_AUTH_TOKEN to it. {error}"
+            ) from None
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise NoCluster(
                 f"can't join the Ray cluster at {address}: {error.__cause__ or error}\n"
@@ -272,17 +276,24 @@ def _switch_off(exits: ExitStack, module: object, name: str) -> None:
     setattr(module, name, False)
 
 
-def _set_token(token: str | None) -> None:
-    if token is None:
-        os.environ.pop("RAY_AUTH_TOKEN", None)
-    else:
-        os.environ["RAY_AUTH_TOKEN"] = token
+def _set_auth(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    Config.initialize("")  # which reads the mode again
     AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
 def joined() -> Iterator[RayRuntime]:
     """Uses the cluster that this process is connected to."""
+    if ray.util.client.ray.is_connected():
+        raise JobError(
+            "this process has joined Ray by a ray:// address, and a run's driver must be on one of the cluster's "
+            "nodes. Train there, submit the job to `trouper serve` there, or call ray.shutdown() to train here"
+        )
     runtime, politely = RayRuntime(), False
     try:
         yield runtime

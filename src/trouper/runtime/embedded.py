@@ -22,6 +22,7 @@ _LEAST_STORE_BYTES = 128 * 2**20
 _LONGEST_TEMP_FOLDER = 18  # Ray's sockets lie 85 characters below it, and macOS allows 103
 _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback
+    "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",

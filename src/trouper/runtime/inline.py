@@ -63,8 +63,8 @@ class InlineRuntime:
     def nodes(self) -> list[Node]:
         return []
 
-    def allow_waits_of(self, seconds: float) -> None:
-        """No worker here can be ended."""
+    def prepare(self, longest_wait: float, variables: dict[str, str]) -> None:
+        """Workers here have this process's variables, and can't be ended."""
 
     def is_stranded(self, worker: Worker) -> bool:
         return False

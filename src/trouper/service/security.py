@@ -1,9 +1,9 @@
 """A server's token and certificate."""
 
 import logging
+import os
 import ssl
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import grpc
 
@@ -44,12 +44,8 @@ def credentials_of(settings: Settings) -> grpc.ServerCredentials | None:
 
 
 def secrets_of(settings: Settings, token: str | None) -> Secrets:
-    try:
-        parts = urlsplit(settings.redis or "")
-    except ValueError:
-        return Secrets([token])
-    passwords = [parts.password or "", parts.query.partition("password=")[2].partition("&")[0]]
-    return Secrets([token, *passwords, *map(unquote, passwords)])
+    allowed = [os.environ.get(name) for name in settings.permissions.variables]
+    return Secrets([token, *allowed], data=settings.redis)
 
 
 def _read(path: Path, option: str) -> bytes:

@@ -5,6 +5,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 
 from grpc import ServicerContext
 
@@ -16,6 +17,7 @@ from trouper.jobs.record import Record, State
 from trouper.jobs.site import Site
 from trouper.service import messages
 from trouper.service.following import Follower
+from trouper.spec.draft import Draft
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceServicer
 
@@ -58,7 +60,8 @@ class JobService(JobServiceServicer):
         return pb.SubmitJobResponse(job=self._changed(job), created=created, warnings=warnings)
 
     def GetJob(self, request: pb.GetJobRequest, context: ServicerContext) -> pb.GetJobResponse:
-        return pb.GetJobResponse(job=self._message(self._store.get(request.id)), job_text=self._store.text(request.id))
+        text = _without_secrets(self._store.text(request.id))
+        return pb.GetJobResponse(job=self._message(self._store.get(request.id)), job_text=text)
 
     def ListJobs(self, request: pb.ListJobsRequest, context: ServicerContext) -> pb.ListJobsResponse:
         if request.page_size < 0:
@@ -123,6 +126,16 @@ class JobService(JobServiceServicer):
     def _changed(self, job: Record) -> pb.Job:
         self._queued.set()
         return self._message(job)
+
+
+@lru_cache(maxsize=64)
+def _without_secrets(text: str) -> str:
+    """The text as it was submitted, unless it holds a credential."""
+    with suppress(JobError):
+        draft = Draft.from_text(text.removeprefix("\ufeff"), "job")
+        if (shown := draft.without_secrets().text()) != draft.text():
+            return shown
+    return text
 
 
 def _require_sequence(after: int, last: int) -> None:

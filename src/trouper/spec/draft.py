@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 from trouper.errors import JobError, Key
 from trouper.recipes import recipes
+from trouper.secrecy import Secrets
 from trouper.settings import importable_name
 from trouper.spec import syntax
 from trouper.spec.data_paths import relocated
@@ -91,6 +92,14 @@ class Draft:
     def text(self) -> str:
         """With the overrides in it, and no default filled in."""
         return syntax.dump(self._data)
+
+    def secrets(self, known: Iterable[str] = ()) -> Secrets:
+        """With the credentials that this job holds, and the values of the variables that it names."""
+        return Secrets(known, self._data)
+
+    def without_secrets(self) -> "Draft":
+        """Each credential gives way to a variable's name, so that it is still a job that can be trained."""
+        return Draft(self.secrets().hidden_in(self._data, as_variables=True), self._places[()], self.folder)
 
     def job(self) -> Job:
         try:

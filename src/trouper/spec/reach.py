@@ -1,4 +1,4 @@
-"""What a job reaches for outside itself: the modules that it imports, and the paths that it names."""
+"""What a job reaches for outside itself: the modules that it imports, and the paths and variables that it names."""
 
 import re
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from trouper.envs.settings import EnvSettings
 from trouper.errors import Key
 from trouper.networks.settings import InitSettings
 from trouper.spec.job import Job
+from trouper.variables import is_reference, named_in
 
 _WRAPPERS = "gymnasium.wrappers"
 # Those of Gymnasium's that take no path or function, and open no window.
@@ -28,7 +29,7 @@ def imports(job: Job) -> Iterator[tuple[Key, str]]:
     """Each `module:name` that is imported, or that code which isn't ours might import."""
     yield from callables(job)
     yield from (((*key, "id"), env.id) for key, env in _envs(job) if env.id and ":" in env.id)
-    yield from ((key, text) for key, text in _argument_texts(job) if _CODE_TEXT.fullmatch(text))
+    yield from ((key, text) for key, text in argument_texts(job) if _CODE_TEXT.fullmatch(text))
 
 
 def callables(job: Job) -> Iterator[tuple[Key, str]]:
@@ -50,8 +51,13 @@ def callables(job: Job) -> Iterator[tuple[Key, str]]:
 
 def paths(job: Job) -> Iterator[tuple[Key, str]]:
     """What looks like one, among the arguments of code that isn't ours."""
-    texts = _argument_texts(job)
+    texts = argument_texts(job)
     return ((key, text) for key, text in texts if not _CODE_TEXT.fullmatch(text) and is_path(key, text))
+
+
+def variables(job: Job) -> Iterator[tuple[Key, str]]:
+    """The environment variables that it names."""
+    return ((key, name) for key, text in argument_texts(job) for name in named_in(text))
 
 
 def origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
@@ -80,7 +86,7 @@ def _policies(job: Job) -> dict[str, Any]:
     return job.policies if isinstance(job.policies, dict) else {}
 
 
-def _argument_texts(job: Job) -> Iterator[tuple[Key, str]]:
+def argument_texts(job: Job) -> Iterator[tuple[Key, str]]:
     yield from _texts(("algorithm",), job.algorithm.model_extra)
     yield from _texts(("network", "encoder_kwargs"), job.network.encoder_kwargs)
     for name, policy in _policies(job).items():
@@ -102,5 +108,7 @@ def _texts(key: Key, value: Any) -> Iterator[tuple[Key, str]]:
 
 
 def is_path(key: Key, text: str) -> bool:
+    if is_reference(text):
+        return False
     name = next(part for part in reversed(key) if isinstance(part, str))
     return bool(text and (_PATH_KEY.search(name) or (_PATH_TEXT.search(text) and not _ENV_ID.fullmatch(text))))

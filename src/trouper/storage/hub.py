@@ -13,6 +13,7 @@ from trouper.secrecy import Secrets
 SCHEME = "hf://"
 CODE = "code"  # the folder of a run's modules
 _ADDRESS = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?/?", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _RUN_FILES = ["job.yaml", "summary.json", "metrics.jsonl", "checkpoints/step-*"]
 _IN_A_NEW_REPO = {".gitattributes", "README.md"}
 
@@ -34,8 +35,15 @@ class Address(NamedTuple):
 def download(address: Address, with_code: bool) -> tuple[Path, Address]:
     """Gives a folder in the Hub's cache, which must not be written to, and the address of that very commit."""
     with _calling(address) as hub:
+        from huggingface_hub import constants
+
         patterns = _RUN_FILES + [f"{CODE}/*"] * with_code
+        # When the Hub fails, its client gives whatever is cached. That is right only for a commit, or offline.
+        may_move = not (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(address.revision or ""))
+        newest = hub.HfApi().model_info(address.repo, revision=address.revision).sha if may_move else None
         folder = Path(hub.snapshot_download(address.repo, revision=address.revision, allow_patterns=patterns))
+        if newest and folder.name != newest:
+            folder = Path(hub.snapshot_download(address.repo, revision=newest, allow_patterns=patterns))
     if not (folder / "checkpoints").is_dir():
         raise JobError(f"{address} holds no Trouper run; give a repository that `trouper push` wrote")
     return folder, address._replace(revision=folder.name)
@@ -63,7 +71,7 @@ def upload(folder: Path, address: Address, private: bool, message: str) -> Addre
 @contextmanager
 def _calling(address: Address) -> Iterator[Any]:
     hub = import_extra("huggingface_hub", "hub", str(address))
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         yield hub
@@ -81,5 +89,6 @@ def _calling(address: Address) -> Iterator[Any]:
                 f"{address} doesn't exist, or your token doesn't allow this; check the name, and run `hf auth login` "
                 "or set HF_TOKEN"
             ) from None
+        advice = "try again, or set HF_HUB_OFFLINE=1 to use the copy that was last downloaded"
         reason = Secrets().hidden(str(cause or error))[:500]
-        raise RunError(f"{address}: the Hub at {hub.constants.ENDPOINT} failed ({reason}); try again") from None
+        raise RunError(f"{address}: the Hub at {constants.ENDPOINT} failed ({reason}); {advice}") from None

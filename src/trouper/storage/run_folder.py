@@ -30,6 +30,7 @@ class RunFolder:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self._metrics = self.path / "metrics.jsonl"
         self._events = self.path / "events.jsonl"
+        self.secrets: Secrets | None = None  # those of its job, which an env's error may quote
 
     @staticmethod
     def existing(path: str | os.PathLike[str]) -> "RunFolder":
@@ -68,7 +69,9 @@ class RunFolder:
         replace_file(self.job_file, text)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        text = json.dumps({**_without_secrets(summary), "format_version": FORMAT_VERSION}, indent=2, allow_nan=False)
+        text = json.dumps(
+            {**self._without_secrets(summary), "format_version": FORMAT_VERSION}, indent=2, allow_nan=False
+        )
         try:
             replace_file(self.path / "summary.json", text + "\n")
         except OSError:
@@ -90,7 +93,7 @@ class RunFolder:
         return self._read("provenance.json")
 
     def add_event(self, event: str, **details: Any) -> None:
-        append_row(self._events, {"event": event, **_without_secrets(details), "time": round(time.time(), 3)})
+        append_row(self._events, {"event": event, **self._without_secrets(details), "time": round(time.time(), 3)})
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
         return [row for row in read_rows(self._events) if row.get("event") in kinds]
@@ -134,6 +137,15 @@ class RunFolder:
         replace_rows(self._metrics, self.rows(env_steps))
         replace_rows(self._events, read_rows(self._events))
 
+    def _without_secrets(self, fields: dict[str, Any]) -> dict[str, Any]:
+        texts = {name: fields[name] for name in ("reason", "inexact_reasons") if fields.get(name)}
+        if not texts:
+            return fields
+        hidden = (self.secrets or Secrets()).hidden
+        return fields | {
+            name: hidden(text) if name == "reason" else list(map(hidden, text)) for name, text in texts.items()
+        }
+
     def _read(self, name: str) -> dict[str, Any]:
         try:
             return dict(json.loads((self.path / name).read_bytes()))
@@ -146,8 +158,3 @@ class RunFolder:
             yield
         except OSError as error:
             raise JobError(f"can't use {self.path} as a run folder: {error.strerror}; choose another") from None
-
-
-def _without_secrets(fields: dict[str, Any]) -> dict[str, Any]:
-    """A reason may quote an env's error."""
-    return fields | {"reason": Secrets().hidden(reason)} if (reason := fields.get("reason")) else fields

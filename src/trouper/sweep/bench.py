@@ -1,5 +1,6 @@
 """What a sweep asks of the place where its runs train."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 from trouper.spec.draft import Draft
@@ -23,6 +24,9 @@ class Bench(Protocol):
 
     def rows(self, trial: Trial) -> list[dict[str, Any]]:
         """Of a run under way."""
+
+    def output(self, trial: Trial) -> Iterable[str]:
+        """The lines that a run which has ended printed."""
 
     def stop(self, trial: Trial) -> None:
         """For good. It needn't wait."""

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trouper.errors import JobError, RunError
+from trouper.storage.run_folder import RunFolder
 from trouper.sweep.bench import Bench
 from trouper.sweep.definition import Definition
 from trouper.sweep.driver import Driver
@@ -124,6 +125,7 @@ def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
         runs = [
             {"path": str(out / trial.name), "seed": trial.values["seed"]}
             | trial.model_dump(include={"state", "score", "env_steps", "weights_sha256", "reason"})
+            | {"exact": RunFolder(out / trial.name).summary().get("exact")}
             for trial in trials
         ]
         found.append(

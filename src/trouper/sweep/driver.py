@@ -1,5 +1,6 @@
 """The sweep's loop: it starts what the strategies propose while there is room, and records how each run ends."""
 
+import logging
 import sys
 import tempfile
 import time
@@ -15,8 +16,10 @@ from trouper.sweep.definition import Definition
 from trouper.sweep.ledger import Ledger, Trial, identity
 from trouper.sweep.population import Population
 from trouper.sweep.strategy import Strategy
-from trouper.telemetry.display import format_return
+from trouper.telemetry.display import WARNING, format_return
 from trouper.user_code import suggest
+
+log = logging.getLogger(__name__)
 
 Rows = Sequence[dict[str, Any]]
 
@@ -35,6 +38,7 @@ class Driver:
         self._open = dict(self._strategies)  # those that may have something to propose
         self._active: dict[str, tuple[Trial, int]] = {}  # each with its job's steps
         self._pruned, self._losses, self._refusals = set[str](), dict[str, int](), list[str]()
+        self._warnings: set[str] = set()
         self._changes = Changes(folder, ledger.trials)
 
     def run(self) -> None:
@@ -111,6 +115,7 @@ class Driver:
 
     def _end(self, trial: Trial, ending: Ending, steps: int) -> None:
         pruned, run = trial.name in self._pruned, RunFolder(self._folder / trial.name)
+        self._pass_on_warnings(trial)
         self._losses[trial.name] = losses = self._losses.get(trial.name, 0) + ending.lost
         if ending.lost and not pruned and losses <= _RESUMES:
             trial.state = "waiting"
@@ -123,7 +128,8 @@ class Driver:
             self._ledger.save(self._folder)
             raise self._changes.refusal(reasons)
         trial.state = "succeeded" if ending.error is None else "pruned" if pruned else "failed"
-        trial.reason = ending.error if trial.state == "failed" else summary.get("reason")
+        hidden = self._definition.draft(trial.values).secrets().hidden
+        trial.reason = hidden(str(ending.error)) if trial.state == "failed" else summary.get("reason")
         trial.env_steps, trial.weights_sha256 = summary.get("env_steps", 0), summary.get("weights_sha256")
         trial.rungs = self._rungs(rows, steps) if self._definition.settings.search else {}
         self._refusals += [str(ending.error)] * ending.refused
@@ -134,8 +140,17 @@ class Driver:
             self._ledger.save(self._folder)
         score = "no score" if trial.score is None else f"score {format_return(trial.score)}"
         outcome = trial.reason if trial.state == "failed" else f"{score} after {trial.env_steps:,} steps"
-        _say(f"{trial.name}: {trial.state}: {outcome}")
+        note = ", not exact" if trial.state == "succeeded" and summary.get("exact") is False else ""
+        _say(f"{trial.name}: {trial.state}: {outcome}{note}")
         self._changes.require_none()
+
+    def _pass_on_warnings(self, trial: Trial) -> None:
+        """Each is shown once, since most hold for every run."""
+        for line in self._bench.output(trial):
+            warning = line.strip().removeprefix(WARNING)
+            if line.startswith(WARNING) and warning not in self._warnings and not warning.startswith("saved at step"):
+                self._warnings.add(warning)
+                log.warning(f"{trial.name}: {warning}")
 
     def _rungs(self, rows: Rows, steps: int) -> dict[int, float]:
         reached = [rung for rung in range(1, _RUNGS + 1) if rows and rows[-1]["env_steps"] * _RUNGS >= rung * steps]

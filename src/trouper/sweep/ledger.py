@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from trouper.errors import JobError
+from trouper.secrecy import Secrets
 from trouper.storage.files import replace_file
 
 FORMAT_VERSION = 1
@@ -76,7 +77,9 @@ class Ledger(BaseModel):
         replace_file(folder / FILE, self.model_dump_json(indent=1) + "\n")
 
     def add(self, trial: Trial) -> None:
-        shown = trial.cell | trial.model_dump(include={"seed", "candidate", "generation", "member"}, exclude_none=True)
+        shown = Secrets().hidden_in(trial.cell) | trial.model_dump(
+            include={"seed", "candidate", "generation", "member"}, exclude_none=True
+        )
         words = "-".join(f"{name.rpartition('.')[2]}={value}" for name, value in shown.items())
         trial.name = f"{len(self.trials):03}-" + re.sub(r"[^\w.=-]+", "_", words, flags=re.ASCII)[:80]
         self.trials.append(trial)

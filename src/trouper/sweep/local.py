@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,10 @@ class LocalBench:
 
     def rows(self, trial: Trial) -> list[dict[str, Any]]:
         return RunFolder(self._folder / trial.name).rows()
+
+    def output(self, trial: Trial) -> Iterator[str]:
+        with suppress(FileNotFoundError), self._log(trial).open(errors="replace") as log:
+            yield from log
 
     def stop(self, trial: Trial) -> None:
         self._runs[trial.name].process.terminate()

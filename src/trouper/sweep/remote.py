@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,11 @@ class ServiceBench:
         if trial.name not in self._rows:
             self._rows[trial.name] = _Rows(self._client, trial.job_id)
         return self._rows[trial.name].so_far()
+
+    def output(self, trial: Trial) -> Iterator[str]:
+        if trial.job_id:
+            with suppress(JobError):  # The job has been deleted.
+                yield from self._client.logs(trial.job_id)
 
     def stop(self, trial: Trial) -> None:
         assert trial.job_id

@@ -8,12 +8,13 @@ from contextlib import contextmanager, suppress
 
 from trouper.telemetry.observer import Observer, Progress
 
+WARNING = "warning: "  # which starts each warning's first line
 _PLAIN_SECONDS = 5.0
 
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)  # looked up now: a live display replaces it
+        print(f"{WARNING}{record.getMessage()}", file=sys.stderr)  # looked up now: a live display replaces it
 
 
 def show_warnings() -> None:

@@ -24,16 +24,17 @@ def _project(name: str) -> str:
 class WandbSettings(Section):
     """It has no key for the API key, since the job is written into the run folder."""
 
-    project: Annotated[str, AfterValidator(_project)] = "trouper"
-    """`wandb: my-project` is short for this, and `wandb: true` takes every default."""
+    project: Annotated[str, AfterValidator(_project)] | None = None
+    """By default `WANDB_PROJECT`, or else `trouper`. `wandb: my-project` is short for this, and
+    `wandb: true` takes every default."""
     entity: str | None = None
     """As in W&B."""
     name: str | None = None
-    """The run folder's or the submitted job's by default."""
+    """By default `WANDB_NAME`, or else the run folder's or the submitted job's."""
     group: str | None = None
     """As in W&B."""
     tags: Names = ()
-    """As in W&B."""
+    """As in W&B, which gets the first 64 characters of each."""
     mode: Annotated[Literal["online", "offline"] | None, AnyCase] = None
     """By default `WANDB_MODE`, or else `online`."""
     video: bool = True

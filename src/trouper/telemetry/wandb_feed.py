@@ -6,8 +6,9 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH = {"succeeded": 240}  # which has a video and the policy to send
 _SECONDS_TO_FINISH_OTHERWISE = 20
+_LONGEST_TAG = 64
 
 
 def require_wandb() -> None:
@@ -62,8 +64,13 @@ class _Feed(Observer):
 
 
 @contextmanager
-def wandb_feed(settings: WandbSettings, run: Path, name: str, config: dict[str, Any]) -> Iterator[Observer]:
-    """The run folder keeps the W&B run's id, so that a resume goes on with it."""
+def wandb_feed(
+    settings: WandbSettings, run: Path, name: str, config: dict[str, Any], copy_policy: Callable[[Path], None]
+) -> Iterator[Observer]:
+    """The run folder keeps the W&B run's id, so that a resume goes on with it.
+
+    `copy_policy` fills a folder with the files to send when the run has succeeded.
+    """
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "trouper.telemetry.wandb_tracker"],
         stdin=subprocess.PIPE,
@@ -72,16 +79,32 @@ def wandb_feed(settings: WandbSettings, run: Path, name: str, config: dict[str, 
     )
     feed, status = _Feed(process), "interrupted"
     try:
-        chosen = settings.model_dump() | {"name": settings.name or name}
-        feed.send(run=str(run), id=_run_id(run / "wandb-id"), settings=chosen, config=config)
+        feed.send(run=str(run), id=_run_id(run / "wandb-id"), settings=_chosen(settings, name), config=config)
         yield feed
         status = "succeeded"
     except Exception:
         status = "failed"
         raise
     finally:
-        feed.send(end=status)
-        _await(process, _SECONDS_TO_FINISH.get(status, _SECONDS_TO_FINISH_OTHERWISE))
+        with tempfile.TemporaryDirectory(prefix="trouper-") as policy:
+            try:
+                if status == "succeeded":
+                    copy_policy(Path(policy))
+            except OSError as error:
+                log.warning(f"W&B gets no policy: {error}")
+            feed.send(end=status, policy=policy)
+            _await(process, _SECONDS_TO_FINISH.get(status, _SECONDS_TO_FINISH_OTHERWISE))
+
+
+def _chosen(settings: WandbSettings, name: str) -> dict[str, Any]:
+    """What the job leaves out comes from W&B's own variables."""
+    if long := [tag for tag in settings.tags if len(tag) > _LONGEST_TAG]:
+        log.warning(f"W&B takes tags of up to {_LONGEST_TAG} characters, so it gets only the start of {long[0]!r}")
+    return settings.model_dump() | {
+        "project": settings.project or os.environ.get("WANDB_PROJECT") or "trouper",
+        "name": settings.name or os.environ.get("WANDB_NAME") or name,
+        "tags": [tag[:_LONGEST_TAG] for tag in settings.tags if tag] or None,
+    }
 
 
 def _run_id(file: Path) -> str:

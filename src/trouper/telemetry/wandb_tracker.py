@@ -59,10 +59,10 @@ class Tracker:
     def row(self, row: Row) -> None:
         self._run.log({name: value for name, value in row.items() if value is not None})
 
-    def end(self, status: str) -> None:
+    def end(self, status: str, policy: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             if status == "succeeded":
-                self._send_policy()
+                self._send_policy(policy)
                 if self._video:
                     self._send_video(Path(scratch, "policy.mp4"))
             self._run.summary["status"] = status
@@ -77,15 +77,13 @@ class Tracker:
             self._run.finish()
         os.killpg(0, signal.SIGKILL)
 
-    def _send_policy(self) -> None:
-        """As a run folder with one checkpoint, which `load_policy` opens."""
+    def _send_policy(self, policy: Path) -> None:
         summary = json.loads((self._folder / "summary.json").read_text())
         self._run.summary.update({key: summary[key] for key in ("weights_sha256", "restarts", "exact")})
-        newest = max((self._folder / "checkpoints").glob("step-*"))
         artifact = self._wandb.Artifact(f"policy-{self._run.id}", type="model")
-        for name in ("job.yaml", "summary.json", *(str(file.relative_to(self._folder)) for file in newest.iterdir())):
-            if Path(name).name != "state.safetensors":
-                artifact.add_file(str(self._folder / name), name)
+        for file in policy.rglob("*"):
+            if file.is_file() and file.name != "state.safetensors":
+                artifact.add_file(str(file), str(file.relative_to(policy)))
         self._run.log_artifact(artifact)
 
     def _send_video(self, file: Path) -> None:
@@ -124,7 +122,7 @@ def main() -> None:
             elif "row" in message:
                 tracker.row(message["row"])
             else:
-                tracker.end(message["end"])
+                tracker.end(message["end"], Path(message["policy"]))
                 return
         tracker.abandon()
     except Exception as error:

@@ -29,7 +29,7 @@ def continuing_plan(
     wanted = job.continue_from
     assert wanted
     try:
-        run = SavedRun(wanted.run, fetched) if fetched else SavedRun.named_by(wanted, folder)
+        run = SavedRun(wanted.run, fetched, trusted=True) if fetched else SavedRun.named_by(wanted, folder)
         saved = run.policy(wanted.checkpoint)
         start = replace(run.folder.checkpoints.whole(saved.env_steps), policy=saved)
     except (JobError, RunError) as error:

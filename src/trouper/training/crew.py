@@ -7,6 +7,7 @@ from typing import Any
 from trouper.arrays import State
 from trouper.experience import Report
 from trouper.runtime.base import Future, Runtime
+from trouper.spec import reach
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.training.feeds import start_feed
 from trouper.training.hosts import Hosts, Request
@@ -16,6 +17,7 @@ from trouper.training.mover import Mover
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
 from trouper.training.starting import come_up
+from trouper.variables import value_of
 from trouper.weights import Weights
 from trouper.workers.evaluation import Score, Trial
 
@@ -28,7 +30,7 @@ class Crew:
     ) -> None:
         job, workers = plan.job, placement.actors + plan.job.resources.learners
         self._runtime, self._plan, self._placement, self._incidents = runtime, plan, placement, incidents
-        runtime.allow_waits_of(job.rollout.timeout_s)
+        runtime.prepare(job.rollout.timeout_s, {name: value_of(name) for _, name in reach.variables(job)})
         # Each worker reserves a CPU, or an equal fraction of one where the cluster would never have that many.
         self._cpus = math.floor(1000 / math.ceil(workers / max(1, runtime.cpus()))) / 1000
         self._learners = Learners(plan, runtime, self._cpus, placement.learner_gpus)

@@ -19,7 +19,9 @@ from trouper.networks.blueprint import Blueprint
 from trouper.networks.inputs import route
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces, Stacks
+from trouper.spec import reach
 from trouper.spec.data_paths import with_absolute_paths
+from trouper.spec.explain import dotted
 from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
 from trouper.storage.run_folder import RunFolder
@@ -210,6 +212,9 @@ def make_plan(
         raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
     if job.algorithm.name == "bc" and not (job.dataset or trained):
         raise JobError("bc copies a dataset's actions; name one, as in dataset=pendulum/expert-v0", ("algorithm",))
+    for key, name in reach.variables(job):
+        if name not in os.environ:
+            raise JobError(f"{dotted(key)} names the environment variable {name}, which is not set; set it", key)
     job = with_dataset(job if folder == SHIPPED else with_absolute_paths(job, folder), folder)
     if job.names_modules:
         bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]

@@ -10,11 +10,13 @@ from typing import Any
 from trouper.errors import EvaluationFailed, RunError, Setback
 from trouper.experience import RECENT_EPISODES
 from trouper.runtime.base import Process, Runtime
+from trouper.secrecy import Secrets
 from trouper.spec.draft import job_text
 from trouper.spec.job import EvaluationSettings, Job
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
+from trouper.training.consent import remember_as_own
 from trouper.training.crew import Crew
 from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
@@ -76,7 +78,9 @@ class Runner:
     def run(self, runtime: Runtime) -> Result:
         """Raises `KeyboardInterrupt` or `RunError`, once the folder says so too."""
         try:
+            self._folder.secrets = Secrets(data=self._job.model_dump())
             self._folder.write_job(job_text(self._job))
+            remember_as_own(self._job, self._folder)
             self._incidents.started("runner", Process.current())
             self._compare_provenance()
             self._folder.sync_logs()  # which is how a resume knows that there has been no checkpoint

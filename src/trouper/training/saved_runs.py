@@ -1,4 +1,4 @@
-"""Reading an earlier run, which may be a stranger's. One from the Hub chooses no code or file without consent."""
+"""Reading an earlier run, which may be a stranger's. Then it chooses no code or file without consent."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -14,6 +14,7 @@ from trouper.spec.job import Job
 from trouper.storage import hub
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.run_folder import RunFolder
+from trouper.training.consent import FolderReach
 
 RunLike = str | os.PathLike[str]
 
@@ -22,6 +23,10 @@ JOB_SCHEME = "job:"  # before the id of a job on the same job service
 
 def is_on_the_hub(run: RunLike) -> bool:
     return os.fspath(run).startswith(hub.SCHEME)
+
+
+def _all_named(job: Job) -> list[tuple[Key, str]]:
+    return [*reach.imports(job), *reach.paths(job), *reach.variables(job)]
 
 
 def with_jobs(saved: SavedPolicy, change: Callable[[str], str]) -> SavedPolicy:
@@ -42,7 +47,7 @@ def relocated(saved: SavedPolicy, folder: RunFolder) -> SavedPolicy:
 class SavedRun:
     name: str  # which finds the same files again, from any working folder
     folder: RunFolder
-    trusted: bool = True
+    trusted: bool  # whether the user has given consent
 
     @staticmethod
     def open(run: RunLike, trust_code: bool = False) -> "SavedRun":
@@ -51,7 +56,7 @@ class SavedRun:
             return SavedRun(str(address), RunFolder(path), trust_code)
         if name.startswith(JOB_SCHEME) and not os.path.exists(name):
             raise JobError(f"{name} is for a submitted job's continue_from; here, `trouper jobs download` it first")
-        return SavedRun(os.path.abspath(os.path.expanduser(name)), RunFolder.existing(run))
+        return SavedRun(os.path.abspath(os.path.expanduser(name)), RunFolder.existing(run), trust_code)
 
     @staticmethod
     def named_by(wanted: InitSettings, folder: Path | None) -> "SavedRun":
@@ -61,25 +66,48 @@ class SavedRun:
 
     def policy(self, which: str | int | None) -> SavedPolicy:
         """Its networks are safe to build. To build its env too, first `require_consent`."""
-        saved = self.folder.checkpoints.policy(which)
-        return with_jobs(saved, self._rehomed) if is_on_the_hub(self.name) else relocated(saved, self.folder)
+        saved = self._saved(which)
+        return with_jobs(saved, lambda text: self._confined(text, saved.run_folder))
 
     def draft(self, saved: SavedPolicy) -> Draft:
         return Draft.from_text(saved.job, f"the job of {self.name}")
 
-    def require_consent(self, theirs: Job, ours: Job) -> None:
-        """For what the run's job names, unless the user's overrides have replaced that."""
-        kept = {*reach.imports(ours), *reach.paths(ours)}
-        self._refuse(named for named in (*reach.imports(theirs), *reach.paths(theirs)) if named in kept)
+    def require_consent(self, saved: SavedPolicy, ours: Job) -> None:
+        """For what the job of one of its policies names, unless the user's overrides have replaced that."""
+        if not self.trusted:
+            given = self._saved(saved.env_steps)
+            self.require_consent_to(self.draft(given).job(), given.run_folder, ours)
 
-    def _rehomed(self, text: str) -> str:
-        """The only folder that it may add to the search for modules is its own."""
-        draft, code = Draft.from_text(text, f"the job of {self.name}"), self.folder.path / hub.CODE
-        self._refuse(named for named in reach.imports(draft.job()) if named[0] == ("network", "encoder"))
-        return draft.override({"module_paths": [str(code)] if self.trusted and code.is_dir() else []}).text()
+    def require_consent_to(self, theirs: Job, trained_in: str | None, ours: Job) -> None:
+        kept = set(_all_named(ours))
+        self._refuse(named for named in self._needing_consent(theirs, trained_in) if named in kept)
+
+    def module_paths(self, job: Job, trained_in: str | None) -> list[str]:
+        """Those that its job may search. Even a job that names no module could have one take a library's place."""
+        code = self.folder.path / hub.CODE
+        own = [str(code)] if self.trusted and code.is_dir() and str(code) not in job.module_paths else []
+        if is_on_the_hub(self.name):
+            return own
+        brought = [] if self.trusted else FolderReach(job, self.folder, trained_in).folders()
+        return [*own, *(folder for folder in job.module_paths if folder not in brought)]
+
+    def _saved(self, which: str | int | None) -> SavedPolicy:
+        saved = self.folder.checkpoints.policy(which)
+        return saved if is_on_the_hub(self.name) else relocated(saved, self.folder)
+
+    def _needing_consent(self, job: Job, trained_in: str | None) -> Iterable[tuple[Key, str]]:
+        return _all_named(job) if is_on_the_hub(self.name) else FolderReach(job, self.folder, trained_in).named()
+
+    def _confined(self, text: str, trained_in: str | None) -> str:
+        job = (draft := Draft.from_text(text, f"the job of {self.name}")).job()
+        self._refuse(named for named in self._needing_consent(job, trained_in) if named[0][0] == "network")
+        folders = self.module_paths(job, trained_in)
+        return text if tuple(folders) == job.module_paths else draft.override({"module_paths": folders}).text()
 
     def _refuse(self, named: Iterable[tuple[Key, str]]) -> None:
-        if not self.trusted and (wanted := [f"{text!r:.100} ({dotted(key)!r:.60})" for key, text in named]):
+        if not self.trusted and (
+            wanted := [f"{text!r:.100} ({dotted(key)!r:.60})" for key, text in dict.fromkeys(named)]
+        ):
             raise JobError(
                 f"{self.name} would import or open {', '.join(wanted[:10])}, and so could do anything that you can. "
                 "If you trust its author, add --trust-code; in Python, or beside `run` in a job, set trust_code"
