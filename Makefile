@@ -29,7 +29,7 @@ demo: $(VENV)/core-installed
 test: install
 	$(PYTEST) --numprocesses 2 --dist worksteal -m 'not long'
 
-# Whole learning runs, heavy simulators, and more cases of the tests on Ray.
+# The other tests of equal weights and recovery, short learning runs, and heavy simulators. CI runs these too.
 test-long: install
 	$(PYTEST) --numprocesses 2 --dist worksteal -m long
 

@@ -15,6 +15,11 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 ANY = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 
 
+def is_called_by(function):
+    """`deliver` collects for training, and so tells that from the steps by which a job is checked."""
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
+
+
 class Counter(gym.Env):
     """Observes 0, 1, 2, ... and ends on reaching `length`."""
 
@@ -261,12 +266,12 @@ def stacked(form="first", padding="reset", side=6):
 
 
 class SlowWhereFirst(Counter):
-    """Slow in the first process that takes ten steps of it."""
+    """Slow in the first process that takes ten steps of it in training."""
 
     steps = 0
 
     def step(self, action):
-        self.steps += 1
+        self.steps += is_called_by("deliver")
         if self.steps == 10:
             with contextlib.suppress(FileExistsError):
                 os.symlink(str(os.getpid()), "slow")
@@ -291,10 +296,7 @@ class Held(Wanderer):
     FILE, steps = "slow", 0
 
     def step(self, action):
-        # The steps by which a job is checked before it trains don't count.
-        if os.path.exists(self.FILE) and any(
-            frame.f_code.co_name == "deliver" for frame, _ in traceback.walk_stack(None)
-        ):
+        if os.path.exists(self.FILE) and is_called_by("deliver"):
             Held.steps += 1
             if Held.steps > 450:
                 time.sleep(0.05)
@@ -341,9 +343,7 @@ class FreezesOnce(Wanderer):
         self.how = how
 
     def step(self, action):
-        if not os.path.exists("froze") and any(
-            frame.f_code.co_name == "evaluate" for frame, _ in traceback.walk_stack(None)
-        ):
+        if not os.path.exists("froze") and is_called_by("evaluate"):
             open("froze", "w").close()
             if self.how == "signal":
                 os.kill(os.getpid(), signal.SIGSTOP)
@@ -368,6 +368,6 @@ class Blabs(Counter):
         self.words = f"{login} {password} {os.environ['SECRET_KEY']} {os.environ['DATABASE_URL']}"
 
     def step(self, action):
-        if any(frame.f_code.co_name == "deliver" for frame, _ in traceback.walk_stack(None)):
+        if is_called_by("deliver"):
             raise RuntimeError(self.words)
         return super().step(action)

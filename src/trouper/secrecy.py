@@ -1,120 +1,115 @@
 """Keeping secrets out of what is logged or shared, and a server's out of its jobs' processes."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, unquote
 
+from trouper import credentials
 from trouper.variables import named_in, reference
 
 HIDDEN = "[hidden]"
 
 _THE_SERVERS_OWN = ("TROUPER_TOKEN", "TROUPER_REDIS")
-_SHORTEST = 6  # Any shorter would garble ordinary text.
-# These two match names in snake case.
-_SECRET_KEY = re.compile(
-    r"(secrets?|token|passphrase|credentials?|authorization|(api|access|secret|private|license|account)_?key(_id)?)$"
-    r"|passw(or)?d(?!_(file|path|length))|(^|_)(auth|pass|pwd|cookie|dsn)$"
-)
-_TOKENISERS_KEY = re.compile(r"(^|_)(pad|bos|eos|unk|sep|cls|mask|start|end|stop)_token$")
-_SECRET_VARIABLE = re.compile(r"(^|_)(secret|token)_(?!.*(file|path)$)|_key$")
-_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+/=.-]{16,}")
-_PARAMETERS = r"[\w-]*(?:password|passwd|pwd|secret|token|key|signature|credential)|sig|auth"
-# In each, the one group is the secret.
-_IN_URLS = [
-    re.compile(r"://[^\s/@:]*:([^\s/]+)@"),
-    re.compile(r"https?://([^\s/@:]+)@"),
-    re.compile(rf"(?i)[?&](?:{_PARAMETERS})=([^\s&#'\"]+)"),
-    re.compile(r"\bBearer +([\w.~+/=-]{8,})"),
-]
-_IN_SETTINGS = re.compile(
-    r"(?i)(?:^|[\s;,])[\w-]*(?:password|passwd|pwd|secret|token|(?:api|account)[_-]?key) ?= ?([^\s;,]+)"
-)
+_SHORTEST_WORD = 4
+_PLAIN_WORD = re.compile(r"[a-z_]{1,15}")  # such as the password "postgres", which other text may hold by chance
 
 
 class Secrets:
     """Those that are `known`, those of the environment, and any in some plain `data`, such as a job's."""
 
     def __init__(self, known: Iterable[str | None] = (), data: Any = None) -> None:
-        values = {*filter(None, known), *_of_environment(), *_of_data(data, "")}
-        values |= {os.environ.get(name, "") for name in named_in(data)}
-        values |= {form(value) for value in values for form in (unquote, _quoted)}
-        self.values = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+        origins = dict.fromkeys(filter(None, known), "a secret of the server")
+        origins |= {value: f"the variable {name}" for name, value in _of_environment(named_in(data))}
+        origins |= {value: f"the job's {key}" for key, value in _of_data(data, "")}
+        self._origins = {form: origin for value, origin in origins.items() for form in _forms(value)}
+        self.values = sorted((v for v in self._origins if len(v) >= _SHORTEST_WORD), key=len, reverse=True)
 
-    def hidden(self, text: str, stand_in: str = HIDDEN) -> str:
+    def hidden(self, text: str) -> str:
+        """For a message or a line of a log."""
         for value in self.values:
-            text = text.replace(value, stand_in)
-        for pattern in _IN_URLS:
-            text = _without_group(pattern, text, stand_in)
-        return text
+            if len(value) >= credentials.SHORTEST:
+                text = text.replace(value, HIDDEN)
+            elif value in text:
+                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", HIDDEN, text)
+        return _replace_groups(credentials.IN_ANY_TEXT, text, lambda _: HIDDEN)
 
-    def hidden_in(self, data: Any, as_variables: bool = False, key: str = "") -> Any:
-        """A copy of plain data without secrets. Each may give way to a variable that is named after its key."""
-        if isinstance(data, dict):
-            return {name: self.hidden_in(inner, as_variables, _inner_key(key, name)) for name, inner in data.items()}
-        if isinstance(data, list | tuple):
-            return type(data)(self.hidden_in(inner, as_variables, key) for inner in data)
-        name = re.sub(r"\W", "_", key, flags=re.ASCII).upper().lstrip("0123456789") or "SECRET"
-        if _is_credential(key, data):
-            return reference(name) if as_variables else HIDDEN
-        if not isinstance(data, str):
-            return data
-        stand_in = reference(f"{name}_SECRET") if as_variables else HIDDEN
-        return _without_group(_IN_SETTINGS, self.hidden(data, stand_in), stand_in)
+    def hidden_in(self, data: Any) -> Any:
+        """A copy of plain data without secrets."""
+        return self._replaced(data, "", lambda key, secret: HIDDEN)
+
+    def as_variables(self, data: Any) -> Any:
+        """A copy of plain data in which each secret gives way to a variable that is named after its key."""
+        names: dict[str, Any] = dict.fromkeys(named_in(data))
+
+        def variable(key: str, secret: str) -> str:
+            stem = re.sub(r"[^A-Z\d]+", "_", key.upper()).lstrip("_0123456789") or "SECRET"
+            candidates = [stem, *(f"{stem}_{number}" for number in range(2, len(names) + 2))]
+            return reference(next(name for name in candidates if names.setdefault(name, secret) == secret))
+
+        return self._replaced(data, "", variable)
+
+    def origin_of_one_in(self, content: bytes) -> str | None:
+        """Says whose secret a file holds, if it holds one that it would not by chance."""
+        found = (value for value in self._distinctive() if value.encode(errors="replace") in content)
+        return next((self._origins[value] for value in found), None)
 
     def environment(self) -> dict[str, str]:
         """For a process that runs a job. It keeps the keys of Ray, the storage and W&B, which it needs."""
         return {name: value for name, value in os.environ.items() if name not in _THE_SERVERS_OWN}
 
+    def _distinctive(self) -> list[str]:
+        return [v for v in self.values if len(v) >= credentials.SHORTEST and not _PLAIN_WORD.fullmatch(v)]
 
-def _of_environment() -> Iterator[str]:
+    def _replaced(self, data: Any, key: str, stand_in: Callable[[str, str], str]) -> Any:
+        if isinstance(data, dict | list | tuple):
+            items = [self._replaced(inner, own, stand_in) for own, inner in credentials.keyed(data, key)]
+            return dict(zip(data, items, strict=True)) if isinstance(data, dict) else type(data)(items)
+        if credentials.is_credential(key, data):
+            return stand_in(key, str(data))
+        if not isinstance(data, str):
+            return data
+        if len(data) >= credentials.SHORTEST and data in self._origins:
+            return stand_in(key, data)
+        text = _replace_groups(credentials.IN_AN_ARGUMENT, data, lambda secret: stand_in(f"{key}_secret", secret))
+        for value in self._distinctive():
+            if value in text:
+                text = text.replace(value, stand_in(f"{key}_secret", value))
+        return text
+
+
+def _of_environment(named: list[str]) -> Iterator[tuple[str, str]]:
     for name, value in os.environ.items():
-        if name != "PWD" and (_SECRET_KEY.search(name.lower()) or _SECRET_VARIABLE.search(name.lower())):
-            yield value
-        yield from _inside(value)
+        is_secret = name in named or (name != "PWD" and credentials.is_credential(name.lower(), value))
+        found = [value] if is_secret else []
+        yield from ((name, text) for text in found + credentials.inside(value) if len(text) >= credentials.SHORTEST)
 
 
-def _of_data(data: Any, key: str) -> Iterator[str]:
-    if isinstance(data, dict):
-        for name, inner in data.items():
-            yield from _of_data(inner, _inner_key(key, name))
-    elif isinstance(data, list | tuple):
-        for inner in data:
-            yield from _of_data(inner, key)
-    elif _is_credential(key, data):
-        yield from (str(data), *_inside(str(data)))
-    elif isinstance(data, str):
-        yield from _inside(data)
+def _of_data(data: Any, key: str) -> Iterator[tuple[str, str]]:
+    if isinstance(data, dict | list | tuple):
+        for own, inner in credentials.keyed(data, key):
+            yield from _of_data(inner, own)
+        return
+    if credentials.is_credential(key, data):
+        yield key, str(data)
+    if isinstance(data, str):
+        yield from ((key, found) for found in credentials.inside(data))
 
 
-def _inner_key(key: str, name: Any) -> str:
-    """In snake case. All that lies under a key such as `credentials` is secret too."""
-    name = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", str(name)).lower()
-    return f"{name}_{key}" if key.endswith(("credentials", "credential", "auth", "secrets")) else name
+def _forms(value: str) -> set[str]:
+    """As a URL, Python and JSON write it."""
+    return {value, unquote(value), quote(value, safe="", errors="replace"), repr(value)[1:-1], json.dumps(value)[1:-1]}
 
 
-def _is_credential(key: str, value: Any) -> bool:
-    if type(value) is int:
-        return bool(re.search(r"passw(or)?d$", key))
-    if not isinstance(value, str) or not value or named_in(value) or _TOKENISERS_KEY.search(key):
-        return False
-    looks_random = key.endswith("key") and _RANDOM_TEXT.fullmatch(value)
-    return bool(_SECRET_KEY.search(key) or looks_random)
-
-
-def _inside(text: str) -> Iterator[str]:
-    return (found for pattern in (*_IN_URLS, _IN_SETTINGS) for found in pattern.findall(text) if not named_in(found))
-
-
-def _without_group(pattern: re.Pattern[str], text: str, stand_in: str) -> str:
+def _replace_groups(patterns: Iterable[re.Pattern[str]], text: str, stand_in: Callable[[str], str]) -> str:
     def replace(found: re.Match[str]) -> str:
         if named_in(found[1]):
             return found[0]
-        return text[found.start() : found.start(1)] + stand_in + text[found.end(1) : found.end()]
+        before, after = found.string[found.start() : found.start(1)], found.string[found.end(1) : found.end()]
+        return before + stand_in(found[1]) + after
 
-    return pattern.sub(replace, text)
-
-
-def _quoted(value: str) -> str:
-    return quote(value, safe="", errors="replace")
+    for pattern in patterns:
+        text = pattern.sub(replace, text)
+    return text

@@ -1,5 +1,6 @@
 """A run folder may use the user's code, and needs consent for what it has brought along."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -7,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from rig import small_job, train
+from rig import TESTS, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
@@ -76,6 +77,8 @@ def require_refusal(run, witness, calls=CALLS):
 def test_a_strangers_project_needs_consent(witness):
     Path("project").rename("download")
     require_refusal("download/run", witness)
+    with contextlib.chdir("download/run"):
+        require_refusal(".", witness)
     for call in CALLS:
         call("download/run", trust_code=True)
     assert witness.exists()
@@ -112,6 +115,13 @@ def test_a_strangers_job_runs_no_command_and_reads_no_variable(tmp_path, env):
     train(small_job("CartPole-v1", steps=32))
     rewrite("run", env=env)
     require_refusal("run", tmp_path / "imported", CALLS[:1] + CALLS[3:])
+
+
+def test_a_run_with_no_record_of_its_owner_may_give_a_sentence_to_an_env_from_elsewhere(monkeypatch, tmp_path):
+    train(small_job(toy("Guarded", url="pick up:open-sesame@the cube"), steps=32))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another"))
+    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    assert evaluate_run("run").episodes
 
 
 def test_a_users_own_run_opens_in_a_copy_of_its_project(witness):

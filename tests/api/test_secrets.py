@@ -30,20 +30,38 @@ from trouper.sweep.ledger import Ledger, Trial
         ({"blob": "https://x.example/a?X-Amz-Signature=hunter22"}, "hunter22"),
         ({"connection": "Server=db;Uid=me;Pwd=hunter22;"}, "hunter22"),
         ({"flags": ["--password=hunter22"]}, "hunter22"),
+        ({"flags": ["--password", "hunter22"]}, "hunter22"),
+        ({"api_keys": ["hunter22"], "api_key_2": "hunter22", "token_prod": "hunter22"}, "hunter22"),
+        ({"password": {"value": "hunter"}}, "hunter"),
+        ({"db": "postgres://me:hun/ter22@db.example/x"}, "ter22"),
+        ({"settings": '{"password": "hunter22"}'}, "hunter22"),
         ({"note": "see from-the-environment"}, "from-the-environment"),
     ],
 )
 def test_a_credential_is_found_by_its_key_its_place_or_its_value(monkeypatch, arguments, secret):
     monkeypatch.setenv("SECRET_KEY_BASE", "from-the-environment")
     secrets = Secrets(data=arguments)
-    named = secrets.hidden_in(arguments, as_variables=True)
+    named = secrets.as_variables(arguments)
     assert secret not in json.dumps([secrets.hidden_in(arguments), named])
-    assert secrets.hidden_in(named, as_variables=True) == named
+    assert secrets.as_variables(named) == named
 
 
-def test_ordinary_arguments_are_left_alone():
+def test_each_secret_gets_a_variable_of_its_own_and_is_hidden_as_python_prints_it():
+    arguments = {"password": "back\\slash", "inner": {"password": "abc12"}}
+    secrets = Secrets(data=arguments)
+    assert secrets.as_variables(arguments) == {
+        "password": "${env:PASSWORD}",
+        "inner": {"password": "${env:PASSWORD_2}"},
+    }
+    assert secrets.hidden(repr(arguments)) == repr(secrets.hidden_in(arguments))
+
+
+def test_ordinary_arguments_are_left_alone(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
     arguments = {"key": "image", "max_tokens": 5, "pad_token": "<pad>", "secret": 7, "passes": "two", "author": "me"}
     arguments |= {"url": "https://x.example:80/a?day=1", "home": str(Path.cwd()), "api_key": "${env:MINE}"}
+    arguments |= {"obs_key": "camera0_rgb_image", "player_token": "X", "render_pass": "shadows", "auth": "none"}
+    arguments |= {"db": "postgres://db.example:5432/me@home", "secret_word": "banana", "token_type": "subword2"}
     assert Secrets(data=arguments).hidden_in(arguments) == arguments
 
 
@@ -75,7 +93,7 @@ def test_a_report_and_a_sweeps_folders_hold_no_credential():
         train(small_job(toy("Guarded", url=f"https://me:open-sesame@{seed}.example", token=word)), f"runs/{word}")
     write_report(["runs"], Path("report.html"), export=Path("files"))
     texts = "".join(path.read_text() for path in [Path("report.html"), *Path("files").glob("*.csv")])
-    assert "https://me:[hidden]@1.example" in texts
+    assert ("https://me:[hidden]@1.example" in texts, "token=[hidden] (2)" in texts) == (True, True)
     assert ("-secret" in texts, "open-sesame" in texts) == (False, False)
     Ledger(fixed={}).add(trial := Trial(cell={"env.kwargs.token": "first-secret"}, seed=0))
     assert trial.name == "000-token=_hidden_-seed=0"

@@ -181,9 +181,12 @@ def test_credentials_give_way_to_variables_which_need_consent(hub, monkeypatch, 
     monkeypatch.setenv("TOKEN", "mine")
     monkeypatch.setenv("URL_SECRET", "open-sesame")
     assert evaluate_run("hf://me/run", trust_code=True).episodes
+    monkeypatch.setenv("POSTGRES_PASSWORD", "trouper")
+    monkeypatch.setenv("SORT_KEY", "episode_return")
+    push("run", "me/run", None, False, None)
     Path("code").mkdir()
     Path("code/settings.py").write_text("TOKEN = 'hunter-two'")
-    with pytest.raises(trouper.JobError, match=r"code/settings\.py holds a secret"):
+    with pytest.raises(trouper.JobError, match=r"code/settings\.py holds the value of the job's token"):
         push("run", "me/run", None, False, Path("code"))
 
 

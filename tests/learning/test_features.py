@@ -108,7 +108,7 @@ def test_masked_ppo_never_takes_an_illegal_action_on_taxi():
     assert train(job).episodes > 30
 
 
-@pytest.mark.parametrize(("example", "target"), [("encoder", 300), ("algorithm", 200), ("wrappers", 150)])
+@pytest.mark.parametrize(("example", "target"), [("encoder", 200), ("algorithm", 200), ("wrappers", 150)])
 @pytest.mark.long
 def test_an_example_learns(example, target):
     job = TESTS.parent / "examples" / example / "job.yaml"

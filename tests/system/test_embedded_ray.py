@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -64,16 +65,19 @@ def test_it_leaves_nothing_behind_when_stopped_as_it_starts(ending):
 
 
 @pytest.mark.long
-def test_a_second_ctrl_c_stops_a_run_whose_env_hangs():
-    job = write_job(small_job(toy("Faulty", fault="hang", at=12), resources={"actors": 1}))
+@pytest.mark.parametrize("signals", [1, 2])
+def test_ctrl_c_stops_a_run_whose_env_hangs_and_a_second_one_saves_nothing(signals):
+    job = write_job(small_job(toy("Faulty", fault="hang", at=30), resources={"actors": 1}))
     with psutil.Popen([*TROUPER, "train", job, "--out", "run"], env=environment()) as runner:
         wait_until(Path("broken").exists)
         processes = runner.children(recursive=True)
+        wait_until(lambda: rows("run"))
         runner.send_signal(signal.SIGINT)
-        with pytest.raises(psutil.TimeoutExpired):
-            runner.wait(3)
-        runner.send_signal(signal.SIGINT)
+        if signals == 2:
+            time.sleep(1.2)  # One that came sooner would be taken for the same.
+            runner.send_signal(signal.SIGINT)
     assert (runner.returncode, summary("run")["status"]) == (130, "interrupted")
+    assert bool(summary("run")["weights_sha256"]) == (signals == 1)
     assert not any(map(alive, processes))
 
 

@@ -14,6 +14,7 @@ from trouper.api.training import Launch, train_draft
 from trouper.errors import WorkerLost
 from trouper.runtime import monitor
 from trouper.runtime.launch import embedded_runtime
+from trouper.runtime.probe import Address, Question, probe
 from trouper.spec.draft import Draft
 from trouper.telemetry.observer import Observer
 from trouper.training import progress
@@ -56,6 +57,7 @@ def test_a_frozen_learner_replay_shard_or_parameter_server_is_replaced(caplog):
 
 
 @pytest.mark.usefixtures("impatient")
+@pytest.mark.long_after_the_first
 @pytest.mark.parametrize("how", ["signal", "keeping_the_lock"])
 def test_an_actor_that_freezes_in_an_evaluation_is_replaced(how):
     evaluation = {"every_steps": 128, "episodes": 2, "env": toy("FreezesOnce", how=how)}
@@ -95,3 +97,9 @@ def test_a_flood_of_prints_is_bounded_on_the_disk_and_on_the_screen():
     assert 500 <= len(shown) < 1000
     assert "more bytes of output were left out" in shown[-1]
     assert (max(sizes) < 200e6, output.exists()) == (True, False)  # of the 400 MB that it printed
+
+
+def test_output_that_a_script_empties_is_read_from_its_start():
+    Path("output").write_text("short\n")
+    (answer,) = probe([Question(Address("", os.getpid(), "output"), offset=1000)])
+    assert (answer.text, answer.offset) == ("short\n", 6)

@@ -63,6 +63,7 @@ def test_a_bad_value_is_not_tried_again():
     assert summary("run")["restarts"] == 0
 
 
+@pytest.mark.long
 def test_an_env_that_hangs_in_one_process_shows_where():
     done = command("train", write_job(small_job(toy("Faulty", fault="hang"), rollout={"timeout_s": 0.5})))
     assert done.returncode == 1

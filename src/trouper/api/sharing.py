@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trouper import bundles
 from trouper.errors import JobError
+from trouper.secrecy import Secrets
 from trouper.spec import reach, syntax
 from trouper.spec.data_paths import without_folders
 from trouper.spec.draft import Draft, job_text
@@ -51,7 +52,7 @@ def push(run: RunLike, repo: str, checkpoint: str | None, private: bool, code: P
             bundles.unpack(bundles.pack(code), folder.path / hub.CODE)
         score = next((row.get("eval_return") for row in folder.rows()[-1:]), None)
         (folder.path / "README.md").write_text(_card(address, job, saved.job, result, score), "utf-8")
-        _refuse_secrets(folder.path, [value for value in secrets.values if value not in saved.job])
+        _refuse_secrets(folder.path, secrets)
         return hub.upload(folder.path, address, private, f"Push the checkpoint of step {saved.env_steps:,}")
 
 
@@ -72,14 +73,13 @@ def _public(text: str) -> str:
     return draft.override({"module_paths": [], "tracking.wandb": False}).text()
 
 
-def _refuse_secrets(folder: Path, values: list[str]) -> None:
+def _refuse_secrets(folder: Path, secrets: Secrets) -> None:
     """The user's code, or an env's saved state, may hold one too."""
     for path in filter(Path.is_file, folder.rglob("*")):
-        content = path.read_bytes()
-        if any(value.encode(errors="replace") in content for value in values):
+        if origin := secrets.origin_of_one_in(path.read_bytes()):
             raise JobError(
-                f"{path.relative_to(folder)} holds a secret of the job or of your environment, so nothing was pushed; "
-                "have your code read it from its arguments, and keep it out of what the env changes"
+                f"{path.relative_to(folder)} holds the value of {origin}, so nothing was pushed. If that is a "
+                "secret, keep it out of your code and of what the env changes; if it is none, unset it"
             )
 
 

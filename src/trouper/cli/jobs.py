@@ -14,7 +14,7 @@ import typer
 from trouper.cli import job_reports
 from trouper.cli.calls import AsJson, JobWords, split, working
 from trouper.errors import JobError, RunError
-from trouper.telemetry.display import WARNING, display
+from trouper.telemetry.display import display, lines_of_warnings
 from trouper.telemetry.observer import Progress
 
 if TYPE_CHECKING:
@@ -192,9 +192,8 @@ def _show(client: "Client", job_id: str) -> None:
 
 def _show_warnings(client: "Client", job_id: str) -> None:
     with suppress(JobError, RunError, ConnectionError, ValueError):  # The watch beside it reports those.
-        for line in client.logs(job_id, follow=True):
-            if line.startswith(WARNING):
-                print(job_reports.harmless(line), file=sys.stderr)
+        for line in lines_of_warnings(client.logs(job_id, follow=True)):
+            print(job_reports.harmless(line), file=sys.stderr)
 
 
 def _succeeded(client: "Client", job_id: str) -> dict[str, Any]:

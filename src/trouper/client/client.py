@@ -178,14 +178,15 @@ def _plain(message: Message) -> dict[str, Any]:
         value = getattr(message, field.name)
         if field.name == "eval_return" and not message.HasField(field.name):  # Only a job that evaluates has one.
             continue
+        if field.name == "inexact_reasons":  # Only a run that is not exact has any.
+            found |= {field.name: list(value)} if value else {}
+            continue
         if field.has_presence and not message.HasField(field.name):
             value = None
         elif field.enum_type:
             value = _STATES[value - 1] if 0 < value <= len(_STATES) else None
         elif isinstance(value, Timestamp):
             value = value.ToJsonString()
-        elif field.name == "inexact_reasons":
-            value = list(value)
         elif field.message_type:
             value = _plain(value) if isinstance(value, Message) else dict(sorted(value.items()))
         found[field.name] = value

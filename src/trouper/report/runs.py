@@ -39,7 +39,7 @@ class Run:
     name: str
     env: str
     seed: str
-    settings: dict[str, str]  # by dotted key
+    settings: dict[str, str]  # by dotted key, without credentials
     summary: dict[str, Any]
     rows: list[dict[str, Any]]
     league: Standings | None
@@ -79,6 +79,19 @@ class Run:
         return float(score) if score is not None and is_number(score) else None
 
 
+class _Variants:
+    """Numbers the values that look alike once their credentials are hidden, so that their runs stay apart."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple[str, str], list[str]] = {}
+
+    def shown(self, key: str, text: str, hidden: str) -> str:
+        seen = self._seen.setdefault((key, hidden), [])
+        if text not in seen:
+            seen.append(text)
+        return hidden if text == seen[0] else f"{hidden} ({seen.index(text) + 1})"
+
+
 def is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < math.sqrt(np.finfo(float).max)
 
@@ -93,13 +106,13 @@ def gather(places: Sequence[str]) -> tuple[list[Run], dict[str, ledger.Ledger]]:
             found |= {path.resolve(): str(path) for path in paths}
         else:
             raise JobError(f"{place} holds no run; give run folders, a sweep's folder, or a folder that holds some")
-    names, runs = Counter(map(os.path.basename, found.values())), []
+    names, runs, variants = Counter(map(os.path.basename, found.values())), [], _Variants()
     shared = os.path.commonpath([name for name in found.values() if os.path.isabs(name)] or ["/"])
     for path, name in found.items():
         if not is_on_the_hub(name):
             name = os.path.basename(name) if max(names.values()) == 1 else os.path.relpath(name, shared)
         try:
-            runs.append(_read(RunFolder(path), name))
+            runs.append(_read(RunFolder(path), name, variants))
         except (JobError, OSError) as error:
             log.warning(f"leaving out {name}: {error}")
     if not runs:
@@ -132,12 +145,13 @@ def _search(folder: Path, sweeps: dict[str, ledger.Ledger]) -> Iterator[Path]:
             inner[:] = [trial.name for trial in found.current() if trial.name in inner]
 
 
-def _read(folder: RunFolder, name: str) -> Run:
+def _read(folder: RunFolder, name: str, variants: _Variants) -> Run:
     job = syntax.parse(read_text(folder.job_file), str(folder.job_file)).data
     if not isinstance(job, dict):
         raise JobError(f"{folder.job_file} holds no job")
     secrets, summary = Secrets(data=job), folder.summary()
-    flat, league = dict(_flattened(secrets.hidden_in(job), "")), None
+    pairs = zip(_flattened(job, ""), _flattened(secrets.hidden_in(job), ""), strict=True)
+    flat, league = {key: variants.shown(key, text, hidden) for (key, text), (_, hidden) in pairs}, None
     if summary.get("reason") != "at_step":  # It counts only where it has ended the run.
         flat.pop("stop.at_step", None)
     if job.get("league"):

@@ -70,8 +70,9 @@ def _activity(question: Question) -> Activity | None:
 def _output(question: Question) -> tuple[str, int, int]:
     with suppress(OSError), open(question.address.output, "r+b") as file:
         size = file.seek(0, os.SEEK_END)
-        fresh = size - question.offset
-        file.seek(max(question.offset, size - _READ_BYTES) if question.last else question.offset)
+        start = question.offset if question.offset <= size else 0  # A script's `> /dev/stderr` empties the file.
+        fresh = size - start
+        file.seek(max(start, size - _READ_BYTES) if question.last else start)
         content = file.read(min(fresh, _READ_BYTES))
         if question.last:
             os.unlink(question.address.output)
@@ -79,6 +80,6 @@ def _output(question: Question) -> tuple[str, int, int]:
             size = file.truncate(0)
         elif fresh <= _READ_BYTES:  # Half a line waits for its other half.
             content = content[: max(content.rfind(b"\n"), content.rfind(b"\r")) + 1]
-            fresh, size = len(content), question.offset + len(content)
+            fresh, size = len(content), start + len(content)
         return content.decode(errors="replace"), fresh - len(content), size
     return "", 0, question.offset

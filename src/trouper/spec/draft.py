@@ -99,7 +99,7 @@ class Draft:
 
     def without_secrets(self) -> "Draft":
         """Each credential gives way to a variable's name, so that it is still a job that can be trained."""
-        return Draft(self.secrets().hidden_in(self._data, as_variables=True), self._places[()], self.folder)
+        return Draft(self.secrets().as_variables(self._data), self._places[()], self.folder)
 
     def job(self) -> Job:
         try:

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from trouper.errors import JobError, RunError
+from trouper.secrecy import Secrets
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.bench import Bench
 from trouper.sweep.definition import Definition
@@ -128,9 +129,8 @@ def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
             | {"exact": RunFolder(out / trial.name).summary().get("exact")}
             for trial in trials
         ]
-        found.append(
-            {"settings": trials[0].cell | trials[0].settings, "score": fmean(scores) if scores else None, "runs": runs}
-        )
+        settings = Secrets().hidden_in(trials[0].cell | trials[0].settings)
+        found.append({"settings": settings, "score": fmean(scores) if scores else None, "runs": runs})
     return sorted(found, key=lambda group: (_is_partial(group), -merit(group["score"], goal)))
 
 

@@ -16,7 +16,7 @@ from trouper.sweep.definition import Definition
 from trouper.sweep.ledger import Ledger, Trial, identity
 from trouper.sweep.population import Population
 from trouper.sweep.strategy import Strategy
-from trouper.telemetry.display import WARNING, format_return
+from trouper.telemetry.display import WARNING, format_return, lines_of_warnings
 from trouper.user_code import suggest
 
 log = logging.getLogger(__name__)
@@ -146,9 +146,9 @@ class Driver:
 
     def _pass_on_warnings(self, trial: Trial) -> None:
         """Each is shown once, since most hold for every run."""
-        for line in self._bench.output(trial):
-            warning = line.strip().removeprefix(WARNING)
-            if line.startswith(WARNING) and warning not in self._warnings and not warning.startswith("saved at step"):
+        text = "\n".join(lines_of_warnings(self._bench.output(trial)))
+        for warning in f"\n{text}".split(f"\n{WARNING}")[1:]:
+            if warning not in self._warnings and not warning.startswith("saved at step"):
                 self._warnings.add(warning)
                 log.warning(f"{trial.name}: {warning}")
 

@@ -3,23 +3,33 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from trouper.telemetry.observer import Observer, Progress
 
-WARNING = "warning: "  # which starts each warning's first line
+WARNING, _INDENT = "warning: ", "    "  # which start a warning's first line, and its others
 _PLAIN_SECONDS = 5.0
 
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"{WARNING}{record.getMessage()}", file=sys.stderr)  # looked up now: a live display replaces it
+        message = record.getMessage().replace("\n", f"\n{_INDENT}")
+        print(f"{WARNING}{message}", file=sys.stderr)  # looked up now: a live display replaces it
 
 
 def show_warnings() -> None:
     logger = logging.getLogger("trouper")
     logger.handlers, logger.propagate = [_Warnings()], False
+
+
+def lines_of_warnings(lines: Iterable[str]) -> Iterator[str]:
+    """Picks them out of what a run has printed."""
+    is_warning = False
+    for line in lines:
+        is_warning = line.startswith(WARNING) or (is_warning and line.startswith(_INDENT))
+        if is_warning:
+            yield line.rstrip("\n")
 
 
 def format_return(value: float) -> str:

@@ -18,6 +18,7 @@ from trouper.spec import reach
 from trouper.spec.job import Job
 from trouper.storage.run_folder import RunFolder
 
+_COMMAND_KEY = re.compile(r"(?i)(^|_)(args|argv|cmd|code|command|expr|expression|script|shell|source|src|url)s?$")
 _COMMAND_TEXT = re.compile(r"[\s(;|`]|://")
 
 
@@ -65,8 +66,8 @@ class FolderReach:
             return True
         # An absolute path of a run that hasn't moved is where the user had the modules then.
         follows_the_run = self._has_moved or not os.path.isabs(folder) or folder.startswith(("/proc/", "/dev/"))
-        is_beside_it = not self._here.is_relative_to(os.path.commonpath([real, self._run]))
-        return follows_the_run and is_beside_it and not self._is_own and not self._is_on_python_path(real)
+        is_beside_it = self._holds(self._here) or not self._here.is_relative_to(os.path.commonpath([real, self._run]))
+        return follows_the_run and is_beside_it and not self._is_own and str(real) not in _python_path()
 
     def _is_brought_module(self, module: str) -> bool:
         for folder in (*self._job.module_paths, "."):
@@ -80,7 +81,7 @@ class FolderReach:
         """As `os:system` would, or a library's function that is given a command or a URL."""
         module, _, attribute = name.partition(":")
         top = module.partition(".")[0]
-        folders = (*self._job.module_paths, ".")
+        folders = (*self._job.module_paths, ".", *_python_path())
         is_users = any(
             os.path.exists(os.path.join(folder, top + suffix)) for folder in folders for suffix in (".py", "")
         )
@@ -89,11 +90,13 @@ class FolderReach:
         ) & sys.stdlib_module_names:
             return True
         section = key if "wrappers" in key else key[:-1]
-        texts = (text for at, text in reach.argument_texts(self._job) if at[: len(section)] == section)
+        arguments = ((at, text) for at, text in reach.argument_texts(self._job) if at[: len(section)] == section)
+        texts = (text for at, text in arguments if any(_COMMAND_KEY.search(str(part)) for part in at))
         return not is_users and any(_COMMAND_TEXT.search(text) and not os.path.exists(text) for text in texts)
 
     def _holds(self, path: str | Path) -> bool:
         return any(Path(form(path)).is_relative_to(self._run) for form in (os.path.realpath, os.path.abspath))
 
-    def _is_on_python_path(self, folder: Path) -> bool:
-        return str(folder) in map(os.path.realpath, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
+
+def _python_path() -> list[str]:
+    return [os.path.realpath(folder) for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder]

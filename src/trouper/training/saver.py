@@ -26,7 +26,8 @@ class Saver:
         self.newest: Checkpoint | None = None  # of those that were taken here
         self._taken_at, self._cost = 0.0, 0.0
         self._written_at = time.monotonic()
-        self._timed_step: int | None = None  # of a checkpoint that was written only because it was time
+        timed = [event["env_steps"] for event in folder.events("checkpoint")[-1:] if event.get("timed")]
+        self._timed_step: int | None = timed[0] if timed else None  # of one that was written only because it was time
         folder.checkpoints.pinned = []
 
     def should_take(self, round_seconds: float) -> bool:
@@ -60,9 +61,10 @@ class Saver:
         if self.newest is None or self.newest.policy is self.on_disk:
             return False
         step, keep = self.newest.policy.env_steps, self._plan.job.checkpoint.keep
+        replaced = self._timed_step if self._timed_step != step else None
         self._folder.sync_logs()
-        self._folder.checkpoints.save(self.newest, keep + 1 if timed else keep, replaces=self._timed_step)
-        self._folder.add_event("checkpoint", env_steps=step)
+        self._folder.checkpoints.save(self.newest, keep + 1 if timed else keep, replaces=replaced)
+        self._folder.add_event("checkpoint", env_steps=step, **({"timed": True} if timed else {}))
         self.on_disk, self._written_at = self.newest.policy, time.monotonic()
         self._timed_step = step if timed else None
         return True
