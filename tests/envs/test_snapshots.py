@@ -30,7 +30,7 @@ def content(fragments):
     [
         "CartPole-v1",
         "Acrobot-v1",
-        "Taxi-v4",
+        "Taxi",
         toy("Strict", mask="obs", observations="nested"),
         *(toy("Wanderer", mode) for mode in (None, *MODES)),
         toy("Wanderer", source="history"),

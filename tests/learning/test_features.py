@@ -103,7 +103,7 @@ def test_mixed_actions_each_find_their_best():
 
 def test_masked_ppo_never_takes_an_illegal_action_on_taxi():
     job = small_job(
-        {"id": "Taxi-v4", "wrappers": ["task_envs:LegalOnly"]}, envs=8, length=64, steps=10_000, evaluation=True
+        {"id": "Taxi", "wrappers": ["task_envs:LegalOnly"]}, envs=8, length=64, steps=10_000, evaluation=True
     )
     assert train(job).episodes > 30
 

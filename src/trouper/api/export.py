@@ -1,8 +1,10 @@
 """Exporting a saved policy to ONNX."""
 
+import io
 import logging
 import os
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +65,10 @@ def _trace(deployed: Deployed, example: Tree) -> bytes:
     values, batch = [torch.tensor(example[name]) for name in deployed.input_names], torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+        ):  # where onnxscript counts its rules
             program: Any = torch.onnx.export(
                 deployed.eval(),
                 (values,),

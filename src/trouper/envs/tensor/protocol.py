@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from trouper.envs.batch import unpack_reset
@@ -32,7 +33,9 @@ def conforming(env: Any, size: int, device: str) -> Any:
 
 
 def declared(env: Any, key: str, default: Any = None) -> Any:
-    return (attribute(env, "metadata") or {}).get(key, default)
+    metadata = attribute(env, "metadata") or {}
+    # Gymnasium 1.2's vector envs write their mode into the metadata that every env without its own inherits.
+    return default if metadata is Env.metadata else metadata.get(key, default)
 
 
 def reset_mode(env: Any) -> AutoresetMode | None:
