@@ -46,8 +46,8 @@ class Subject:
         self._process = psutil.Process(runtime.get(self._shard.ready).pid)
         self._empty = self._private_bytes()
         for fragment in islice(self._fragments, self._settings.capacity // ROUND + 1):
-            census, _ = self._shard.call_for_two("add", None, fragment)
-            self.size = runtime.get(census).size
+            stats, _ = self._shard.call_for_two("add", None, fragment)
+            self.size = runtime.get(stats).size
         self.stored_bytes = self.added_bytes()
 
     def added_bytes(self) -> int:
@@ -58,8 +58,8 @@ class Subject:
         errors, feedback = np.random.default_rng(0).exponential(size=ROUND * BATCH).astype(np.float32), None
         rounds, started = 0, time.perf_counter()
         while time.perf_counter() - started < seconds:
-            census, _ = self._shard.call_for_two("add", feedback, next(self._fragments))
-            draw = self._runtime.get(self._shard.call("draw", rounds := rounds + 1, ROUND * BATCH, census))
+            stats, _ = self._shard.call_for_two("add", feedback, next(self._fragments))
+            draw = self._runtime.get(self._shard.call("draw", rounds := rounds + 1, ROUND * BATCH, stats))
             steps = draw.transitions
             for array in (steps.observations["obs"], steps.actions, steps.rewards, steps.next_observations["obs"]):
                 array.copy()

@@ -120,8 +120,8 @@ def numbers(draw):
 
 def everything(shard):
     """A draw that is all but sure to hold each of a small shard's steps."""
-    census = shard.census()
-    return shard.draw(0, 40 * census.size, census)
+    stats = shard.stats()
+    return shard.draw(0, 40 * stats.size, stats)
 
 
 class Dawdler:

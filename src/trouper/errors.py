@@ -28,17 +28,17 @@ class EvaluationFailed(RunError):
     """The training so far is sound."""
 
 
-class Setback(RunError):
-    """A failure that may not come again, so the runner tries once more."""
+class RetryableError(RunError):
+    """A failure that may not come again, so the runner retries. The culprit is the worker or shard that failed."""
 
     def __init__(self, message: str, culprit: str = "a worker") -> None:
         super().__init__(message)
         self.culprit = culprit
 
 
-class EnvFault(Setback):
+class EnvFault(RetryableError):
     """An env raised or hung. The culprit is its shard, or the evaluation."""
 
 
-class WorkerLost(Setback):
+class WorkerLost(RetryableError):
     """A process died, or can't be reached. The culprit is the worker's name."""

@@ -10,7 +10,7 @@ from rig import KUHN, PONG, SPREAD, TICTACTOE, Rig, game, small_job
 from trouper.algorithms.batch import Batch
 from trouper.devices.base import Device
 from trouper.envs.games.base import Hall
-from trouper.workers.company import Scripted
+from trouper.workers.agent_spec import Scripted
 
 
 def transitions(rig, rounds, policy):
@@ -84,7 +84,7 @@ def test_running_returns_follow_each_agent():
 @pytest.mark.parametrize("name", ["leduc_poker", "goofspiel(num_cards=4)", "connect_four"])
 def test_openspiels_games_pay_their_returns_and_show_what_openspiel_does(name):
     rig = Rig(small_job({"source": "openspiel", "id": name}, 1, 1))
-    agents, generator = rig.plan.casting.company.agents, np.random.default_rng(0)
+    agents, generator = rig.plan.policy_mapping.agent_spec.agents, np.random.default_rng(0)
     games, random = (
         rig.plan.sources.own.open_games(Hall(1, agents, False, generator), 0, 0),
         Scripted("random", {}, None),

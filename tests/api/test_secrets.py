@@ -9,7 +9,7 @@ from rig import rows, small_job, summary, toy, train
 import trouper
 from trouper.report.page import write_report
 from trouper.secrecy import Secrets
-from trouper.sweep.ledger import Ledger, Trial
+from trouper.sweep.state import SweepState, Trial
 
 
 @pytest.mark.parametrize(
@@ -95,5 +95,5 @@ def test_a_report_and_a_sweeps_folders_hold_no_credential():
     texts = "".join(path.read_text() for path in [Path("report.html"), *Path("files").glob("*.csv")])
     assert ("https://me:[hidden]@1.example" in texts, "token=[hidden] (2)" in texts) == (True, True)
     assert ("-secret" in texts, "open-sesame" in texts) == (False, False)
-    Ledger(fixed={}).add(trial := Trial(cell={"env.kwargs.token": "first-secret"}, seed=0))
+    SweepState(fixed={}).add(trial := Trial(cell={"env.kwargs.token": "first-secret"}, seed=0))
     assert trial.name == "000-token=_hidden_-seed=0"

@@ -32,8 +32,8 @@ def test_an_atari_step_takes_under_8_kb_of_replay(env):
     (plan,) = rig.plan.replay_shards
     shard = ReplayShard(plan)
     for _ in range(4):
-        census, _ = shard.add(None, *rig.collect())
-    assert plan.memory / census.size < 8000
+        stats, _ = shard.add(None, *rig.collect())
+    assert plan.memory / stats.size < 8000
 
 
 def test_logs_hold_whole_games_true_scores_while_learning_sees_lives_and_clipped_rewards():

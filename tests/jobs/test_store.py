@@ -13,7 +13,7 @@ from trouper.jobs.errors import Fenced, Full, NoSuchJob, RequestReused, WrongSta
 from trouper.jobs.record import Commit, Grant, Record, State, StoredFile
 from trouper.jobs.redis_backend import RedisBackend
 from trouper.jobs.sqlite_backend import SqliteBackend
-from trouper.jobs.store import News, Store
+from trouper.jobs.store import StatusUpdate, Store
 
 GRANT = Grant(pool="here", cpus=1)
 
@@ -119,7 +119,7 @@ def test_an_attempt_that_wakes_late_can_commit_nothing(store):
     add(store, "a")
     claim(store, "a", seconds=0.01)
     time.sleep(0.02)
-    late = News(rows=[{"env_steps": 9}], lines=[(1, "late")], commit=commit("late"))
+    late = StatusUpdate(rows=[{"env_steps": 9}], lines=[(1, "late")], commit=commit("late"))
 
     def require_fenced():
         before = store.get("a"), store.commit("a"), store.events("a", 0), store.lines("a", 0)
@@ -131,7 +131,7 @@ def test_an_attempt_that_wakes_late_can_commit_nothing(store):
     store.change("a", lambda job, now: job.lost(now, "gone", retries=1))
     require_fenced()
     assert claim(store, "a").lease.token == 2
-    store.report("a", 2, News(commit=commit("sound")), unchanged)
+    store.report("a", 2, StatusUpdate(commit=commit("sound")), unchanged)
     require_fenced()
     assert store.commit("a").keys == {"sound"}
 
@@ -163,7 +163,9 @@ def test_a_runner_that_is_lost_while_it_stops_leaves_a_reason_if_training_was_lo
     for job_id, saved in (("a", 100), ("b", 300)):
         add(store, job_id)
         claim(store, job_id)
-        store.report(job_id, 1, News({"env_steps": 300}, commit=Commit(summary={"env_steps": saved})), Record.paused)
+        store.report(
+            job_id, 1, StatusUpdate({"env_steps": 300}, commit=Commit(summary={"env_steps": saved})), Record.paused
+        )
         store.change(job_id, lambda job, now: job.lost(now, "its server died", retries=5))
     expected = "it was not saved at step 300, because its server died; its last checkpoint is at step 100"
     assert [(store.get(job_id).state, store.get(job_id).reason) for job_id in "ab"] == [
@@ -177,8 +179,8 @@ def test_news_that_is_stored_twice_counts_once_and_old_lines_are_dropped(store, 
     add(store, "a")
     claim(store, "a")
     for steps, numbers in (((1, 2), (1, 2)), ((1, 2, 3), (1, 2, 3)), ((2, 4), (4, 5))):
-        news = News(rows=[{"env_steps": step} for step in steps], lines=[(n, "same") for n in numbers])
-        store.report("a", 1, news, unchanged)
+        update = StatusUpdate(rows=[{"env_steps": step} for step in steps], lines=[(n, "same") for n in numbers])
+        store.report("a", 1, update, unchanged)
     events = store.events("a", 0)
     assert [event.sequence for event in events] == [1, 2, 3, 4, 5, 6]
     assert [event.state or event.row["env_steps"] for event in events] == ["QUEUED", "RUNNING", 1, 2, 3, 4]

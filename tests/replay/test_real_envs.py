@@ -10,11 +10,11 @@ def sample(job, rounds):
     shards = [ReplayShard(plan) for plan in rig.plan.replay_shards]
     seen = [rig.collect() for _ in range(rounds)]
     for fragments in seen:
-        censuses = [
+        all_stats = [
             shard.add(None, *(f for f in fragments if plan.envs_of(f.shard)))[0]
             for shard, plan in zip(shards, rig.plan.replay_shards, strict=True)
         ]
-    return rig.plan, seen, [shard.draw(0, 2000, *censuses).transitions for shard in shards]
+    return rig.plan, seen, [shard.draw(0, 2000, *all_stats).transitions for shard in shards]
 
 
 @pytest.mark.parametrize("mode", [None, *MODES])

@@ -37,11 +37,11 @@ def test_every_sample_is_a_true_n_step_transition_however_the_ring_wraps(keys, l
     for i, length in enumerate(lengths):
         if i == restart_at:
             both[0].restart()
-        census, _ = shard.add(None, *(script.fragment(length) for script in (both if i % 2 else both[::-1])))
+        stats, _ = shard.add(None, *(script.fragment(length) for script in (both if i % 2 else both[::-1])))
         draw = everything(shard)
         assert_true_to(both[0].expected(n_step) | both[1].expected(n_step), draw)
         held = set(numbers(draw))
-        assert len(held) == census.size <= 3 * slots
+        assert len(held) == stats.size <= 3 * slots
         assert not held & {step.number for step in both[0].steps[0]}
         for steps in (both[0].steps[1], *both[1].steps):  # What is lost is always the oldest.
             kept = [step.number in held for step in steps]
@@ -94,9 +94,9 @@ def test_a_shard_rebuilt_from_its_segments_and_state_goes_on_as_the_first_does(k
     for length in lengths:
         draw = everything(first)
         feedback = Feedback([draw.ids], [numbers(draw) / 7]) if prioritized and len(draw.ids) else None
-        census, segment = first.add(feedback, script.fragment(length))
+        stats, segment = first.add(feedback, script.fragment(length))
         segments += [segment] * bool(segment)
-    for segment in segments[len(segments) - census.segments :]:
+    for segment in segments[len(segments) - stats.segments :]:
         second.load_segment(segment)
     second.load(first.state())
     for _ in range(2):

@@ -13,8 +13,8 @@ from trouper.networks.blueprint import Blueprint
 from trouper.networks.model import ActingModel
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
 from trouper.replay.messages import Feedback
-from trouper.replay.pace import Pace
 from trouper.replay.priorities import Priorities
+from trouper.replay.rate_limiter import RateLimiter
 
 SIZES, SCALES = (5, 40, 200, 0), (30.0, 0.2, 1.0, 1.0)
 
@@ -39,14 +39,14 @@ def unequal_shards(prioritized):
             errors = {step.number: scale * (1 + step.number % 5) if prioritized else 1 for step in script.steps[0]}
             priorities |= {number: error**0.7 for number, error in errors.items()}
         if size and prioritized:
-            census = shard.census()
-            draw = shard.draw(0, 40 * size, *[type(census)(0, 0, 0, 0)] * i, census)
+            stats = shard.stats()
+            draw = shard.draw(0, 40 * size, *[type(stats)(0, 0, 0, 0)] * i, stats)
             shard.add(Feedback([draw.ids] * 4, [np.array([errors[n] for n in numbers(draw)])] * 4))
     return shards, {number: priority / sum(priorities.values()) for number, priority in priorities.items()}
 
 
 def draw_from(shards, count, number=1):
-    return [shard.draw(number, count, *(other.census() for other in shards)) for shard in shards]
+    return [shard.draw(number, count, *(other.stats() for other in shards)) for shard in shards]
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -82,7 +82,7 @@ def test_importance_weights_are_those_of_one_big_buffer():
 def test_each_round_has_its_own_samples_and_an_empty_replay_has_none():
     shards, _ = unequal_shards(prioritized=False)
     assert numbers(draw_from(shards, 99, 1)[2])[:9].tolist() != numbers(draw_from(shards, 99, 2)[2])[:9].tolist()
-    assert len(everything(empty := replay_shard(range(1), 9)).ids) == len(empty.draw(0, 5, empty.census()).ids) == 0
+    assert len(everything(empty := replay_shard(range(1), 9)).ids) == len(empty.draw(0, 5, empty.stats()).ids) == 0
 
 
 def test_sums_do_not_drift_after_huge_priorities_and_a_row_of_priority_zero_is_never_drawn():
@@ -100,10 +100,10 @@ def test_sums_do_not_drift_after_huge_priorities_and_a_row_of_priority_zero_is_n
     st.lists(st.integers(0, 100), min_size=1, max_size=30),
 )
 def test_prefetching_always_has_what_the_ratio_asks_for_and_no_more_than_a_full_round_does(warmup, rate, rounds):
-    pace = Pace(warmup, rate)
-    drawn = pace.owed(100)
+    rate_limiter = RateLimiter(warmup, rate)
+    drawn = rate_limiter.owed(100)
     for steps in rounds:
-        updates, drawn = min(drawn, pace.owed(steps)), pace.to_prefetch(drawn, 100, 100)
-        pace = pace.after(steps, updates)
-        assert pace.updates == max(0, pace.steps - warmup) * round(rate * 1000) // 1000
+        updates, drawn = min(drawn, rate_limiter.owed(steps)), rate_limiter.to_prefetch(drawn, 100, 100)
+        rate_limiter = rate_limiter.after(steps, updates)
+        assert rate_limiter.updates == max(0, rate_limiter.steps - warmup) * round(rate * 1000) // 1000
         assert drawn <= math.ceil(100 * rate) + 1

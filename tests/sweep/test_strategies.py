@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from trouper import JobError
 from trouper.sweep.definition import Definition
-from trouper.sweep.ledger import Ledger
 from trouper.sweep.population import Population
 from trouper.sweep.search import Search
 from trouper.sweep.space import Dimension
+from trouper.sweep.state import SweepState
 
 RATES = "space: {algorithm.lr: {low: 1e-7, high: 1e-1, log: true}}"
 
@@ -28,16 +28,16 @@ def closeness(trial):
 
 
 def played(strategy, score, rounds=1000):
-    ledger = Ledger(fixed={})
-    while rounds and (proposed := strategy.propose(ledger.trials)):
+    sweep_state = SweepState(fixed={})
+    while rounds and (proposed := strategy.propose(sweep_state.trials)):
         rounds -= 1
         for trial in proposed:
-            ledger.add(trial)
+            sweep_state.add(trial)
             trial.score, trial.env_steps = score(trial), trial.keys.get("stop.at_step", 1000)
             trial.state = "failed" if trial.score is None else "succeeded"
             trial.reason = "at_step" if trial.env_steps < 1000 else "steps"
             trial.rungs = {} if trial.score is None else dict.fromkeys(range(1, 11), trial.score)
-    return ledger.trials
+    return sweep_state.trials
 
 
 def test_a_grid_takes_dotted_or_nested_keys_and_numbers_as_jobs_do():

@@ -81,20 +81,20 @@ def test_a_rebuild_that_differs_restarts_the_episodes_and_says_so(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "progress", "pause", "forgiven"),
+    ("kind", "progress", "pause", "retried"),
     [(EnvFault, 0, 999, 3), (EnvFault, 1, 1, 5), (WorkerLost, 0, 1, 8), (WorkerLost, 1, 1, 30), (EnvFault, 1, 200, 50)],
 )
-def test_how_many_setbacks_are_forgiven(kind, progress, pause, forgiven, monkeypatch):
+def test_how_many_failures_are_retried(kind, progress, pause, retried, monkeypatch):
     record = incidents.Incidents(folder := RunFolder("."), StopRequest(), [], Observer(), Inputs([]))
     for count in range(50):
         monkeypatch.setattr(time, "monotonic", lambda count=count: count * pause)
         record.at(count * progress, 0)
-        record.forgive(kind("it broke", f"bystander {count}"), "ignoring it")
+        record.record_retry(kind("it broke", f"bystander {count}"), "ignoring it")
         try:
-            record.forgive(kind("it broke", "the culprit"), "trying again")
+            record.record_retry(kind("it broke", "the culprit"), "trying again")
         except RunError:
             break
-    assert sum(event["what"] == "the culprit" for event in folder.events("lost")) == forgiven
+    assert sum(event["what"] == "the culprit" for event in folder.events("lost")) == retried
 
 
 def test_a_run_that_was_killed_as_it_wrote_its_first_files_can_go_on():

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import trouper
 from trouper.api.evaluation import evaluate_run
-from trouper.training.tally import Tally
+from trouper.training.counters import Counters
 
 
 def test_the_resolved_job_repeats_the_run_and_a_seed_changes_it():
@@ -81,7 +81,7 @@ def test_stopping_on_time():
 
 
 def test_rows_thin_out_as_a_run_grows():
-    due = [rounds for rounds in range(1, 102_400) if Tally(rounds=rounds).row_is_due]
+    due = [rounds for rounds in range(1, 102_400) if Counters(rounds=rounds).row_is_due]
     assert due[:200] == list(range(1, 201))
     assert len(due) == 1099
 

@@ -103,7 +103,7 @@ def test_a_stop_in_a_long_evaluation_leaves_it_for_the_resume(monkeypatch):
     job = small_job(toy("Counter"), evaluation={"every_steps": 128, "episodes": 2})
     with monkeypatch.context() as patch:
         patch.setattr(saver.Saver, "should_take", lambda self, seconds: True)
-        stall_at_call(patch, runner.Crew, "evaluate", 1)
+        stall_at_call(patch, runner.WorkerGroup, "evaluate", 1)
         with pytest.raises(KeyboardInterrupt):
             train(job)
     assert summary("run")["env_steps"] == 96

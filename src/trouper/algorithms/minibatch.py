@@ -10,7 +10,7 @@ from trouper.arrays import Array, aligned_empty, mapped
 from trouper.devices.base import Device
 from trouper.networks.encoder import Inputs
 from trouper.networks.model import Model
-from trouper.replay.messages import Draw
+from trouper.replay.messages import SampleBatch
 from trouper.spaces import MASK
 
 _FEATURES_AT_ONCE = 2**20
@@ -54,7 +54,7 @@ def windows(model: Model, count: int, size: int) -> Iterator[range]:
     return (range(start, min(start + at_once, count * size)) for start in range(0, count * size, at_once))
 
 
-def gather(draws: Sequence[Draw], places: range, device: Device) -> Samples:
+def gather(draws: Sequence[SampleBatch], places: range, device: Device) -> Samples:
     """The replay shards' samples at some of a round's places."""
     rows = [slice(*np.searchsorted(draw.places, (places.start, places.stop))) for draw in draws]
 

@@ -67,7 +67,7 @@ def evaluate_run(
 
 def _record(plan: Plan, trial: Trial, saved: SavedPolicy, name: str) -> Score:
     job = plan.job
-    if plan.casting:
+    if plan.policy_mapping:
         raise JobError(f"{job.env.name} has several agents, and a Minari dataset has one; leave out --record")
     how = "its most likely actions" if trial.deterministic else "sampled actions"
     about = {

@@ -20,7 +20,7 @@ from trouper.training.hardware import for_scoring
 from trouper.training.plan import make_plan
 from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode
-from trouper.workers.company import Company, Scripted, Team
+from trouper.workers.agent_spec import AgentSpec, Scripted, Team
 from trouper.workers.matches import play
 
 Standings = dict[str, Any]
@@ -59,19 +59,21 @@ def tournament(
     if not job.league:
         raise JobError(f"{run} was not trained with a `league` section, so its env has no sides; name such a run first")
     plan = make_plan(for_scoring(job), None, "score", Stacks(), trained=saved)
-    assert plan.casting
+    assert plan.policy_mapping
     # A role for each agent, since each entrant may share its policies in its own way.
-    base = plan.casting.company
-    company = replace(
+    base = plan.policy_mapping.agent_spec
+    agent_spec = replace(
         base, roles=tuple(replace(base.roles[base.role_of(a)], agents=(a,)) for a in range(len(base.sides)))
     )
     names, code = [os.fspath(run), *others], UserCode([*job.module_paths, os.getcwd()])
-    teams = [_entrant(name, company, code, checkpoint if i == 0 else None, trust_code) for i, name in enumerate(names)]
+    teams = [
+        _entrant(name, agent_spec, code, checkpoint if i == 0 else None, trust_code) for i, name in enumerate(names)
+    ]
     trial = plan.trial(EvaluationSettings(episodes=games, deterministic=deterministic), "tournament")
     rates, returns = np.full((len(names),) * 2, 0.5), np.zeros((len(names),) * 2)
     with one_thread():
         pairs = combinations(range(len(names)), 2)
-        matches = {(i, j): play(company, job.seed, trial, [teams[i], teams[j]]) for i, j in pairs}
+        matches = {(i, j): play(agent_spec, job.seed, trial, [teams[i], teams[j]]) for i, j in pairs}
     found = win_rates([played.margins for played in matches.values()], job.league.score)
     for ((i, j), played), rate in zip(matches.items(), found, strict=True):
         rates[i, j], rates[j, i] = rate, 1 - rate
@@ -81,8 +83,8 @@ def tournament(
     return _table(names, kinds, [games * len(others)] * len(names), rates, *ratings) | {"returns": returns.tolist()}
 
 
-def _entrant(name: str, company: Company, code: UserCode, checkpoint: str | None, trust_code: bool) -> Team:
-    agents = company.agents
+def _entrant(name: str, agent_spec: AgentSpec, code: UserCode, checkpoint: str | None, trust_code: bool) -> Team:
+    agents = agent_spec.agents
     if not (os.path.isdir(name) or is_on_the_hub(name)) and (name in SCRIPTS or ":" in name):
         return dict.fromkeys(range(len(agents.names)), Scripted(name, {}, code))
     saved, team = SavedRun.open(name, trust_code).policy(checkpoint), Team()

@@ -20,9 +20,9 @@ from trouper.storage import hub
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import format_return
+from trouper.training.counters import Counters
 from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub, with_jobs
 from trouper.training.summary import Result, write_summary
-from trouper.training.tally import Tally
 from trouper.variables import reference
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def push(run: RunLike, repo: str, checkpoint: str | None, private: bool, code: P
     with tempfile.TemporaryDirectory(prefix="trouper-") as scratch:
         (folder := RunFolder(scratch)).copy_from(source.folder, Checkpoint(saved, state))
         status = source.folder.summary().get("status") if checkpoint in (None, "final") else None
-        result = write_summary(folder, job, Tally(**state["tally"]), saved, status or "interrupted")
+        result = write_summary(folder, job, Counters(**state["tally"]), saved, status or "interrupted")
         if code:
             bundles.unpack(bundles.pack(code), folder.path / hub.CODE)
         score = next((row.get("eval_return") for row in folder.rows()[-1:]), None)

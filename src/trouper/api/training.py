@@ -25,6 +25,7 @@ from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
 from trouper.training.continuing import continuing_plan, take_over
+from trouper.training.counters import Counters
 from trouper.training.examining import examined, start_examining
 from trouper.training.hardware import Capacity, asks_for_cuda
 from trouper.training.memory import require_memory
@@ -35,7 +36,6 @@ from trouper.training.runner import Runner, reason_to_end
 from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
-from trouper.training.tally import Tally
 from trouper.training.warm_start import warm_plan
 
 __all__ = ["Launch", "Result", "check", "rehearse", "resume", "resume_folder", "train", "train_draft"]
@@ -166,12 +166,14 @@ def resume_folder(
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
         with draft.locating():
             check_changes(trained, job := refitted(trained, job))
-            if start and (reason := reason_to_end(job, tally := Tally(**start.state["tally"]))):
+            if start and (reason := reason_to_end(job, counters := Counters(**start.state["tally"]))):
                 key = reason if reason == "steps" else f"stop.{reason}"
-                if not reason_to_end(trained, tally):
-                    raise JobError(f"at step {tally.env_steps:,}, this run is past that already; raise {key}", (key,))
-                log.warning(f"this run is complete at step {tally.env_steps:,}; raise {key} to go on")
-                return write_summary(folder, job, tally, start.policy, "succeeded", reason)
+                if not reason_to_end(trained, counters):
+                    raise JobError(
+                        f"at step {counters.env_steps:,}, this run is past that already; raise {key}", (key,)
+                    )
+                log.warning(f"this run is complete at step {counters.env_steps:,}; raise {key} to go on")
+                return write_summary(folder, job, counters, start.policy, "succeeded", reason)
 
             def planned(purpose: Purpose, capacity: Capacity) -> Plan:
                 if not start:

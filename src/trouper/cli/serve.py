@@ -62,7 +62,7 @@ def serve(
     with working():
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Its children exec at once.
         from trouper.jobs.permissions import Permissions
-        from trouper.jobs.site import Limits
+        from trouper.jobs.server_context import Limits
         from trouper.service import server
         from trouper.service.settings import Settings, default_data_folder
 

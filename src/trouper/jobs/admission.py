@@ -14,12 +14,12 @@ from pathlib import Path
 from trouper import bundles
 from trouper.errors import JobError
 from trouper.jobs.archive import code_key
-from trouper.jobs.errand import Crashed, NoAnswer, ask
 from trouper.jobs.errors import BadField, Full, NotAllowed, Outage, RequestReused
 from trouper.jobs.permissions import parent_job
 from trouper.jobs.pool import Pool, demand_of
 from trouper.jobs.record import Record
-from trouper.jobs.site import Site
+from trouper.jobs.server_context import ServerContext
+from trouper.jobs.subprocesses import Crashed, NoAnswer, ask
 from trouper.spec import reach
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job
@@ -52,8 +52,8 @@ class Findings:
 
 
 class Admission:
-    def __init__(self, site: Site, pool: Pool) -> None:
-        self._site, self._pool = site, pool
+    def __init__(self, context: ServerContext, pool: Pool) -> None:
+        self._context, self._pool = context, pool
         self._trials, self._validations = (threading.Semaphore(_TRIALS_AT_ONCE) for _ in range(2))
         self._tried: dict[str, tuple[float, Findings]] = {}  # replaced, never changed
 
@@ -73,10 +73,10 @@ class Admission:
 
     def submit(self, submission: Submission, wanted: Callable[[], bool]) -> tuple[Record, bool, list[str]]:
         """Gives the job, whether it is new, and any warnings."""
-        site, limits = self._site, self._site.limits
-        if earlier := site.store.repeat_of(submission.request_id, submission.digest):
+        context, limits = self._context, self._context.limits
+        if earlier := context.store.repeat_of(submission.request_id, submission.digest):
             return earlier, False, []
-        site.store.require_writable()
+        context.store.require_writable()
         job = self._read(submission)
         findings, demand = self._try_once(submission, job, wanted), demand_of(job)
         demand = demand.but(gpus=min(demand.gpus, limits.job_gpus))
@@ -92,9 +92,9 @@ class Admission:
             demand=demand.but(cpus=min(demand.cpus, limits.job_cpus), memory=findings.memory),
         )
         if submission.code:
-            site.archive.write(code_key(record.id), submission.code)
+            context.archive.write(code_key(record.id), submission.code)
         try:
-            stored = site.store.add(record, submission.text, limits.queued)
+            stored = context.store.add(record, submission.text, limits.queued)
         except (Full, RequestReused):  # After an outage, it may have been stored, and its code must stay.
             self._discard_code(record)
             raise
@@ -104,7 +104,7 @@ class Admission:
 
     def _discard_code(self, record: Record) -> None:
         with suppress(Outage):
-            self._site.archive.remove([code_key(record.id)] * record.has_code)
+            self._context.archive.remove([code_key(record.id)] * record.has_code)
 
     def _read(self, submission: Submission) -> Job:
         """All that can be checked without running anything."""
@@ -116,10 +116,10 @@ class Admission:
         if len(submission.text.encode()) > MOST_JOB_BYTES:
             raise JobError(f"a submitted job may be {MOST_JOB_BYTES // 2**10} KiB at most; keep data in files")
         job = Draft.from_text(submission.text.removeprefix("\ufeff"), "job").job()
-        self._site.permissions.require(job, has_code=bool(submission.code))
-        if (parent := parent_job(job)) is not None and not self._site.store.get(parent).summary:
+        self._context.permissions.require(job, has_code=bool(submission.code))
+        if (parent := parent_job(job)) is not None and not self._context.store.get(parent).summary:
             raise JobError(f"continue_from: job {parent} has no checkpoint yet; wait for it", ("continue_from",))
-        limits, resources, demand = self._site.limits, job.resources, demand_of(job)
+        limits, resources, demand = self._context.limits, job.resources, demand_of(job)
         if resources.actors == "auto":  # which follows the machine, so it asks for one at least
             demand = demand_of(job.model_copy(update={"resources": resources.model_copy(update={"actors": 1})}))
         asked = max(demand.cpus, 0 if resources.actors == "auto" else resources.actors)
@@ -162,26 +162,26 @@ class Admission:
         return findings if time.monotonic() - when < _REMEMBERED_SECONDS else None
 
     def _try(self, submission: Submission, job: Job, wanted: Callable[[], bool], thorough: bool) -> Findings:
-        site, stock, seconds = self._site, self._pool.stock, _SECONDS_TO_VALIDATE if thorough else _SECONDS_TO_TRY
+        context, stock, seconds = self._context, self._pool.stock, _SECONDS_TO_VALIDATE if thorough else _SECONDS_TO_TRY
         # A cluster may be down, or yet to grow.
         cluster = {"cpus": max(1, stock.cpus), "gpus": max(stock.gpus, demand_of(job).least_gpus)}
-        with tempfile.TemporaryDirectory(dir=site.work) as scratch:
+        with tempfile.TemporaryDirectory(dir=context.work) as scratch:
             if submission.code:
                 bundles.unpack(submission.code, Path(scratch, "code"))
             question = {
                 "text": submission.text,
                 "code": f"{scratch}/code" if submission.code else None,
-                "permissions": site.permissions.model_dump(),
-                "cluster": cluster if site.ray else None,
+                "permissions": context.permissions.model_dump(),
+                "cluster": cluster if context.ray else None,
                 "thorough": thorough,
             }
             try:
-                found = ask(site, "trouper.jobs.trial", question, seconds, wanted)
+                found = ask(context, "trouper.jobs.trial", question, seconds, wanted)
             except Crashed as crash:
                 raise JobError(f"the process that tried this job {crash}") from None
         if "error" in found:
             raise (NotAllowed if found["forbidden"] else JobError)(found["error"], tuple(found["key"]))
-        return Findings(found["resolved"], found["memory"], [site.secrets.hidden(w) for w in found["warnings"]])
+        return Findings(found["resolved"], found["memory"], [context.secrets.hidden(w) for w in found["warnings"]])
 
 
 def _digest(*parts: str | int | bytes) -> str:

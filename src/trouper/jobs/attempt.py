@@ -15,13 +15,13 @@ from typing import IO, Any
 
 from trouper.errors import JobError
 from trouper.jobs.assignment import Assignment, Outcome
-from trouper.jobs.errand import ending, kill_group
 from trouper.jobs.errors import Fenced, NoRoom, Outage
 from trouper.jobs.permissions import parent_job
 from trouper.jobs.pool import Stock
 from trouper.jobs.record import Commit, Record, State
-from trouper.jobs.site import Site, python
-from trouper.jobs.store import News, Rule
+from trouper.jobs.server_context import ServerContext, python
+from trouper.jobs.store import Rule, StatusUpdate
+from trouper.jobs.subprocesses import ending, kill_group
 from trouper.spec.draft import Draft
 from trouper.telemetry.observer import Progress
 from trouper.telemetry.prometheus import JobReading, RunningJobs
@@ -38,9 +38,9 @@ _SECONDS_TO_START = 60  # before its first message
 class _Inbox:
     """What the runner has sent, and the store has yet to take."""
 
-    def __init__(self, site: Site, job: Record) -> None:
-        self.secrets, self._lock, self._numbers = site.secrets, threading.Lock(), count(job.lines + 1)
-        self._news, self._lines = News(), deque[tuple[int, str]](maxlen=_LINES_A_REPORT)
+    def __init__(self, context: ServerContext, job: Record) -> None:
+        self.secrets, self._lock, self._numbers = context.secrets, threading.Lock(), count(job.lines + 1)
+        self._update, self._lines = StatusUpdate(), deque[tuple[int, str]](maxlen=_LINES_A_REPORT)
         self.reading = JobReading(job.name, job.env, job.algorithm)
         self.reading.restarted((job.summary or {}).get("restarts", 0))
         self.heard_until = time.monotonic() + _SECONDS_TO_START
@@ -64,30 +64,32 @@ class _Inbox:
         with self._lock:
             self.heard_until = time.monotonic() + 4 * _PAUSE_SECONDS
             if progress := message.get("progress"):
-                self._news.progress = {key: value for key, value in progress.items() if key not in ("last", "ratings")}
+                self._update.progress = {
+                    key: value for key, value in progress.items() if key not in ("last", "ratings")
+                }
                 self.reading.progress(Progress(**progress))
             if row := message.get("row"):
-                self._news.rows.append(row)
+                self._update.rows.append(row)
                 self.reading.row(row)
             if commit := message.get("commit"):
-                self._news.commit = Commit(**commit)
+                self._update.commit = Commit(**commit)
             if "restarts" in message:
                 self.reading.restarted(message["restarts"])
             if "outcome" in message:
                 self.outcome = message["outcome"], message["reason"]
 
-    def peek(self) -> News:
+    def peek(self) -> StatusUpdate:
         with self._lock:
-            news = self._news
-            return News(news.progress, list(news.rows), list(self._lines), news.commit)
+            update = self._update
+            return StatusUpdate(update.progress, list(update.rows), list(self._lines), update.commit)
 
-    def stored(self, news: News) -> None:
+    def stored(self, update: StatusUpdate) -> None:
         with self._lock:
-            del self._news.rows[: len(news.rows)]
-            while news.lines and self._lines and self._lines[0][0] <= news.lines[-1][0]:
+            del self._update.rows[: len(update.rows)]
+            while update.lines and self._lines and self._lines[0][0] <= update.lines[-1][0]:
                 self._lines.popleft()
-            if news.commit is self._news.commit:
-                self._news.commit = None
+            if update.commit is self._update.commit:
+                self._update.commit = None
 
 
 def _parent_of(text: str) -> str | None:
@@ -97,11 +99,13 @@ def _parent_of(text: str) -> str | None:
 
 
 class Attempt(threading.Thread):
-    def __init__(self, site: Site, job: Record, stock: Stock, exported: RunningJobs, on_end: threading.Event) -> None:
+    def __init__(
+        self, context: ServerContext, job: Record, stock: Stock, exported: RunningJobs, on_end: threading.Event
+    ) -> None:
         super().__init__(name=f"attempt-{job.id}", daemon=True)
         assert job.lease
-        self._site, self._job, self._lease, self._exported, self._on_end = site, job, job.lease, exported, on_end
-        self._inbox, self._work = _Inbox(site, job), site.work / f"{job.id}-{job.attempts}"
+        self._context, self._job, self._lease, self._exported, self._on_end = context, job, job.lease, exported, on_end
+        self._inbox, self._work = _Inbox(context, job), context.work / f"{job.id}-{job.attempts}"
         self._stock, self._renewed = stock, time.monotonic()
         self._stop_by: float | None = None
         self._keys, self._doomed = set[str](), set[str]()  # of the last commit; of the one before it alone
@@ -141,14 +145,16 @@ class Attempt(threading.Thread):
                 kill_group(process)
             for reader in readers:
                 reader.join(2)  # A process that the runner left behind may hold its pipe open.
-        how = f"did not stop within {self._site.limits.stop_seconds:g} s" if is_overdue else ending(process.returncode)
+        how = (
+            f"did not stop within {self._context.limits.stop_seconds:g} s" if is_overdue else ending(process.returncode)
+        )
         return self._inbox.outcome or ("lost", f"its runner {how}")
 
     def _launch(self, channel: socket.socket) -> "subprocess.Popen[bytes]":
-        site, job, environment = self._site, self._job, self._site.secrets.environment()
-        text, commit = site.store.text(job.id), site.store.commit(job.id)
+        context, job, environment = self._context, self._job, self._context.secrets.environment()
+        text, commit = context.store.text(job.id), context.store.commit(job.id)
         with suppress(JobError):  # which is for the runner to report
-            self._inbox.secrets = Draft.from_text(text, "job").secrets(site.secrets.values)
+            self._inbox.secrets = Draft.from_text(text, "job").secrets(context.secrets.values)
         parent = None if commit.files else _parent_of(text)
         task = Assignment(
             job_id=job.id,
@@ -157,19 +163,19 @@ class Attempt(threading.Thread):
             text=text,
             has_code=job.has_code,
             commit=commit,
-            parent=site.store.commit(parent) if parent else None,
-            archive=site.archive.url,
-            ray=site.ray,
-            permissions=site.permissions,
-            most_cpus=min(site.limits.job_cpus, site.limits.cpus or site.limits.job_cpus),
+            parent=context.store.commit(parent) if parent else None,
+            archive=context.archive.url,
+            ray=context.ray,
+            permissions=context.permissions,
+            most_cpus=min(context.limits.job_cpus, context.limits.cpus or context.limits.job_cpus),
             pool_gpus=self._stock.gpus,
             pool_memory=self._stock.memory,
-            lease_seconds=site.limits.lease_seconds,
+            lease_seconds=context.limits.lease_seconds,
         )
         self._keys = task.commit.keys
         self._work.mkdir()
         (file := self._work / "assignment.json").write_text(task.model_dump_json(), "utf-8")
-        if not site.ray:  # Each runner starts a Ray of its own, which must see only the job's GPUs.
+        if not context.ray:  # Each runner starts a Ray of its own, which must see only the job's GPUs.
             visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
             gpus = [visible[gpu] if visible else str(gpu) for gpu in self._lease.grant.gpus]
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
@@ -185,7 +191,7 @@ class Attempt(threading.Thread):
 
     def _tend(self, process: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
         """Until the runner has ended, or should have."""
-        limits = self._site.limits
+        limits = self._context.limits
 
         def renewal(job: Record, now: float) -> Record:
             lease = job.held(now, self._lease.token)
@@ -207,16 +213,16 @@ class Attempt(threading.Thread):
             time.sleep(_PAUSE_SECONDS)
 
     def _report(self, rule: Rule) -> Record:
-        news = self._inbox.peek()
+        update = self._inbox.peek()
         try:
-            job = self._site.store.report(self._job.id, self._lease.token, news, rule)
+            job = self._context.store.report(self._job.id, self._lease.token, update, rule)
         except NoRoom:  # The job keeps its lease and its checkpoints. Its rows and lines wait here.
-            news = News(progress=news.progress, commit=news.commit)
-            job = self._site.store.report(self._job.id, self._lease.token, news, rule)
-        self._inbox.stored(news)
-        if news.commit:
+            update = StatusUpdate(progress=update.progress, commit=update.commit)
+            job = self._context.store.report(self._job.id, self._lease.token, update, rule)
+        self._inbox.stored(update)
+        if update.commit:
             self._inbox.reading.saved()
-            self._retire(news.commit.keys)
+            self._retire(update.commit.keys)
         return job
 
     def _retire(self, keys: set[str]) -> None:
@@ -224,7 +230,7 @@ class Attempt(threading.Thread):
 
         def remove(doomed: set[str]) -> None:
             with suppress(Outage):  # The sweep at the end will find them.
-                self._site.archive.remove(doomed)
+                self._context.archive.remove(doomed)
 
         if not self._remover.is_alive():
             self._remover, self._doomed = threading.Thread(target=remove, args=[self._doomed], daemon=True), set()
@@ -232,7 +238,7 @@ class Attempt(threading.Thread):
         self._keys, self._doomed = keys, self._doomed | (self._keys - keys)
 
     def _end(self, outcome: Outcome, reason: str) -> None:
-        site = self._site
+        context = self._context
 
         def rule(job: Record, now: float) -> Record:
             if outcome in ("succeeded", "failed"):
@@ -241,7 +247,7 @@ class Attempt(threading.Thread):
                 return job.stopped_unsaved(now, reason) if outcome == "lost" else job.stopped(now)
             if outcome == "postponed":
                 return job.stopped(now).waiting(reason).but(not_before=now + _SECONDS_TO_POSTPONE)
-            return job.lost(now, reason or "its runner was told to stop", site.limits.retries)
+            return job.lost(now, reason or "its runner was told to stop", context.limits.retries)
 
         if outcome == "lost":
             self._inbox.say(f"warning: {reason}")
@@ -249,10 +255,10 @@ class Attempt(threading.Thread):
             with suppress(Outage):
                 job = self._report(rule)
                 break
-            if time.monotonic() - self._renewed > site.limits.lease_seconds:
+            if time.monotonic() - self._renewed > context.limits.lease_seconds:
                 raise Fenced
             time.sleep(_PAUSE_SECONDS)
         log.info(f"job {job.id} is {job.state}" + f": {job.reason}" * bool(job.reason))
         self._on_end.set()
         with suppress(Outage):
-            site.archive.sweep(job.id, self._lease.token, site.store.commit(job.id).keys | self._keys)
+            context.archive.sweep(job.id, self._lease.token, context.store.commit(job.id).keys | self._keys)

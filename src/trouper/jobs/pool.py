@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trouper.jobs.errand import kill_group
 from trouper.jobs.record import Demand, Grant, Record
-from trouper.jobs.site import Site, python
+from trouper.jobs.server_context import ServerContext, python
+from trouper.jobs.subprocesses import kill_group
 from trouper.machine import usable_cpus
 from trouper.spec.job import Job
 
@@ -78,29 +78,29 @@ class Stock:
 class Pool:
     """This machine is counted once. A process of its own follows a cluster, and starts again if it ends."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, context: ServerContext) -> None:
         """Waits a while for the first count."""
-        self._site, self._name = site, "the cluster" if site.ray else socket.gethostname()
+        self._context, self._name = context, "the cluster" if context.ray else socket.gethostname()
         self.stock = Stock(self._name, problem=f"{self._name} has yet to answer")
         self._counted = threading.Event()
-        threading.Thread(target=self._follow, name="census", daemon=True).start()
+        threading.Thread(target=self._follow, name="cluster-monitor", daemon=True).start()
         self._counted.wait(_SECONDS_AT_FIRST)
 
     def _follow(self) -> None:
         pause = 1.0
-        while self._site.ray or self.stock.problem:
+        while self._context.ray or self.stock.problem:
             heard = None
             with suppress(OSError):
                 for heard in self._counts():
                     self._note(heard)
-            if not heard or (self._site.ray and "problem" not in heard):
+            if not heard or (self._context.ray and "problem" not in heard):
                 self._note({"problem": f"{self._name} gives no answer"})
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if not heard or "problem" in heard else 1
             time.sleep(pause)
 
     def _counts(self) -> Iterator[dict[str, Any]]:
-        command, seconds = python("trouper.jobs.census", *filter(None, [self._site.ray])), _SECONDS_AT_FIRST
-        quiet, environment = subprocess.DEVNULL, self._site.secrets.environment()
+        command, seconds = python("trouper.jobs.cluster_monitor", *filter(None, [self._context.ray])), _SECONDS_AT_FIRST
+        quiet, environment = subprocess.DEVNULL, self._context.secrets.environment()
         with subprocess.Popen(
             command, 0, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, env=environment, start_new_session=True
         ) as process:
@@ -116,7 +116,7 @@ class Pool:
 
     def _note(self, count: dict[str, Any]) -> None:
         stock = Stock(self._name, **count)
-        self.stock = replace(stock, cpus=self._site.limits.cpus or stock.cpus) if stock.cpus else stock
+        self.stock = replace(stock, cpus=self._context.limits.cpus or stock.cpus) if stock.cpus else stock
         self._counted.set()
 
 

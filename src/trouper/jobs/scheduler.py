@@ -10,7 +10,7 @@ from trouper.jobs.attempt import Attempt
 from trouper.jobs.errors import Fenced, NoRoom, NoSuchJob, Outage
 from trouper.jobs.pool import Pool
 from trouper.jobs.record import ITS_TURN, Record
-from trouper.jobs.site import Site
+from trouper.jobs.server_context import ServerContext
 from trouper.telemetry.prometheus import RunningJobs
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,21 @@ _EXPLAINED = 20  # Of the jobs behind one that must wait, this many have their r
 
 class Scheduler:
     def __init__(
-        self, site: Site, pool: Pool, exported: RunningJobs, dead: Collection[str], on_health: Callable[[bool], None]
+        self,
+        context: ServerContext,
+        pool: Pool,
+        exported: RunningJobs,
+        dead: Collection[str],
+        on_health: Callable[[bool], None],
     ) -> None:
         """`dead` names the servers whose leases need not be waited for."""
-        self._site, self._pool, self._exported, self._dead, self._on_health = site, pool, exported, dead, on_health
+        self._context, self._pool, self._exported, self._dead, self._on_health = (
+            context,
+            pool,
+            exported,
+            dead,
+            on_health,
+        )
         self._attempts: list[Attempt] = []
         self.wake, self._leaving = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
@@ -50,7 +61,7 @@ class Scheduler:
             self._attempts = [attempt for attempt in self._attempts if attempt.is_alive()]
             try:
                 self._take_back()
-                self._site.store.require_writable()
+                self._context.store.require_writable()
                 self._start_jobs()
                 if trouble:
                     log.info("the store is back")
@@ -66,25 +77,25 @@ class Scheduler:
         started = {attempt.job_id for attempt in self._attempts}
 
         def rule(job: Record, now: float) -> Record:
-            if job.lease and job.lease.server == self._site.name and not job.lease.pid and job.id not in started:
+            if job.lease and job.lease.server == self._context.name and not job.lease.pid and job.id not in started:
                 return job.stopped(now)  # The store took this server's claim, and its answer was lost.
             if job.lease and job.lease.server in self._dead:
-                return job.lost(now, "its server died", self._site.limits.retries)
+                return job.lost(now, "its server died", self._context.limits.retries)
             if job.lease and job.lease.until <= now:
                 why = "its lease ran out, because its runner, its server or the store stopped answering"
-                return job.lost(now, why, self._site.limits.retries)
+                return job.lost(now, why, self._context.limits.retries)
             return job
 
-        now = self._site.store.now()
-        for job in self._site.store.running().jobs:
+        now = self._context.store.now()
+        for job in self._context.store.running().jobs:
             if rule(job, now) is not job:
                 with suppress(NoSuchJob):
-                    job = self._site.store.change(job.id, rule)
+                    job = self._context.store.change(job.id, rule)
                     log.info(f"job {job.id} is {job.state}: {job.reason}")
 
     def _start_jobs(self) -> None:
         """No job passes one that could start once others end, or a large job might never run."""
-        site, store, stock = self._site, self._site.store, self._pool.stock
+        context, store, stock = self._context, self._context.store, self._pool.stock
         running, now, behind = store.running(), store.now(), 0
         for job in store.queue():
             if behind > _EXPLAINED or self._leaving.is_set():
@@ -102,24 +113,24 @@ class Scheduler:
                     behind = 1
                     continue
                 try:
-                    job = store.claim(job.id, running, site.name, site.limits.lease_seconds, grant)
+                    job = store.claim(job.id, running, context.name, context.limits.lease_seconds, grant)
                 except (Fenced, NoSuchJob):  # Another server, or a user, came first.
                     self.wake.set()
                     return
                 log.info(f"job {job.id} is {job.state}: attempt {job.attempts}")
-                self._attempts.append(attempt := Attempt(site, job, stock, self._exported, self.wake))
+                self._attempts.append(attempt := Attempt(context, job, stock, self._exported, self.wake))
                 attempt.start()
                 running = store.running()
 
     def _explain(self, job: Record, reason: str) -> None:
         if job.reason != reason:
             with suppress(NoSuchJob):
-                self._site.store.change(job.id, partial(_waiting, self._site.secrets.hidden(reason)))
+                self._context.store.change(job.id, partial(_waiting, self._context.secrets.hidden(reason)))
 
     def _empty_trash(self) -> None:
         while not self._leaving.wait(_TRASH_SECONDS):
             with suppress(Outage):
-                self._site.store.empty_trash(self._site.archive.remove_job)
+                self._context.store.empty_trash(self._context.archive.remove_job)
 
 
 def _waiting(reason: str, job: Record, now: float) -> Record:

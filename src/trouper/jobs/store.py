@@ -20,8 +20,8 @@ Rule = Callable[[Record, float], Record]
 
 
 @dataclass
-class News:
-    """What an attempt has to store. To store it twice does no harm."""
+class StatusUpdate:
+    """The progress, rows, log lines and files that an attempt has yet to store. Storing them twice does no harm."""
 
     progress: dict[str, Any] | None = None
     rows: list[dict[str, Any]] = field(default_factory=list)
@@ -145,33 +145,33 @@ class Store:
         self._backend.settle()  # or a token could be given out twice
         return job
 
-    def report(self, job_id: str, token: int, news: News, rule: Rule) -> Record:
-        """Stores an attempt's news and applies its rule, if it holds the lease. Otherwise it is `Fenced`."""
+    def report(self, job_id: str, token: int, update: StatusUpdate, rule: Rule) -> Record:
+        """Stores an attempt's status update and applies its rule, if it holds the lease. Otherwise it is `Fenced`."""
 
         def fenced(job: Record, now: float, write: Write) -> Record:
             job.held(now, token)
-            for row in news.rows:
+            for row in update.rows:
                 if row["env_steps"] > job.row_step:
                     job = _with_event(write, job, now, row=row).but(row_step=row["env_steps"])
-            for sequence, text in news.lines:
+            for sequence, text in update.lines:
                 if sequence > job.lines:
                     line = Line(sequence=sequence, time=now, attempt=token, text=text)
                     write.added.append((f"lines/{job.id}", sequence, line.model_dump_json()))
                     job = job.but(lines=sequence)
             if job.lines > KEPT_LINES:
                 write.removed.append((f"lines/{job.id}", FIRST, job.lines - KEPT_LINES))
-            if commit := news.commit:
+            if commit := update.commit:
                 write.cells[f"commit/{job.id}"] = commit.model_dump_json()
                 job = job.but(summary=commit.summary, folder=commit.folder)
-            job = rule(job.but(progress=news.progress or job.progress), now)
-            write.uses_reserve = job.lease is None or not (news.rows or news.lines)
+            job = rule(job.but(progress=update.progress or job.progress), now)
+            write.uses_reserve = job.lease is None or not (update.rows or update.lines)
             return job
 
         try:
             job = self._change(job_id, fenced)
         except NoSuchJob:
             raise Fenced from None
-        if news.commit:
+        if update.commit:
             self._backend.settle()  # before the files of older commits are removed
         return job
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from trouper.api.training import rehearse
 from trouper.errors import JobError, RunError
-from trouper.jobs.errand import answer
 from trouper.jobs.errors import NotAllowed
 from trouper.jobs.opening import opened
 from trouper.jobs.permissions import Permissions, parent_job
+from trouper.jobs.subprocesses import answer
 from trouper.spec.draft import job_text
 from trouper.training.hardware import Capacity
 

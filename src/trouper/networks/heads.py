@@ -112,7 +112,10 @@ class Mixed(Head):
 
     def best(self, scores: Array) -> Array:
         return np.concatenate(
-            [self._by_choice(scores).argmax(-1), scores[..., self._options :]], -1, dtype=np.float32, casting="unsafe"
+            [self._by_choice(scores).argmax(-1), scores[..., self._options :]],
+            -1,
+            dtype=np.float32,
+            casting="unsafe",
         )
 
     def noise(self, generator: np.random.Generator, *batch: int) -> Array:

@@ -102,14 +102,14 @@ class Memory(nn.Module):
             nn.functional.linear(output, own_weight, own_bias),
         )
         if self._lstm:
-            write, keep, news, read = (given + own).chunk(4, 1)
-            cell = keep.sigmoid() * memory[:, self.cell.hidden_size :] + write.sigmoid() * news.tanh()
+            write, keep, update, read = (given + own).chunk(4, 1)
+            cell = keep.sigmoid() * memory[:, self.cell.hidden_size :] + write.sigmoid() * update.tanh()
             output = read.sigmoid() * cell.tanh()
             memory = torch.cat([output, cell], 1)
         else:
-            (read, keep, news), (own_read, own_keep, own_news) = given.chunk(3, 1), own.chunk(3, 1)
-            news = (news + (read + own_read).sigmoid() * own_news).tanh()
-            memory = output = news + (keep + own_keep).sigmoid() * (output - news)
+            (read, keep, update), (own_read, own_keep, own_news) = given.chunk(3, 1), own.chunk(3, 1)
+            update = (update + (read + own_read).sigmoid() * own_news).tanh()
+            memory = output = update + (keep + own_keep).sigmoid() * (output - update)
         return torch.cat([x, output], 1), memory
 
     def run(self, x: Tensor, memory: Tensor) -> Tensor:

@@ -17,18 +17,18 @@ class Transitions:
 
 
 @dataclass(frozen=True)
-class Census:
-    """A shard, after a round's inserts."""
+class ShardStats:
+    """The statistics of a replay shard after a round's inserts."""
 
     size: int  # steps that can be sampled
     mass: float  # the sum of their priorities
     segments: int  # how many of its newest segments still hold rows that it has
-    seconds: float  # of work since the last census
+    seconds: float  # of work since it last reported
 
 
 @dataclass(frozen=True)
-class Draw:
-    """One shard's part of a round's samples."""
+class SampleBatch:
+    """The samples that one replay shard has drawn for a round."""
 
     places: Array  # of its samples among the round's, which are the minibatches end to end
     ids: Array

@@ -15,7 +15,7 @@ from trouper.report.groups import Group, differing, grouped
 from trouper.report.runs import Run, gather, is_number
 from trouper.secrecy import Secrets
 from trouper.storage.files import replacing
-from trouper.sweep.ledger import Ledger
+from trouper.sweep.state import SweepState
 from trouper.telemetry.display import format_return
 from trouper.user_code import suggest
 
@@ -88,7 +88,7 @@ def _ranked(groups: list[Group], metrics: Sequence[str]) -> list[Group]:
     return sorted(groups, key=rank)
 
 
-def _lineage(sweep: Ledger) -> list[dict[str, Any]]:
+def _lineage(sweep: SweepState) -> list[dict[str, Any]]:
     """Each time that a member of a population took over from another."""
     pairs = ((trial, sweep.named(trial.parent)) for trial in sweep.trials if trial.parent)
     hidden_in = Secrets().hidden_in

@@ -20,7 +20,7 @@ from trouper.secrecy import Secrets
 from trouper.spec import syntax
 from trouper.spec.draft import read_text
 from trouper.storage.run_folder import RunFolder
-from trouper.sweep import ledger
+from trouper.sweep.state import FILE, SweepState
 from trouper.training.saved_runs import SavedRun, is_on_the_hub
 
 log = logging.getLogger(__name__)
@@ -96,9 +96,9 @@ def is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < math.sqrt(np.finfo(float).max)
 
 
-def gather(places: Sequence[str]) -> tuple[list[Run], dict[str, ledger.Ledger]]:
+def gather(places: Sequence[str]) -> tuple[list[Run], dict[str, SweepState]]:
     """A place is a run, or a folder with runs at any depth. Also gives the sweeps that were found, by name."""
-    found, sweeps = dict[Path, str](), dict[str, ledger.Ledger]()
+    found, sweeps = dict[Path, str](), dict[str, SweepState]()
     for place in places:
         if is_on_the_hub(place):
             found[SavedRun.open(place).folder.path] = place
@@ -134,14 +134,14 @@ def _without_incidentals(runs: list[Run]) -> list[Run]:
     return [replace(run, settings=kept(run, telling)) for run in runs]
 
 
-def _search(folder: Path, sweeps: dict[str, ledger.Ledger]) -> Iterator[Path]:
+def _search(folder: Path, sweeps: dict[str, SweepState]) -> Iterator[Path]:
     for home, inner, files in os.walk(folder):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         if {"job.yaml", "summary.json"} <= set(files) or {"job.yaml", "metrics.jsonl"} <= set(files):
             inner.clear()
             yield Path(home)
-        elif ledger.FILE in files and any(name[:3].isdecimal() for name in inner):
-            sweeps[os.path.basename(home)] = found = ledger.Ledger.read(Path(home))
+        elif FILE in files and any(name[:3].isdecimal() for name in inner):
+            sweeps[os.path.basename(home)] = found = SweepState.read(Path(home))
             inner[:] = [trial.name for trial in found.current() if trial.name in inner]
 
 

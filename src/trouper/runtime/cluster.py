@@ -32,7 +32,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trouper.devices.settings import usable_gpus
 from trouper.envs.watchdog import exit_if_stuck
-from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RunError, Setback, WorkerLost
+from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RetryableError, RunError, WorkerLost
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Node, Process, Worker
 from trouper.runtime.monitor import Monitor, Watched
 from trouper.runtime.probe import Address, Answer, Question, capture_output, probe
@@ -209,7 +209,7 @@ class RayRuntime:
         cause = error
         while isinstance(cause, RayTaskError):  # A failed argument fails each call that waited for it.
             cause = cause.cause
-        if isinstance(cause, Setback):
+        if isinstance(cause, RetryableError):
             return (EnvFault if isinstance(cause, EnvFault) else WorkerLost)(str(cause), cause.culprit)
         if isinstance(cause, RunError):
             return RunError(str(cause))

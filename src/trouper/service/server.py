@@ -20,7 +20,7 @@ from trouper.jobs.admission import Admission
 from trouper.jobs.errors import Outage
 from trouper.jobs.pool import Pool
 from trouper.jobs.scheduler import Scheduler
-from trouper.jobs.site import Site, work_folder
+from trouper.jobs.server_context import ServerContext, work_folder
 from trouper.secrecy import Secrets
 from trouper.service.gate import SERVICE, Gate
 from trouper.service.metrics import ServerMetrics
@@ -54,8 +54,8 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         Address.parse(settings.ray or "", "--ray")
     with ExitStack() as exits:
         stop = exits.enter_context(_stop_signal())
-        site, dead = _open_site(exits, settings, secrets)
-        exported, metrics = RunningJobs(), ServerMetrics(site.store, pool := Pool(site))
+        context, dead = _open_context(exits, settings, secrets)
+        exported, metrics = RunningJobs(), ServerMetrics(context.store, pool := Pool(context))
         server = grpc.server(
             ThreadPoolExecutor(_THREADS),
             interceptors=[Gate(token, secrets, metrics)],
@@ -63,14 +63,16 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
             maximum_concurrent_rpcs=_THREADS,
         )
         checks = _Health(server)
-        scheduler = Scheduler(site, pool, exported, dead, checks.report)
-        add_JobServiceServicer_to_server(service := JobService(site, Admission(site, pool), scheduler.wake), server)
+        scheduler = Scheduler(context, pool, exported, dead, checks.report)
+        add_JobServiceServicer_to_server(
+            service := JobService(context, Admission(context, pool), scheduler.wake), server
+        )
         reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         lines = [f"serving jobs at {_bind(server, address, credentials)}"]
         if settings.metrics:
             where = exits.enter_context(serving(settings.metrics, exported, metrics))
             lines.append(f"serving metrics at http://{where}/metrics")
-        _describe(settings, site, pool)
+        _describe(settings, context, pool)
         server.start()
         scheduler.start()
         announce("\n".join(lines))
@@ -82,7 +84,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         server.stop(_SECONDS_TO_DRAIN).wait()
 
 
-def _open_site(exits: ExitStack, settings: Settings, secrets: Secrets) -> tuple[Site, list[str]]:
+def _open_context(exits: ExitStack, settings: Settings, secrets: Secrets) -> tuple[ServerContext, list[str]]:
     data = settings.data.expanduser().absolute()
     try:
         data.mkdir(0o700, parents=True, exist_ok=True)
@@ -93,7 +95,7 @@ def _open_site(exits: ExitStack, settings: Settings, secrets: Secrets) -> tuple[
         raise JobError(f"can't keep the server's data in {data}: {error.strerror}; choose another --data") from None
     except Outage as outage:
         raise RunError(secrets.hidden(str(outage))) from None
-    return Site(store, archive, work, settings.ray, settings.permissions, settings.limits, secrets), dead
+    return ServerContext(store, archive, work, settings.ray, settings.permissions, settings.limits, secrets), dead
 
 
 def _bind(server: grpc.Server, address: Address, credentials: grpc.ServerCredentials | None) -> Address:
@@ -108,8 +110,10 @@ def _bind(server: grpc.Server, address: Address, credentials: grpc.ServerCredent
     return Address(address.host, port)
 
 
-def _describe(settings: Settings, site: Site, pool: Pool) -> None:
-    log.info(f"jobs are kept in {'Redis' if settings.redis else settings.data}, and run folders in {site.archive.url}")
+def _describe(settings: Settings, context: ServerContext, pool: Pool) -> None:
+    log.info(
+        f"jobs are kept in {'Redis' if settings.redis else settings.data}, and run folders in {context.archive.url}"
+    )
     if (stock := pool.stock).problem:
         log.warning(f"jobs will wait: {stock.problem}")
     else:

@@ -14,7 +14,7 @@ from trouper.jobs.admission import Admission, Submission
 from trouper.jobs.downloads import pieces
 from trouper.jobs.errors import Full, Outage, PastTheEnd
 from trouper.jobs.record import Record, State
-from trouper.jobs.site import Site
+from trouper.jobs.server_context import ServerContext
 from trouper.service import messages
 from trouper.service.following import Follower
 from trouper.spec.draft import Draft
@@ -42,13 +42,18 @@ class _Places:
 
 
 class JobService(JobServiceServicer):
-    def __init__(self, site: Site, admission: Admission, queued: threading.Event) -> None:
+    def __init__(self, server_context: ServerContext, admission: Admission, queued: threading.Event) -> None:
         """It sets `queued` whenever the queue may have changed."""
-        self._site, self._store, self._admission, self._queued = site, site.store, admission, queued
+        self._server_context, self._store, self._admission, self._queued = (
+            server_context,
+            server_context.store,
+            admission,
+            queued,
+        )
         self._watchers = _Places(MOST_WATCHERS, "streams that follow jobs")
         self._downloads = _Places(MOST_DOWNLOADS, "downloads at once")
         self._submissions = _Places(MOST_SUBMISSIONS, "submissions at once")
-        self.follower = Follower(site.store)
+        self.follower = Follower(server_context.store)
 
     def SubmitJob(self, request: pb.SubmitJobRequest, context: ServicerContext) -> pb.SubmitJobResponse:
         submission = Submission(request.job, request.request_id, request.name, request.priority, request.code)
@@ -106,22 +111,24 @@ class JobService(JobServiceServicer):
 
     def ResumeJob(self, request: pb.ResumeJobRequest, context: ServicerContext) -> pb.ResumeJobResponse:
         if self._store.get(request.id).state in (State.PAUSED, State.FAILED):
-            self._store.require_room(self._site.limits.queued)
+            self._store.require_room(self._server_context.limits.queued)
         return pb.ResumeJobResponse(job=self._changed(self._store.change(request.id, Record.resumed)))
 
     def DeleteJob(self, request: pb.DeleteJobRequest, context: ServicerContext) -> pb.DeleteJobResponse:
         self._store.delete(request.id)
         with suppress(Outage):  # The scheduler will try again.
-            self._store.empty_trash(self._site.archive.remove_job)
+            self._store.empty_trash(self._server_context.archive.remove_job)
         return pb.DeleteJobResponse()
 
     def DownloadJob(self, request: pb.DownloadJobRequest, context: ServicerContext) -> Iterator[pb.DownloadJobResponse]:
         with self._downloads.taken():
-            for path, file, offset, data in pieces(self._store, self._site.archive, request.id, request.paths):
+            for path, file, offset, data in pieces(
+                self._store, self._server_context.archive, request.id, request.paths
+            ):
                 yield pb.DownloadJobResponse(path=path, sha256=file.sha256, offset=offset, data=data)
 
     def _message(self, job: Record) -> pb.Job:
-        return messages.job(job, self._site.archive.url)
+        return messages.job(job, self._server_context.archive.url)
 
     def _changed(self, job: Record) -> pb.Job:
         self._queued.set()

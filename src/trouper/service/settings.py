@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trouper.jobs.permissions import Permissions
-from trouper.jobs.site import Limits
+from trouper.jobs.server_context import Limits
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """YAML and JSON text to plain data and back, remembering the line of every key."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -91,9 +90,11 @@ def decode(content: bytes, origin: str) -> str:
     if len(content) > MOST_BYTES:
         raise JobError(f"{origin}: a job may be {MOST_BYTES // 2**20} MiB at most; keep data in files of its own")
     try:
-        return content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+        return str(yaml.reader.Reader(content).buffer).removesuffix("\0").removeprefix("\ufeff")
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        if error.encoding == "unicode" and error.character:
+            raise JobError(f"{origin}:{line}: the character U+{error.character:04X} can't be used") from None
         raise JobError(f"{origin}:{line}: the encoding is not UTF-8 or UTF-16; save the file as UTF-8") from None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from trouper.arrays import State
 from trouper.errors import JobError
 from trouper.storage.run_folder import RunFolder
-from trouper.sweep.ledger import Trial
+from trouper.sweep.state import Trial
 from trouper.training.provenance import changes_on_disk
 
 

@@ -13,11 +13,11 @@ from filelock import FileLock, Timeout
 from trouper.errors import JobError, RunError
 from trouper.secrecy import Secrets
 from trouper.storage.run_folder import RunFolder
-from trouper.sweep.bench import Bench
 from trouper.sweep.definition import Definition
 from trouper.sweep.driver import Driver
-from trouper.sweep.ledger import FILE, Ledger, Trial, identity
-from trouper.sweep.local import LocalBench
+from trouper.sweep.executor import Executor
+from trouper.sweep.local import LocalExecutor
+from trouper.sweep.state import FILE, SweepState, Trial, identity
 from trouper.sweep.strategy import merit
 from trouper.training.signals import stop_requests
 
@@ -40,10 +40,10 @@ def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list
         raise JobError("--code and --ca are for a job service; name one with --server")
     definition, out = Definition(file, overrides), out.expanduser().absolute()
     with stop_requests(), _claimed(out):
-        ledger = _ledger(out, definition, _fixed(definition, where))
+        sweep_state = _sweep_state(out, definition, _fixed(definition, where))
         try:
-            with closing(_bench(out, ledger, where)) as bench:
-                Driver(definition, ledger, out, bench).run()
+            with closing(_executor(out, sweep_state, where)) as executor:
+                Driver(definition, sweep_state, out, executor).run()
         except KeyboardInterrupt:
             log.warning(
                 f"{'its jobs go on' if where.server else 'its runs are saved'}; the same command resumes the sweep"
@@ -53,13 +53,13 @@ def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list
             raise
         except OSError as error:
             raise RunError(f"can't write in {out}: {error.strerror}; make room, and run the same command") from None
-    if failed := sum(trial.state == "failed" for trial in ledger.trials):
-        log.warning(f"{failed} of {len(ledger.trials)} runs failed; {out / FILE} has the reasons")
-    if all(trial.score is None for trial in ledger.trials):
+    if failed := sum(trial.state == "failed" for trial in sweep_state.trials):
+        log.warning(f"{failed} of {len(sweep_state.trials)} runs failed; {out / FILE} has the reasons")
+    if all(trial.score is None for trial in sweep_state.trials):
         log.warning(
             "no run has a score, since no training episode ended; a `metric` or the job's `evaluation` gives one"
         )
-    return _ranking(ledger, out, definition.settings.goal)
+    return _ranking(sweep_state, out, definition.settings.goal)
 
 
 @contextmanager
@@ -87,37 +87,39 @@ def _fixed(definition: Definition, where: Where) -> dict[str, Any]:
     return {"job": definition.job_data, **settings, "--server": bool(where.server)}
 
 
-def _ledger(out: Path, definition: Definition, fixed: dict[str, Any]) -> Ledger:
+def _sweep_state(out: Path, definition: Definition, fixed: dict[str, Any]) -> SweepState:
     if not (out / FILE).exists():
-        return Ledger(fixed=fixed)
-    ledger = Ledger.read(out)
-    if not (any(out.glob("*/job.yaml")) or any(trial.job_id for trial in ledger.trials)):
-        return Ledger(fixed=fixed)  # Every job was refused, so there is nothing to lose.
-    free = () if any(trial.score is not None for trial in ledger.trials) else ("metric", "goal")
-    if changed := [key for key in fixed if key not in free and identity(fixed[key]) != identity(ledger.fixed.get(key))]:
+        return SweepState(fixed=fixed)
+    sweep_state = SweepState.read(out)
+    if not (any(out.glob("*/job.yaml")) or any(trial.job_id for trial in sweep_state.trials)):
+        return SweepState(fixed=fixed)  # Every job was refused, so there is nothing to lose.
+    free = () if any(trial.score is not None for trial in sweep_state.trials) else ("metric", "goal")
+    if changed := [
+        key for key in fixed if key not in free and identity(fixed[key]) != identity(sweep_state.fixed.get(key))
+    ]:
         raise JobError(
             f"the sweep in {out} had another {changed[0]}; restore that from its {FILE}, or choose another --out"
         )
-    if gone := next((t for t in ledger.trials if t.state != "failed" and not definition.includes(t)), None):
+    if gone := next((t for t in sweep_state.trials if t.state != "failed" and not definition.includes(t)), None):
         raise JobError(
             f"the grid and the seeds no longer hold {out / gone.name}; restore them, or choose another --out"
         )
-    ledger.fixed = fixed
-    return ledger
+    sweep_state.fixed = fixed
+    return sweep_state
 
 
-def _bench(out: Path, ledger: Ledger, where: Where) -> Bench:
+def _executor(out: Path, sweep_state: SweepState, where: Where) -> Executor:
     if not where.server:
-        return LocalBench(out, where.parallel)
+        return LocalExecutor(out, where.parallel)
     from trouper.client.client import Client
-    from trouper.sweep.remote import ServiceBench
+    from trouper.sweep.remote import ServiceExecutor
 
-    return ServiceBench(Client(where.server, ca=where.ca), out, ledger.id, where.parallel, where.code)
+    return ServiceExecutor(Client(where.server, ca=where.ca), out, sweep_state.id, where.parallel, where.code)
 
 
-def _ranking(ledger: Ledger, out: Path, goal: str) -> list[dict[str, Any]]:
+def _ranking(sweep_state: SweepState, out: Path, goal: str) -> list[dict[str, Any]]:
     groups: dict[str, list[Trial]] = {}
-    for trial in ledger.current():
+    for trial in sweep_state.current():
         alike = trial.name if trial.generation is not None else identity(trial.cell, trial.candidate)
         groups.setdefault(alike, []).append(trial)
     found: list[dict[str, Any]] = []

@@ -17,9 +17,9 @@ from trouper.spec import syntax
 from trouper.spec.draft import Draft, read_text
 from trouper.spec.explain import dotted, wording
 from trouper.spec.job import Job
-from trouper.sweep.ledger import Trial, identity
 from trouper.sweep.settings import PopulationSettings, SearchSettings, SweepSettings
 from trouper.sweep.space import Dimension
+from trouper.sweep.state import Trial, identity
 from trouper.training.offline import is_online
 from trouper.training.resuming import retunable
 from trouper.user_code import suggest

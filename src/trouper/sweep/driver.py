@@ -10,11 +10,11 @@ from typing import Any
 
 from trouper.errors import JobError, RunError
 from trouper.storage.run_folder import RunFolder
-from trouper.sweep.bench import Bench, Ending
 from trouper.sweep.changes import Changes
 from trouper.sweep.definition import Definition
-from trouper.sweep.ledger import Ledger, Trial, identity
+from trouper.sweep.executor import Ending, Executor
 from trouper.sweep.population import Population
+from trouper.sweep.state import SweepState, Trial, identity
 from trouper.sweep.strategy import Strategy
 from trouper.telemetry.display import WARNING, format_return, lines_of_warnings
 from trouper.user_code import suggest
@@ -28,18 +28,18 @@ _USUAL_METRICS = ("episode_return", "eval_return")
 
 
 class Driver:
-    def __init__(self, definition: Definition, ledger: Ledger, folder: Path, bench: Bench) -> None:
-        self._definition, self._ledger, self._folder, self._bench = definition, ledger, folder, bench
+    def __init__(self, definition: Definition, sweep_state: SweepState, folder: Path, executor: Executor) -> None:
+        self._definition, self._sweep_state, self._folder, self._executor = definition, sweep_state, folder, executor
         kind = _strategy(definition)
         self._strategies = {identity(cell): kind(definition, cell) for cell in definition.cells}
         self._trials: dict[str, list[Trial]] = {cell: [] for cell in self._strategies}
-        for trial in filter(definition.includes, ledger.trials):
+        for trial in filter(definition.includes, sweep_state.trials):
             self._trials[identity(trial.cell)].append(trial)
         self._open = dict(self._strategies)  # those that may have something to propose
         self._active: dict[str, tuple[Trial, int]] = {}  # each with its job's steps
         self._pruned, self._losses, self._refusals = set[str](), dict[str, int](), list[str]()
         self._warnings: set[str] = set()
-        self._changes = Changes(folder, ledger.trials)
+        self._changes = Changes(folder, sweep_state.trials)
 
     def run(self) -> None:
         self._changes.require_none()
@@ -47,13 +47,13 @@ class Driver:
         while self._fill():
             time.sleep(_PAUSE_SECONDS)
             for trial, steps in list(self._active.values()):
-                if ending := self._bench.ending(trial):
+                if ending := self._executor.ending(trial):
                     del self._active[trial.name]
                     self._end(trial, ending, steps)
                 elif self._strategies[identity(trial.cell)].prunes and trial.name not in self._pruned:
                     self._judge(trial, steps)
-        if not any(trial.state == "succeeded" for trial in self._ledger.trials):
-            if len(self._refusals) == len(self._ledger.trials):
+        if not any(trial.state == "succeeded" for trial in self._sweep_state.trials):
+            if len(self._refusals) == len(self._sweep_state.trials):
                 raise JobError(f"every job was refused. The first: {self._refusals[0]}")
             raise RunError("no run succeeded; the same command tries them again")
 
@@ -74,15 +74,15 @@ class Driver:
         while trial := self._next():
             draft = self._definition.draft(trial.values)
             try:
-                if not (trial.job_id or self._bench.has_room(draft)):
+                if not (trial.job_id or self._executor.has_room(draft)):
                     break
                 steps = draft.job().steps
-                self._bench.start(trial, draft, self._ledger.named(trial.parent) if trial.parent else None)
+                self._executor.start(trial, draft, self._sweep_state.named(trial.parent) if trial.parent else None)
             except JobError as error:
                 self._end(trial, Ending(str(error), refused=True), 0)
             else:
                 trial.state, self._active[trial.name] = "running", (trial, steps)
-                self._ledger.save(self._folder)
+                self._sweep_state.save(self._folder)
                 _say(f"{trial.name}: started" + "".join(f", {k}={v}" for k, v in trial.settings.items()))
         return bool(self._active)
 
@@ -91,25 +91,25 @@ class Driver:
         if waiting := [trial for trials in self._trials.values() for trial in trials if trial.state == "waiting"]:
             return next((trial for trial in waiting if trial.job_id), waiting[0])
         for cell, strategy in list(self._open.items()):
-            if self._definition.settings.search and not self._bench.has_room(self._definition.draft(strategy.cell)):
+            if self._definition.settings.search and not self._executor.has_room(self._definition.draft(strategy.cell)):
                 return None
             if proposed := strategy.propose(self._trials[cell]):
                 self._trials[cell] += proposed
                 for trial in proposed:
-                    self._ledger.add(trial)
-                self._ledger.save(self._folder)
+                    self._sweep_state.add(trial)
+                self._sweep_state.save(self._folder)
                 return proposed[0]
             del self._open[cell]
         return None
 
     def _judge(self, trial: Trial, steps: int) -> None:
-        if (rungs := self._rungs(self._bench.rows(trial), steps)).keys() <= trial.rungs.keys():
+        if (rungs := self._rungs(self._executor.rows(trial), steps)).keys() <= trial.rungs.keys():
             return
         trial.rungs, cell = rungs, identity(trial.cell)
         for hopeless in self._strategies[cell].hopeless(trial, self._trials[cell]) if max(rungs) < _RUNGS else ():
             self._pruned.add(hopeless.name)
             if hopeless.name in self._active:
-                self._bench.stop(hopeless)
+                self._executor.stop(hopeless)
             else:
                 self._end(hopeless, Ending("pruned"), steps)
 
@@ -125,7 +125,7 @@ class Driver:
         if ending.error is None and (reasons := self._changes.add(trial)):  # It is trained anew, if the sweep goes on.
             run.path.rename(tempfile.mkdtemp(prefix=f"changed-{trial.name}-", dir=self._folder))
             trial.state, trial.job_id, trial.tries = "waiting", None, trial.tries + 1
-            self._ledger.save(self._folder)
+            self._sweep_state.save(self._folder)
             raise self._changes.refusal(reasons)
         trial.state = "succeeded" if ending.error is None else "pruned" if pruned else "failed"
         hidden = self._definition.draft(trial.values).secrets().hidden
@@ -137,7 +137,7 @@ class Driver:
         try:
             trial.score = self._final_score(rows) if trial.state == "succeeded" else self._score(rows)
         finally:
-            self._ledger.save(self._folder)
+            self._sweep_state.save(self._folder)
         score = "no score" if trial.score is None else f"score {format_return(trial.score)}"
         outcome = trial.reason if trial.state == "failed" else f"{score} after {trial.env_steps:,} steps"
         note = ", not exact" if trial.state == "succeeded" and summary.get("exact") is False else ""
@@ -146,7 +146,7 @@ class Driver:
 
     def _pass_on_warnings(self, trial: Trial) -> None:
         """Each is shown once, since most hold for every run."""
-        text = "\n".join(lines_of_warnings(self._bench.output(trial)))
+        text = "\n".join(lines_of_warnings(self._executor.output(trial)))
         for warning in f"\n{text}".split(f"\n{WARNING}")[1:]:
             if warning not in self._warnings and not warning.startswith("saved at step"):
                 self._warnings.add(warning)
@@ -163,7 +163,7 @@ class Driver:
 
     def _final_score(self, rows: Rows) -> float | None:
         metric, known = self._definition.settings.metric, sorted({name for row in rows for name in row})
-        if metric and metric not in known and all(trial.score is None for trial in self._ledger.trials):
+        if metric and metric not in known and all(trial.score is None for trial in self._sweep_state.trials):
             hint = suggest(metric, known) or "."
             raise JobError(
                 f"the runs have no metric {metric!r}{hint} Correct it, and go on. They have: {', '.join(known)}"

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from trouper.devices.settings import usable_gpus
-from trouper.jobs.errand import ending, kill_group
 from trouper.jobs.pool import demand_of
-from trouper.jobs.site import python
+from trouper.jobs.server_context import python
+from trouper.jobs.subprocesses import ending, kill_group
 from trouper.machine import usable_cpus, usable_memory
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job
 from trouper.storage.run_folder import RunFolder
-from trouper.sweep.bench import Ending
-from trouper.sweep.ledger import Trial
+from trouper.sweep.executor import Ending
+from trouper.sweep.state import Trial
 from trouper.sweep.worker import ERROR
 
 _PROCESS_BYTES, _MEMORY_SHARE = 600 * 2**20, 0.9
@@ -34,7 +34,7 @@ class _Run:
     gpus: list[int]
 
 
-class LocalBench:
+class LocalExecutor:
     def __init__(self, folder: Path, parallel: int | None) -> None:
         """With `parallel`, that many run at once, whether or not they fit."""
         self._folder, self._parallel, self._runs = folder, parallel, dict[str, _Run]()

@@ -9,7 +9,7 @@ import numpy as np
 
 from trouper.randomness import stream
 from trouper.sweep.definition import Definition, Values
-from trouper.sweep.ledger import Trial
+from trouper.sweep.state import Trial
 from trouper.sweep.strategy import Strategy, merit
 
 _BETWEEN_SEEDS = 1000  # of the first generation's members

@@ -11,8 +11,8 @@ from trouper.client.client import Client
 from trouper.errors import JobError, RunError
 from trouper.spec import syntax
 from trouper.spec.draft import Draft
-from trouper.sweep.bench import Ending
-from trouper.sweep.ledger import Trial
+from trouper.sweep.executor import Ending
+from trouper.sweep.state import Trial
 from trouper.training.saved_runs import JOB_SCHEME
 
 
@@ -40,7 +40,7 @@ class _Rows:
             self._is_complete = True
 
 
-class ServiceBench:
+class ServiceExecutor:
     def __init__(self, client: Client, folder: Path, sweep_id: str, parallel: int | None, code: Path | None) -> None:
         self._client, self._folder, self._sweep_id = client, folder, sweep_id
         self._parallel, self._code = parallel, code
@@ -58,7 +58,7 @@ class ServiceBench:
         trial.job_id = trial.job_id or self._client.submit(
             syntax.parse(draft.text(), trial.name).data,
             name=f"{self._folder.name[:100]}/{trial.name}",
-            request_id=f"sweep-{self._sweep_id}-{trial.name}-{trial.tries}",  # in case the ledger missed the answer
+            request_id=f"sweep-{self._sweep_id}-{trial.name}-{trial.tries}",  # in case sweep.json missed the answer
             code=self._code,
         )
         self._states[trial.name] = "QUEUED"

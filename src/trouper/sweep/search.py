@@ -10,8 +10,8 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from trouper.randomness import derive_seed
 from trouper.sweep.definition import Definition, Values
-from trouper.sweep.ledger import Trial
 from trouper.sweep.space import Dimension
+from trouper.sweep.state import Trial
 from trouper.sweep.strategy import Strategy
 
 _AT_RANDOM, _COMPLETE_BEFORE_PRUNING, _FIRST_RUNG_TO_PRUNE_AT = 5, 3, 3

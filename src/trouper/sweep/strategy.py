@@ -1,9 +1,9 @@
-"""What decides a sweep's runs. It keeps nothing but what the ledger holds, so a resume needs only that."""
+"""What decides a sweep's runs. It keeps nothing but what `SweepState` holds, so a resume needs only that."""
 
 import math
 
 from trouper.sweep.definition import Definition, Values
-from trouper.sweep.ledger import Trial
+from trouper.sweep.state import Trial
 
 
 class Strategy:

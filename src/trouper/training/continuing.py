@@ -11,12 +11,12 @@ from trouper.spec.draft import job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
+from trouper.training.counters import Counters
 from trouper.training.hardware import Capacity
 from trouper.training.plan import SHIPPED, Parent, Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, saved_stacks
 from trouper.training.runner import reason_to_end
 from trouper.training.saved_runs import SavedRun
-from trouper.training.tally import Tally
 from trouper.training.warm_start import shaped_like
 
 _KEY = ("continue_from",)
@@ -46,7 +46,7 @@ def continuing_plan(
     plan = make_plan(job, folder, purpose, saved_stacks(start), capacity, saved)
     check_changes(old, plan.job, retuning=True)
     carry_over(start, old, plan)
-    if reason := reason_to_end(job, Tally(**start.state["tally"])):
+    if reason := reason_to_end(job, Counters(**start.state["tally"])):
         key = reason if reason == "steps" else f"stop.{reason}"
         raise JobError(f"at step {saved.env_steps:,}, {run.name} is past this job's end; raise {key}", _KEY)
     return replace(plan, parent=Parent(run.folder, start))
@@ -56,7 +56,9 @@ def take_over(plan: Plan, folder: RunFolder) -> Checkpoint:
     """Makes the parent's checkpoint the folder's own first one, so the run no longer depends on the parent."""
     assert plan.parent
     theirs = plan.parent.checkpoint
-    tally = theirs.state["tally"] | {"best_return": None, "best_step": None}
+    counters = theirs.state["tally"] | {"best_return": None, "best_step": None}
     policy = replace(theirs.policy, job=job_text(plan.job), best_step=None, run_folder=os.path.abspath(folder.path))
-    folder.copy_from(plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": tally}, theirs.segments))
+    folder.copy_from(
+        plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": counters}, theirs.segments)
+    )
     return start

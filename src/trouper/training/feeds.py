@@ -9,8 +9,8 @@ from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.arrays import State
 from trouper.errors import RunError
 from trouper.experience import Elsewhere, ReplayReport, Report
-from trouper.replay.messages import Census, Feedback
-from trouper.replay.pace import Pace
+from trouper.replay.messages import Feedback, ShardStats
+from trouper.replay.rate_limiter import RateLimiter
 from trouper.runtime.base import Future, Runtime, Worker
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.storage.files import Damaged
@@ -76,10 +76,10 @@ class ReplayFeed:
             )
             for p in self._shard_plans
         ]
-        self._pace = Pace(algorithm.warmup_steps, algorithm.updates_per_step)
+        self._rate_limiter = RateLimiter(algorithm.warmup_steps, algorithm.updates_per_step)
         self._writer = SegmentWriter(checkpoints, [[] for _ in self.replays])
-        self._added: list[tuple[Future, Future]] = []  # each shard's newest census, and any segment
-        self._censuses: list[Census] = []
+        self._added: list[tuple[Future, Future]] = []  # each shard's newest stats, and any segment
+        self._all_stats: list[ShardStats] = []
         self._feedback: Future = None  # which the shards haven't had yet
         self._draws: list[Future] = []
         self._drawn = 0  # minibatches in those
@@ -87,7 +87,7 @@ class ReplayFeed:
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         if checkpoint.segments is None:
-            return [_refilling(self._pace.warmup_steps)]
+            return [_refilling(self._rate_limiter.warmup_steps)]
         state, get = checkpoint.state["replay"], self._runtime.get
         for shard, names, own in zip(self.replays, checkpoint.segments, state["shards"], strict=True):
             for name in names:
@@ -97,9 +97,9 @@ class ReplayFeed:
                     raise RunError(f"the saved replay changed while it was being read: {damage}") from None
             get(shard.call("load", own))
         self._writer = SegmentWriter(self._checkpoints, checkpoint.segments)
-        self._pace = Pace(**state["pace"])
+        self._rate_limiter = RateLimiter(**state["pace"])
         self._feedback = state["feedback"] and Feedback(**state["feedback"])
-        self._draw(checkpoint.policy.weights.version, state["drawn"], [shard.call("census") for shard in self.replays])
+        self._draw(checkpoint.policy.weights.version, state["drawn"], [shard.call("stats") for shard in self.replays])
         return []
 
     def learn(self, number: int, fragments: Fragments, upcoming: Fragments = ()) -> tuple[list[Future], Future]:
@@ -107,23 +107,23 @@ class ReplayFeed:
             shard.call_for_two("add", self._feedback, *(f for i, f in fragments if p.envs_of(i)))
             for shard, p in zip(self.replays, self._shard_plans, strict=True)
         ]
-        censuses = [census for census, _ in self._added]
+        all_stats = [stats for stats, _ in self._added]
         steps = sum(self._sizes[shard] for shard, _ in fragments) * self._plan.job.rollout.length
         if not self._draws:  # The replay was empty, so nothing could be drawn ahead.
-            self._draw(number, self._pace.owed(steps), censuses)
-        results = self._learners.learn(lambda rank: (self._pace, *self._draws), fragments)
+            self._draw(number, self._rate_limiter.owed(steps), all_stats)
+        results = self._learners.learn(lambda rank: (self._rate_limiter, *self._draws), fragments)
         self._feedback = self._learners.first.call("feedback") if self._settings.prioritized else None
-        self._draw(number + 1, self._pace.to_prefetch(self._drawn, steps, self._plan.round_steps), censuses)
+        self._draw(number + 1, self._rate_limiter.to_prefetch(self._drawn, steps, self._plan.round_steps), all_stats)
         return results
 
     def finish(self, report: Report) -> Report:
         get = self._runtime.get
-        self._pace = self._pace.after(report.env_steps, report.updates)
-        self._censuses = [get(census) for census, _ in self._added]
-        for shard, (census, (_, full)) in enumerate(zip(self._censuses, self._added, strict=True)):
+        self._rate_limiter = self._rate_limiter.after(report.env_steps, report.updates)
+        self._all_stats = [get(stats) for stats, _ in self._added]
+        for shard, (stats, (_, full)) in enumerate(zip(self._all_stats, self._added, strict=True)):
             if segment := get(full):
-                self._writer.add(shard, segment, census.segments)
-        size, seconds = sum(c.size for c in self._censuses), max(c.seconds for c in self._censuses)
+                self._writer.add(shard, segment, stats.segments)
+        size, seconds = sum(c.size for c in self._all_stats), max(c.seconds for c in self._all_stats)
         self._warn_of_losses(report, size)
         return replace(report, replay=ReplayReport(size, report.updates * self._batch_size, seconds))
 
@@ -136,18 +136,18 @@ class ReplayFeed:
         state = {
             "shards": [get(shard) for shard in shards],
             "stacks": self._plan.stacks.model_dump(),
-            "pace": asdict(self._pace),
+            "pace": asdict(self._rate_limiter),
             "feedback": feedback and vars(feedback),
             "drawn": self._drawn,
         }
-        return {"replay": state}, self._writer.names([census.segments for census in self._censuses])
+        return {"replay": state}, self._writer.names([stats.segments for stats in self._all_stats])
 
     def close(self) -> None:
         self._writer.close()
 
     def _warn_of_losses(self, report: Report, size: int) -> None:
         """Once each: what would otherwise make a run learn badly with no sign of why."""
-        warnings, due = {}, min(self._pace.steps, self._settings.capacity * 2 / 3)
+        warnings, due = {}, min(self._rate_limiter.steps, self._settings.capacity * 2 / 3)
         if (lanes := self._plan.lanes) and not lanes.online:
             due = lanes.steps if report.env_steps else 0
         if size < due:
@@ -164,9 +164,9 @@ class ReplayFeed:
             log.warning(warnings[kind])
             self._warned.add(kind)
 
-    def _draw(self, number: int, minibatches: int, censuses: Sequence[Future]) -> None:
+    def _draw(self, number: int, minibatches: int, all_stats: Sequence[Future]) -> None:
         self._drawn = minibatches
-        self._draws = [shard.call("draw", number, minibatches * self._batch_size, *censuses) for shard in self.replays]
+        self._draws = [shard.call("draw", number, minibatches * self._batch_size, *all_stats) for shard in self.replays]
 
 
 def _refilling(warmup_steps: int) -> str:

@@ -7,7 +7,7 @@ from itertools import count
 from trouper.arrays import State
 from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
-from trouper.errors import EnvFault, EvaluationFailed, RunError, Setback, WorkerLost
+from trouper.errors import EnvFault, EvaluationFailed, RetryableError, RunError, WorkerLost
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker
 from trouper.training.incidents import Incidents
 from trouper.training.placement import Placement
@@ -179,7 +179,7 @@ class Hosts:
         try:
             score: Score = self._runtime.get(self._call(shard, "evaluate", trial, weights))
         except EnvFault as fault:
-            self._incidents.forgive(fault, "evaluating again")
+            self._incidents.record_retry(fault, "evaluating again")
             return None
         return score
 
@@ -187,31 +187,31 @@ class Hosts:
         for request in requests:
             try:
                 request.changes, request.arrived = self._runtime.get(request.receipt), True
-            except Setback as setback:
-                self._replace(self._host(request.shard), setback)
+            except RetryableError as failure:
+                self._replace(self._host(request.shard), failure)
                 return  # Some of the others may have been asked for again.
             self._cold.discard(self._host(request.shard))
 
-    def _replace(self, host: int, setback: Setback) -> None:
-        """Raises the setback if a new actor is no cure for it."""
+    def _replace(self, host: int, failure: RetryableError) -> None:
+        """Replaces an actor, or raises the failure if a new actor would not cure it."""
         shards = self._shards_of(host)
         while True:
             if self._plan.job.resources.actors == 0 and any(s.own_process for s in self._plan.sources.by_shard):
-                raise RunError(str(setback)) from setback.__cause__  # This process can't build its simulator again.
+                raise RunError(str(failure)) from failure.__cause__  # This process can't build its simulator again.
             name = self._workers[host].name
-            if host in self._learners or not (isinstance(setback, EnvFault) or setback.culprit == name):
-                raise setback
-            if isinstance(setback, WorkerLost):
-                setback = WorkerLost(f"{setback}. It had {', '.join(map(self._describe, shards))}", name)
-            self._incidents.forgive(setback, f"replacing {name}")
+            if host in self._learners or not (isinstance(failure, EnvFault) or failure.culprit == name):
+                raise failure
+            if isinstance(failure, WorkerLost):
+                failure = WorkerLost(f"{failure}. It had {', '.join(map(self._describe, shards))}", name)
+            self._incidents.record_retry(failure, f"replacing {name}")
             self._runtime.stop([self._workers[host]])
             actor = self._start(host)
             try:
                 come_up(self._runtime, {actor: "actor"}, self._incidents)
                 self.built(self._build(shards))
                 break
-            except Setback as next_setback:
-                setback = next_setback
+            except RetryableError as next_failure:
+                failure = next_failure
         self._send_again(shards)
 
     def _send_again(self, shards: Sequence[int]) -> None:

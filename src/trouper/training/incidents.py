@@ -1,4 +1,4 @@
-"""Recording what befalls a run's workers, and deciding when to stop trying again."""
+"""Recording the failures of a run's workers, and deciding when to stop retrying."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trouper.errors import EnvFault, RunError, Setback, WorkerLost
+from trouper.errors import EnvFault, RetryableError, RunError, WorkerLost
 from trouper.runtime.base import Process
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
@@ -16,8 +16,8 @@ from trouper.training.signals import StopRequest
 log = logging.getLogger(__name__)
 
 _RECENT_SECONDS = 600
-# How many setbacks of one culprit are forgiven: while the run gets no further, and in the recent time.
-# Machines come and go, so a process is forgiven more than an env.
+# How often a failure of one worker or shard is retried: while the run gets no further, and in the recent time.
+# Machines come and go, so a process gets more retries than an env.
 _LIMITS = {EnvFault: (3, 5), WorkerLost: (8, 30)}
 
 
@@ -72,22 +72,22 @@ class Incidents:
         self.rebuilt([reason for reason in reasons if reason not in self._reported])
         self._reported.update(reasons)
 
-    def forgive(self, setback: Setback, remedy: str) -> None:
-        """Records it, or else raises the `RunError` that ends the run."""
-        now, message = time.monotonic(), str(setback)
-        entries = [*self._entries[setback.culprit], _Entry(now, self._furthest, message)]
+    def record_retry(self, failure: RetryableError, remedy: str) -> None:
+        """Records that a failure will be retried. If it has come too often, raises the `RunError` that ends the run."""
+        now, message = time.monotonic(), str(failure)
+        entries = [*self._entries[failure.culprit], _Entry(now, self._furthest, message)]
         stuck = [entry for entry in entries if entry.furthest == self._furthest]
         recent = [entry for entry in entries if now - entry.time < _RECENT_SECONDS]
-        self._entries[setback.culprit] = max(stuck, recent, key=len)
+        self._entries[failure.culprit] = max(stuck, recent, key=len)
         spans = ("in a row", f"in {_RECENT_SECONDS // 60} minutes")
-        for series, limit, span in zip((stuck, recent), _LIMITS[type(setback)], spans, strict=True):
+        for series, limit, span in zip((stuck, recent), _LIMITS[type(failure)], spans, strict=True):
             if len(series) > limit:
                 # A rebuild may fail for a reason of its own, which would hide the cause.
                 first = series[0].message
                 earlier = f" The first time:\n{first}" * (first.splitlines()[-1] != message.splitlines()[-1])
-                ending = f"{setback.culprit.capitalize()} failed {len(series)} times {span}, so the run ends."
-                raise RunError(f"{message}\n{ending}{earlier}") from setback.__cause__
+                ending = f"{failure.culprit.capitalize()} failed {len(series)} times {span}, so the run ends."
+                raise RunError(f"{message}\n{ending}{earlier}") from failure.__cause__
         log.warning(f"{message}\n{remedy.capitalize()}.")
-        self._folder.add_event("lost", env_steps=self._env_steps, what=setback.culprit, reason=message, remedy=remedy)
+        self._folder.add_event("lost", env_steps=self._env_steps, what=failure.culprit, reason=message, remedy=remedy)
         self.check_files()
         self._observer.restarted(self._folder.restarts)

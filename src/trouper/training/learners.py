@@ -20,7 +20,9 @@ class Learners:
         target, count = f"trouper.workers.{_kind(plan)}", self._plan.learners
         if count > 1 and plan.job.resources.actors == 0:
             self.workers = [
-                runtime.start("the learners", "trouper.workers.troupe:Troupe", target, self._plan, cpus=cpus)
+                runtime.start(
+                    "the learners", "trouper.workers.local_learners:LocalLearners", target, self._plan, cpus=cpus
+                )
             ]
         else:
             names = [f"learner {rank}" for rank in range(count)] if count > 1 else ["the learner"]
@@ -63,7 +65,7 @@ class Learners:
 
     def parts(self, fragments: Fragments, rank: int) -> list[Future | Elsewhere]:
         """A learner is sent only the fragments that hold some of its envs."""
-        if self._plan.setup.company:  # How many moves each holds is not known here.
+        if self._plan.setup.agent_spec:  # How many moves each holds is not known here.
             return [fragment for _, fragment in fragments]
         sizes = [self._plan.shard_sizes[shard] for shard, _ in fragments]
         envs = share_out(sum(sizes), len(self.workers), self._plan.unit)[rank]
@@ -80,8 +82,8 @@ class Learners:
 
 
 def _kind(plan: Plan) -> str:
-    if plan.casting:
-        return "company_learner:CompanyLearner"
+    if plan.policy_mapping:
+        return "multi_agent_learner:MultiAgentLearner"
     if not plan.job.replay:
         return "trajectory_learner:TrajectoryLearner"
     return "replay_learner:ReplayLearner" if plan.replay_shards else "replay_learner:DeviceReplayLearner"

@@ -3,26 +3,28 @@
 from collections import deque
 
 from trouper.experience import Report
-from trouper.training.crew import Crew
 from trouper.training.hosts import Request
+from trouper.training.worker_group import WorkerGroup
 
 
 class FixedOrder:
     """Round k is fragment k of every shard, in shard order, collected with version max(0, k - lag)."""
 
-    def __init__(self, crew: Crew, shards: int, lag: int) -> None:
-        self._crew, self._shards, self._lag = crew, shards, lag
+    def __init__(self, workers: WorkerGroup, shards: int, lag: int) -> None:
+        self._workers, self._shards, self._lag = workers, shards, lag
         self._rounds: deque[list[Request]] = deque()  # asked for, and not yet learned from
 
     def run_round(self) -> Report:
-        crew = self._crew
+        workers = self._workers
         while len(self._rounds) <= self._lag:
-            version = max(0, crew.version + len(self._rounds) - self._lag)
-            self._rounds.append([crew.collect(shard, version) for shard in range(self._shards)])
+            version = max(0, workers.version + len(self._rounds) - self._lag)
+            self._rounds.append([workers.collect(shard, version) for shard in range(self._shards)])
         requests, upcoming = self._rounds.popleft(), self._rounds[0] if self._rounds else []
-        reports = crew.learn(requests, upcoming)
-        crew.hosts.wait(upcoming, len(upcoming), unless=reports)  # so that the learner needn't wait while they are read
-        return crew.finish(reports)
+        reports = workers.learn(requests, upcoming)
+        workers.hosts.wait(
+            upcoming, len(upcoming), unless=reports
+        )  # so that the learner needn't wait while they are read
+        return workers.finish(reports)
 
 
 class ArrivalOrder:
@@ -31,32 +33,32 @@ class ArrivalOrder:
     No fragment is dropped. One that would otherwise exceed the lag is waited for, and joins the round.
     """
 
-    def __init__(self, crew: Crew, shards: int, lag: int) -> None:
-        self._crew, self._shards, self._lag = crew, shards, lag
+    def __init__(self, workers: WorkerGroup, shards: int, lag: int) -> None:
+        self._workers, self._shards, self._lag = workers, shards, lag
         self._idle = deque(range(shards))
         self._flying: list[Request] = []
         self._arrived: list[Request] = []
 
     def run_round(self) -> Report:
-        crew, version = self._crew, self._crew.version
+        workers, version = self._workers, self._workers.version
 
         def due(request: Request) -> bool:
             return request.version + self._lag <= version
 
         self._go_on(version)
         while len(self._arrived) < self._shards or any(map(due, self._flying)):
-            crew.hosts.wait(self._flying, 1)
+            workers.hosts.wait(self._flying, 1)
             self._go_on(version)
         size = max(self._shards, sum(map(due, self._arrived)))
         chosen = set(sorted(self._arrived, key=lambda request: not due(request))[:size])
         requests = [request for request in self._arrived if request in chosen]
         self._arrived = [request for request in self._arrived if request not in chosen]
         # With several learners, which of them will need a fragment is not known yet.
-        reports = crew.learn(requests, [*self._arrived, *self._flying] if crew.has_one_learner else [])
+        reports = workers.learn(requests, [*self._arrived, *self._flying] if workers.has_one_learner else [])
         self._go_on(version)
-        while crew.hosts.wait(self._flying, 1, unless=reports):
+        while workers.hosts.wait(self._flying, 1, unless=reports):
             self._go_on(version)
-        return crew.finish(reports)
+        return workers.finish(reports)
 
     def _go_on(self, version: int) -> None:
         """Keeps up to two rounds in hand, or as many as `version` is still fresh enough for."""
@@ -64,9 +66,9 @@ class ArrivalOrder:
             self._flying.remove(request)
             self._arrived.append(request)
             self._idle.append(request.shard)
-        rounds = min(2, version + self._lag - self._crew.version + 1)
+        rounds = min(2, version + self._lag - self._workers.version + 1)
         while self._idle and len(self._flying) + len(self._arrived) < rounds * self._shards:
-            self._flying.append(self._crew.collect(self._idle.popleft(), version))
+            self._flying.append(self._workers.collect(self._idle.popleft(), version))
 
 
 ORDERS: dict[str, type[FixedOrder | ArrivalOrder]] = {"fixed": FixedOrder, "arrival": ArrivalOrder}

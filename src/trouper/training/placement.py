@@ -86,7 +86,7 @@ def _residents(plan: Plan, spare_gpu: bool) -> dict[int, int]:
         return {}
     residents: dict[int, int] = {}
     # The envs of a shard must all be one learner's, in every round, and no replay shard may need them.
-    if not (plan.replay_shards or plan.casting) and (
+    if not (plan.replay_shards or plan.policy_mapping) and (
         resources.learners == 1 or (job.rollout.order == "fixed" and not inline)
     ):
         portions = share_out(sum(sizes), resources.learners, plan.learner.unit)

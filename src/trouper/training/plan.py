@@ -26,9 +26,9 @@ from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
 from trouper.storage.run_folder import RunFolder
 from trouper.storage.segment_writer import MOST_WAITING
-from trouper.training.casting import Casting, cast, refuse_without_agents
 from trouper.training.hardware import Capacity, device_settings, with_devices
 from trouper.training.offline import deal, with_dataset
+from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
 from trouper.training.resolving import masked_as_trained, require_normalised_keys, resolve
 from trouper.training.sources import Sources, try_envs
@@ -67,7 +67,7 @@ class Plan:
     stacks: Stacks
     measured_bytes: int = 0  # of the weights, if they have been built
     origin: Origin | None = None
-    casting: Casting | None = None  # where the env has several agents
+    policy_mapping: PolicyMapping | None = None  # where the env has several agents
     parent: Parent | None = None
     lanes: Lanes | None = None  # of its dataset
     inputs: Inputs | None = None  # like the next, once its envs have been examined
@@ -75,10 +75,10 @@ class Plan:
 
     @property
     def setup(self) -> Setup:
-        if self.casting:
-            company = self.casting.company
-            first = next(role.blueprint for role in company.roles if role.learns and role.blueprint)
-            return Setup(self.job.seed, first, company, self.job.rollout.timeout_s)
+        if self.policy_mapping:
+            agent_spec = self.policy_mapping.agent_spec
+            first = next(role.blueprint for role in agent_spec.roles if role.learns and role.blueprint)
+            return Setup(self.job.seed, first, agent_spec, self.job.rollout.timeout_s)
         job, head = self.job, self.job.algorithm.head(self.spaces.action)
         code, bf16 = self.sources.own.code, job.resources.precision == "bf16"
         return Setup(
@@ -110,7 +110,7 @@ class Plan:
 
     @property
     def saved_roles(self) -> dict[str, SavedRole] | None:
-        return self.casting.saved if self.casting else None
+        return self.policy_mapping.saved if self.policy_mapping else None
 
     @property
     def shards(self) -> int:
@@ -140,7 +140,7 @@ class Plan:
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
         steps = sum(rollout.sizes) * max(rollout.length, self.lanes.length if self.lanes else 0)
         fragments = steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
-        fragments *= len(self.casting.company.sides) if self.casting else 1
+        fragments *= len(self.policy_mapping.agent_spec.sides) if self.policy_mapping else 1
         total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
         if isinstance(algorithm, OffPolicySettings) and self.replay_shards:
             samples = math.ceil(self.round_steps * algorithm.updates_per_step) * algorithm.batch_size
@@ -234,7 +234,7 @@ def make_plan(
         job, sources = try_envs(job, purpose, with_stacks)
     if not trained and (unfit := next((tried for tried in sources.tried if tried.findings.refusal), None)):
         raise JobError(f"{unfit.source.settings.name}: {unfit.findings.refusal}", unfit.key)
-    casting, origin, stacks, spaces = None, None, stacks or sources.findings.stacks, sources.spaces
+    policy_mapping, origin, stacks, spaces = None, None, stacks or sources.findings.stacks, sources.spaces
     if trained and purpose != "score" and (job.replay or sources.own.agents):
         spaces = masked_as_trained(sources, trained)
     start = trained or origin_policy
@@ -242,14 +242,14 @@ def make_plan(
     if sources.own.agents:
         # The number of a policy's moves varies from round to round, and each would need a graph.
         job = changed(job, "resources", graphs=False) if graphs == "auto" else job
-        job, casting = cast(job, sources.own, folder, trained, start)
-        spaces = next(role.spaces for role in casting.saved.values() if not role.frozen_job)
-        origin = Origin(Weights.pack(0, casting.frozen), None) if casting.frozen else None
+        job, policy_mapping = cast(job, sources.own, folder, trained, start)
+        spaces = next(role.spaces for role in policy_mapping.saved.values() if not role.frozen_job)
+        origin = Origin(Weights.pack(0, policy_mapping.frozen), None) if policy_mapping.frozen else None
     else:
         refuse_without_agents(job)
         spaces = route(spaces, job.network, start.spaces if start else None)
     job = resolve(job, sources, Layout(spaces, stacks), lanes := deal(job, spaces))
-    plan = Plan(job, sources, spaces, stacks, origin=origin, casting=casting, lanes=lanes)
+    plan = Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping, lanes=lanes)
     if not job.has_own_learner_code:
         return plan
     from trouper.workers.rehearsal import rehearse

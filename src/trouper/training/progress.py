@@ -10,7 +10,7 @@ from dataclasses import replace
 from trouper.experience import Totals, add_totals
 from trouper.spec.job import Job
 from trouper.telemetry.observer import Observer, Progress
-from trouper.training.tally import BUSY_SHARES, Tally
+from trouper.training.counters import BUSY_SHARES, Counters
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +39,24 @@ class ProgressMeter:
         with self._lock:
             self._waited, self._round_seconds, self._has_warned = 0.0, seconds, False
 
-    def show(self, tally: Tally, last: bool) -> None:
+    def show(self, counters: Counters, last: bool) -> None:
         job = self._job
         rates = {name: amount / seconds for name, (amount, seconds) in self._rates.items()}
         rate = rates.get("steps_per_second", 0.0)
-        left = (min(job.steps, job.stop.at_step or job.steps) - tally.env_steps) / rate if rate else 0.0
+        left = (min(job.steps, job.stop.at_step or job.steps) - counters.env_steps) / rate if rate else 0.0
         if job.stop.minutes:
-            left = min(left, 60 * job.stop.minutes - tally.seconds)
+            left = min(left, 60 * job.stop.minutes - counters.seconds)
         with self._lock:
             self._shown = Progress(
-                env_steps=tally.env_steps,
+                env_steps=counters.env_steps,
                 total_steps=job.steps,
-                episode_return=tally.mean_return,
+                episode_return=counters.mean_return,
                 steps_per_second=rate,
                 seconds_left=0 if last else max(0, left),
                 busy={who: min(1, rates[name]) for name, who in BUSY_SHARES.items() if name in rates},
                 last=last,
                 ratings=self.ratings,
-                eval_return=tally.eval_return,
+                eval_return=counters.eval_return,
             )
             self._waited = 0.0
             self._observer.progress(self._shown)

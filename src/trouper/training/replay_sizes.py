@@ -6,7 +6,7 @@ from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.datasets.lanes import Lanes
 from trouper.errors import JobError
 from trouper.replay.layout import Layout
-from trouper.replay.pace import Pace
+from trouper.replay.rate_limiter import RateLimiter
 from trouper.replay.settings import ReplaySettings
 from trouper.spec.job import Job
 
@@ -74,7 +74,7 @@ def _fit_pace(job: Job, algorithm: OffPolicySettings, replay: ReplaySettings) ->
     if algorithm.batch_size < job.resources.learners:
         message = f"algorithm.batch_size must give each of the {job.resources.learners} learners a sample; raise it"
         raise JobError(message, ("algorithm", "batch_size"))
-    if not Pace(algorithm.warmup_steps, algorithm.updates_per_step).owed(job.steps):
+    if not RateLimiter(algorithm.warmup_steps, algorithm.updates_per_step).owed(job.steps):
         key = "warmup_steps" if algorithm.warmup_steps >= job.steps else "updates_per_step"
         raise JobError(
             f"the run would end before its first update: it has {job.steps:,} steps, algorithm.warmup_steps is "

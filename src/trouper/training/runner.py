@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
-from trouper.errors import EvaluationFailed, RunError, Setback
+from trouper.errors import EvaluationFailed, RetryableError, RunError
 from trouper.experience import RECENT_EPISODES
 from trouper.runtime.base import Process, Runtime
 from trouper.secrecy import Secrets
@@ -17,7 +17,7 @@ from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
 from trouper.training.consent import remember_as_own
-from trouper.training.crew import Crew
+from trouper.training.counters import Counters
 from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
 from trouper.training.placement import Placement
@@ -27,7 +27,7 @@ from trouper.training.resuming import starting_point
 from trouper.training.saver import Saver
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
-from trouper.training.tally import Tally
+from trouper.training.worker_group import WorkerGroup
 from trouper.workers.evaluation import describe_cuts
 
 log = logging.getLogger(__name__)
@@ -35,24 +35,24 @@ log = logging.getLogger(__name__)
 _STATE_SECONDS = 10.0  # that a stop waits for the workers' state, before it saves the one in memory
 
 
-def reason_to_end(job: Job, tally: Tally) -> str | None:
-    goal, minutes, mean_return = job.stop.mean_return, job.stop.minutes, tally.mean_return
-    if goal is not None and mean_return is not None and tally.episodes >= RECENT_EPISODES and mean_return >= goal:
+def reason_to_end(job: Job, counters: Counters) -> str | None:
+    goal, minutes, mean_return = job.stop.mean_return, job.stop.minutes, counters.mean_return
+    if goal is not None and mean_return is not None and counters.episodes >= RECENT_EPISODES and mean_return >= goal:
         return "mean_return"
-    goal, is_comparable = job.stop.eval_return, job.evaluation and job.evaluation.protocol == tally.best_protocol
-    if goal is not None and is_comparable and tally.eval_return is not None and tally.eval_return >= goal:
+    goal, is_comparable = job.stop.eval_return, job.evaluation and job.evaluation.protocol == counters.best_protocol
+    if goal is not None and is_comparable and counters.eval_return is not None and counters.eval_return >= goal:
         return "eval_return"
-    if tally.env_steps >= job.steps:
+    if counters.env_steps >= job.steps:
         return "steps"
-    if job.stop.at_step and tally.env_steps >= job.stop.at_step:
+    if job.stop.at_step and counters.env_steps >= job.stop.at_step:
         return "at_step"
-    return "minutes" if minutes and tally.seconds >= 60 * minutes else None
+    return "minutes" if minutes and counters.seconds >= 60 * minutes else None
 
 
 class Runner:
     """Takes a run from its start or a checkpoint to its end, going back to a checkpoint whenever it must."""
 
-    _tally: Tally
+    _counters: Counters
     _start: Checkpoint | None  # until the workers have it
     _saver: Saver
     _finished_version: int  # of the weights after the last round whose evaluation and row are done too
@@ -71,7 +71,7 @@ class Runner:
         self._take_up(start)
         assert plan.inputs
         self._inputs, self._has_warned_of_cuts = plan.inputs, False
-        self._incidents = Incidents(folder, stop, self._tally.inexact, observer, plan.inputs)
+        self._incidents = Incidents(folder, stop, self._counters.inexact, observer, plan.inputs)
         self._meter = ProgressMeter(plan.job, observer)
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
 
@@ -96,111 +96,115 @@ class Runner:
             raise failure from error.__cause__
 
     def _compare_provenance(self) -> None:
-        tally, provenance = self._tally, self._inputs.provenance
-        tally.inexact += [reason for reason in self._plan.inexact if reason not in tally.inexact]
+        counters, provenance = self._counters, self._inputs.provenance
+        counters.inexact += [reason for reason in self._plan.inexact if reason not in counters.inexact]
         if self._start:
-            self._incidents.at(tally.env_steps, tally.seconds)
-            self._incidents.rebuilt(provenance.changes_since(tally.provenance))
-            provenance.cpu = tally.provenance["cpu"] if tally.provenance else None
+            self._incidents.at(counters.env_steps, counters.seconds)
+            self._incidents.rebuilt(provenance.changes_since(counters.provenance))
+            provenance.cpu = counters.provenance["cpu"] if counters.provenance else None
         self._folder.write_provenance(self._inputs.record())
 
     def _attempt_until_done(self, runtime: Runtime) -> str:
         while True:
             try:
                 return self._attempt(runtime)
-            except Setback as setback:
+            except RetryableError as failure:
                 self._stop.raise_if_made()  # A scheduler may have signalled the workers too.
-                self._incidents.forgive(setback, "going back to the last checkpoint")
+                self._incidents.record_retry(failure, "going back to the last checkpoint")
             self._roll_back(runtime)
 
     def _attempt(self, runtime: Runtime) -> str:
         folder, incidents = self._folder, self._incidents
-        incidents.at(self._tally.env_steps, self._tally.seconds)
+        incidents.at(self._counters.env_steps, self._counters.seconds)
         self._summarise("running")
-        self._observer.begin(self._tally.env_steps)
-        with closing(Crew(self._plan, self._placement, runtime, folder.checkpoints, incidents)) as crew:
+        self._observer.begin(self._counters.env_steps)
+        with closing(WorkerGroup(self._plan, self._placement, runtime, folder.checkpoints, incidents)) as workers:
             with self._stop.interruptible():
-                crew.assemble()
-                crew.begin(self._start)
+                workers.assemble()
+                workers.begin(self._start)
             self._start = None
-            self._finished_version = crew.version
-            first_tally = copy.deepcopy(self._tally)
+            self._finished_version = workers.version
+            first_counters = copy.deepcopy(self._counters)
             try:
-                return self._train(crew)
-            except (KeyboardInterrupt, Setback):
+                return self._train(workers)
+            except (KeyboardInterrupt, RetryableError):
                 if self._stop.wants_checkpoint:
-                    self._save_last_round(crew, first_tally)
+                    self._save_last_round(workers, first_counters)
                 raise
 
     def _roll_back(self, runtime: Runtime) -> None:
         """Every worker starts anew, so none is left with a call from after the checkpoint."""
         runtime.stop()
         self._take_up(starting_point(self._folder, self._job))
-        self._tally.inexact = self._incidents.inexact
-        self._folder.rewind(self._tally.env_steps)
+        self._counters.inexact = self._incidents.inexact
+        self._folder.rewind(self._counters.env_steps)
 
     def _take_up(self, start: Checkpoint | None) -> None:
         self._start, self._saver = start, Saver(self._plan, self._folder, start)
-        self._tally = Tally(**start.state["tally"]) if start else Tally()
+        self._counters = Counters(**start.state["tally"]) if start else Counters()
 
-    def _train(self, crew: Crew) -> str:
-        job, tally = self._job, self._tally
-        order = ORDERS[job.rollout.order](crew, self._plan.shards, job.rollout.lag)
+    def _train(self, workers: WorkerGroup) -> str:
+        job, counters = self._job, self._counters
+        order = ORDERS[job.rollout.order](workers, self._plan.shards, job.rollout.lag)
         warm, clock = False, time.perf_counter()
         while True:
-            before = tally.env_steps
+            before = counters.env_steps
             with self._stop.interruptible():
                 report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            self._meter.add(tally.add(report, clock - previous, warm, crew.hosts.of_shards), clock - previous)
-            self._incidents.at(tally.env_steps, tally.seconds)
+            self._meter.add(counters.add(report, clock - previous, warm, workers.hosts.of_shards), clock - previous)
+            self._incidents.at(counters.env_steps, counters.seconds)
             warm, self._meter.ratings = warm or report.updates > 0, report.ratings or self._meter.ratings
-            if not tally.env_steps:  # A large dataset takes many rounds, and there is nothing to save yet.
+            if not counters.env_steps:  # A large dataset takes many rounds, and there is nothing to save yet.
                 self._stop.raise_if_made()
             if not report.env_steps:  # Every env spent the round on resetting, or on the dataset.
                 continue
-            reason = reason_to_end(job, tally)
+            reason = reason_to_end(job, counters)
             scores = {}
-            if job.evaluation and (reason or _crossed(before, tally.env_steps, job.evaluation.every_steps)):
-                scores = self._evaluate(crew, job.evaluation)
-                reason = reason_to_end(job, tally)
-            if reason or scores or tally.row_is_due:
-                self._log(tally.take_row() | scores)
+            if job.evaluation and (reason or _crossed(before, counters.env_steps, job.evaluation.every_steps)):
+                scores = self._evaluate(workers, job.evaluation)
+                reason = reason_to_end(job, counters)
+            if reason or scores or counters.row_is_due:
+                self._log(counters.take_row() | scores)
             stopping = bool(reason or self._stop.signal_number)
-            periodic = _crossed(before, tally.env_steps, job.checkpoint.every_steps)
-            self._finished_version = crew.version
-            if stopping or periodic or tally.best_step == tally.env_steps:
-                self._save(crew)
+            periodic = _crossed(before, counters.env_steps, job.checkpoint.every_steps)
+            self._finished_version = workers.version
+            if stopping or periodic or counters.best_step == counters.env_steps:
+                self._save(workers)
             elif self._saver.is_time_to_write():
-                self._save(crew, timed=True)
+                self._save(workers, timed=True)
             elif self._saver.should_take(time.perf_counter() - previous):
-                self._take(crew)
-            self._meter.show(tally, last=stopping)
+                self._take(workers)
+            self._meter.show(counters, last=stopping)
             if reason:
                 return reason
             if stopping:
                 self._stop.raise_if_made()
             with self._stop.interruptible():
-                crew.spread()
+                workers.spread()
 
-    def _evaluate(self, crew: Crew, settings: EvaluationSettings) -> dict[str, float]:
+    def _evaluate(self, workers: WorkerGroup, settings: EvaluationSettings) -> dict[str, float]:
         try:
             with self._stop.interruptible(), self._meter.evaluating():
-                score, tally = crew.evaluate(self._plan.trial(settings)), self._tally
+                score, counters = workers.evaluate(self._plan.trial(settings)), self._counters
         except EvaluationFailed as error:
             with suppress(RunError):  # Its workers may be lost too.
-                self._log(self._tally.take_row())
-                self._save(crew)
+                self._log(self._counters.take_row())
+                self._save(workers)
                 error.args = (f"{error}\nThe run was saved first; `trouper resume` with evaluation=false goes on",)
             raise
         merit = -score.details["exploitability"] if "exploitability" in score.details else score.mean_return
-        if tally.best_return is None or tally.best_protocol != settings.protocol or merit >= tally.best_return:
-            tally.best_return, tally.best_step, tally.best_protocol = merit, tally.env_steps, settings.protocol
-        tally.eval_return = score.mean_return
+        if counters.best_return is None or counters.best_protocol != settings.protocol or merit >= counters.best_return:
+            counters.best_return, counters.best_step, counters.best_protocol = (
+                merit,
+                counters.env_steps,
+                settings.protocol,
+            )
+        counters.eval_return = score.mean_return
         if score.unfinished and not self._has_warned_of_cuts:
             self._has_warned_of_cuts = True
             log.warning(describe_cuts(score, settings.max_length))
-        self._folder.add_event("evaluated", env_steps=tally.env_steps, **score.as_dict())
+        self._folder.add_event("evaluated", env_steps=counters.env_steps, **score.as_dict())
         details = {name if name == "exploitability" else f"eval_{name}": value for name, value in score.details.items()}
         cuts = {"eval_unfinished": score.unfinished} if score.unfinished else {}
         return {"eval_return": score.mean_return, "eval_length": score.mean_length, **cuts, **details}
@@ -210,42 +214,42 @@ class Runner:
         self._folder.add_metrics(row)
         self._observer.row(row)
 
-    def _take(self, crew: Crew) -> None:
-        self._tally.provenance = asdict(self._inputs.provenance)
-        self._saver.take(crew, self._tally)
+    def _take(self, workers: WorkerGroup) -> None:
+        self._counters.provenance = asdict(self._inputs.provenance)
+        self._saver.take(workers, self._counters)
 
-    def _save(self, crew: Crew, timed: bool = False) -> None:
-        self._take(crew)
+    def _save(self, workers: WorkerGroup, timed: bool = False) -> None:
+        self._take(workers)
         self._saver.write(timed)
         self._summarise("running")
         self._observer.saved()
 
-    def _save_last_round(self, crew: Crew, first_tally: Tally) -> None:
+    def _save_last_round(self, workers: WorkerGroup, first_counters: Counters) -> None:
         """Saves what a stop in the middle of a round can, and takes the counts and the rows back to that."""
         saver = self._saver
-        is_behind = saver.newest is not None and saver.newest.policy.env_steps < self._tally.env_steps
-        if is_behind and crew.is_at_last_round and crew.version == self._finished_version:
+        is_behind = saver.newest is not None and saver.newest.policy.env_steps < self._counters.env_steps
+        if is_behind and workers.is_at_last_round and workers.version == self._finished_version:
             with suppress(KeyboardInterrupt, RunError), self._stop.interruptible(_STATE_SECONDS):
-                self._take(crew)
+                self._take(workers)
         if not self._stop.wants_checkpoint:  # A second request came meanwhile.
             return
-        inexact = self._tally.inexact
-        self._tally = Tally(**saver.newest.state["tally"]) if saver.newest else first_tally
+        inexact = self._counters.inexact
+        self._counters = Counters(**saver.newest.state["tally"]) if saver.newest else first_counters
         if saver.write():
             self._observer.saved()
-        self._tally.inexact = inexact
-        self._folder.rewind(self._tally.env_steps)
-        self._meter.show(self._tally, last=True)
+        self._counters.inexact = inexact
+        self._folder.rewind(self._counters.env_steps)
+        self._meter.show(self._counters, last=True)
 
     def _end(self, status: str, reason: str | None) -> Result:
         if status == "succeeded" and self._silent_info_keys:
             log.warning(f"the env's info never held a number under: {', '.join(sorted(self._silent_info_keys))}")
         with suppress(OSError):  # On a full disk, the summary matters more.
-            self._folder.add_event(status, env_steps=self._tally.env_steps, reason=reason)
+            self._folder.add_event(status, env_steps=self._counters.env_steps, reason=reason)
         return self._summarise(status, reason)
 
     def _summarise(self, status: str, reason: str | None = None) -> Result:
-        return write_summary(self._folder, self._job, self._tally, self._saver.on_disk, status, reason)
+        return write_summary(self._folder, self._job, self._counters, self._saver.on_disk, status, reason)
 
 
 def _crossed(before: int, after: int, interval: int) -> bool:

@@ -10,9 +10,9 @@ import time
 from trouper.spec.draft import job_text
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy
 from trouper.storage.run_folder import RunFolder
-from trouper.training.crew import Crew
+from trouper.training.counters import Counters
 from trouper.training.plan import Plan
-from trouper.training.tally import Tally
+from trouper.training.worker_group import WorkerGroup
 
 _SLOW_SECONDS = 1.0
 # Reading the state may cost up to 5% of a slow round, and 0.5% of a series of quick ones.
@@ -39,14 +39,14 @@ class Saver:
     def is_time_to_write(self) -> bool:
         return time.monotonic() - self._written_at >= 60 * self._plan.job.checkpoint.every_minutes
 
-    def take(self, crew: Crew, tally: Tally) -> None:
+    def take(self, workers: WorkerGroup, counters: Counters) -> None:
         """Call it between rounds."""
         started, plan = time.monotonic(), self._plan
         # In one process, the arrays are those that training goes on to change.
-        (weights, state, segments), counts = copy.deepcopy((crew.state(), vars(tally)))
+        (weights, state, segments), counts = copy.deepcopy((workers.state(), vars(counters)))
         place = os.path.abspath(self._folder.path)
         policy = SavedPolicy(
-            tally.env_steps, self._job_text, plan.spaces, weights, tally.best_step, plan.saved_roles, place
+            counters.env_steps, self._job_text, plan.spaces, weights, counters.best_step, plan.saved_roles, place
         )
         self._folder.checkpoints.pinned = segments or []
         self.newest = Checkpoint(policy, {**state, "tally": counts}, segments)

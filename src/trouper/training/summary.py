@@ -6,7 +6,7 @@ from pathlib import Path
 from trouper.spec.job import Job
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.run_folder import RunFolder
-from trouper.training.tally import Tally
+from trouper.training.counters import Counters
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,20 @@ class Result:
 
 
 def write_summary(
-    folder: RunFolder, job: Job, tally: Tally, saved: SavedPolicy | None, status: str, reason: str | None = None
+    folder: RunFolder, job: Job, counters: Counters, saved: SavedPolicy | None, status: str, reason: str | None = None
 ) -> Result:
-    inexact = ["rollout.order is arrival"] * (job.rollout.order == "arrival") + tally.inexact
+    inexact = ["rollout.order is arrival"] * (job.rollout.order == "arrival") + counters.inexact
     result = Result(
         path=folder.path,
         status=status,
         reason=reason,
-        env_steps=tally.env_steps,
-        updates=tally.updates,
-        episodes=tally.episodes,
-        mean_return=tally.mean_return,
-        eval_return=tally.eval_return,
-        seconds=round(tally.seconds, 3),
-        steps_per_second=round(tally.steps_per_second, 1),
+        env_steps=counters.env_steps,
+        updates=counters.updates,
+        episodes=counters.episodes,
+        mean_return=counters.mean_return,
+        eval_return=counters.eval_return,
+        seconds=round(counters.seconds, 3),
+        steps_per_second=round(counters.steps_per_second, 1),
         weights_sha256=saved.weights.sha256() if saved else None,
         restarts=folder.restarts,
         exact=not inexact,

@@ -14,8 +14,8 @@ from trouper.experience import Fragment, Play
 from trouper.machine import keep_freed_memory, use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.weights import Weights
+from trouper.workers.agent_spec import PolicyCache
 from trouper.workers.apart import evaluate_anywhere
-from trouper.workers.company import Stable
 from trouper.workers.dataset_shard import DatasetShard
 from trouper.workers.evaluation import Score, Trial
 from trouper.workers.game_shard import GameShard
@@ -34,7 +34,7 @@ class Actor:
         self._shards: dict[int, Shard | TensorShard | GameShard | DatasetShard] = {}
         self._plans: dict[int, ShardPlan] = {}
         self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
-        self._policies: dict[DeviceSettings | None, ActingPolicy | Stable] = {}
+        self._policies: dict[DeviceSettings | None, ActingPolicy | PolicyCache] = {}
         self._delivered: set[int] = set()
         self._failure: RunError | None = None
         use_one_thread()
@@ -67,10 +67,12 @@ class Actor:
         if self._failure:  # The calls that were queued behind it must not step a broken env.
             raise self._failure
         shard, plan = self._shards[index], self._plans[index]
-        company, blueprint = self._setup.company, self._setup.blueprint
+        agent_spec, blueprint = self._setup.agent_spec, self._setup.blueprint
         if (policy := self._policies.get(plan.acts_on)) is None:
             policy = self._policies[plan.acts_on] = (
-                Stable(company, blueprint.code, weights) if company else blueprint.policy(weights, plan.acts_on)
+                PolicyCache(agent_spec, blueprint.code, weights)
+                if agent_spec
+                else blueprint.policy(weights, plan.acts_on)
             )
             use_one_thread()
         elif policy.version != weights.version:

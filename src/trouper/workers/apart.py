@@ -23,7 +23,7 @@ from trouper.workers.setup import Setup
 
 def evaluate_anywhere(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
     """In this process, if it can hold the env."""
-    if setup.company or trial.source.fits_here:
+    if setup.agent_spec or trial.source.fits_here:
         return _watched(setup, trial, weights, film)
     with tempfile.TemporaryDirectory(prefix="trouper-") as folder:
         (file := Path(folder, "evaluation")).write_bytes(pickle.dumps((setup, trial, weights)))
@@ -48,7 +48,7 @@ def record(setup: Setup, trial: Trial, weights: Weights, sink: Sink) -> Score:
 
 def _watched(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
     with watchdog(setup.timeout_s + SECONDS_TO_BUILD), trial.source.builder.process_state.active():
-        return (evaluate_company if setup.company else evaluate)(setup, trial, weights, film)
+        return (evaluate_company if setup.agent_spec else evaluate)(setup, trial, weights, film)
 
 
 def main() -> None:

@@ -16,89 +16,89 @@ from trouper.league.lineup import is_snapshot
 from trouper.randomness import GlobalGenerators, stream
 from trouper.weights import Weights
 from trouper.workers import opening
-from trouper.workers.company import Stable, Team
-from trouper.workers.ledger import Ledger, Shape
+from trouper.workers.agent_spec import PolicyCache, Team
 from trouper.workers.setup import Setup, ShardPlan
 from trouper.workers.table import Table
+from trouper.workers.trajectory_builder import Shape, TrajectoryBuilder
 
 
 class GameShard:
     """In a league, a game's players are drawn as it starts. The home player learns, and changes sides each game."""
 
     def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
-        assert setup.company
-        self._seed, self._company, self._plan = setup.seed, (company := setup.company), plan
+        assert setup.agent_spec
+        self._seed, self._agent_spec, self._plan = setup.seed, (agent_spec := setup.agent_spec), plan
         self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
         self._meter = InfoMeter(plan.info_keys)
         self._step: int = snapshot["step"] if snapshot else 0
-        self._names = learning_players(company.league)  # of the table's players; any snapshots in play come after
+        self._names = learning_players(agent_spec.league)  # of the table's players; any snapshots in play come after
         self._held: dict[str, Weights] = {}  # those snapshots, which the pool may have dropped by now
-        self._home_sides = np.arange(plan.envs) % 2 if company.league else np.zeros(plan.envs, np.int64)
+        self._home_sides = np.arange(plan.envs) % 2 if agent_spec.league else np.zeros(plan.envs, np.int64)
         shape = Shape(plan.length, plan.least_columns, plan.return_gamma)
-        self._ledgers = {
-            (player, index): Ledger(plan.envs * len(company.agents.names), shape)
+        self._builders = {
+            (player, index): TrajectoryBuilder(plan.envs * len(agent_spec.agents.names), shape)
             for player in range(len(self._names))
-            for index, role in enumerate(company.roles)
+            for index, role in enumerate(agent_spec.roles)
             if role.learns
         }
         self.inexact = ""
         with self._blame():
             if snapshot is None:
                 games = opening.started(self._open, lambda games: games.start(np.arange(plan.envs)), self._globals)
-                self._table = Table(games, company)
+                self._table = Table(games, agent_spec)
             else:
                 self._restore(snapshot)
-        self._learns = np.array([company.roles[role].learns for role in self._table.roles[: len(company.sides)]])
+        self._learns = np.array([agent_spec.roles[role].learns for role in self._table.roles[: len(agent_spec.sides)]])
 
     @property
     def fragments(self) -> int:
         return self._step // self._plan.length
 
-    def collect(self, stable: Stable) -> Play:
+    def collect(self, policy_cache: PolicyCache) -> Play:
         started, table, number = time.perf_counter(), self._table, self.fragments
         generator, clip = stream(self._seed, "actions", self._plan.index, number), self._plan.reward_clip
         self._episodes, self._results, self._totals = list[Episodes](), list[tuple[Array, Array, Array]](), Totals()
         with self._blame(), self._globals.active():
-            self._stable, self._teams = stable, [self._team(stable, name) for name in self._names]
+            self._policy_cache, self._teams = policy_cache, [self._team(policy_cache, name) for name in self._names]
             if not self._step:
                 self._seat(np.arange(self._plan.envs), generator)
             for t in range(self._plan.length):
                 self._step += 1
                 moves, turn = table.play(self._teams, generator)
                 for move in moves:
-                    self._ledgers[move.player, move.role].add(move)
+                    self._builders[move.player, move.role].add(move)
                 rewards = (turn.rewards.clip(-clip, clip) if clip else turn.rewards).ravel()
                 ended = turn.terminated | turn.truncated | turn.over[:, None]
-                for ledger in self._ledgers.values():
-                    ledger.pay(rewards)
-                    self._close(ledger, ended, turn)
+                for builder in self._builders.values():
+                    builder.pay(rewards)
+                    self._close(builder, ended, turn)
                 if len(over := np.flatnonzero(turn.over)):
                     self._count(over, t)
                     self._seat(over, generator)
                     table.start(over)
-            for ledger in self._ledgers.values():
-                self._close(ledger, table.games.acting, None)
+            for builder in self._builders.values():
+                self._close(builder, table.games.acting, None)
             refuse_unforeseen(table.games.quirks, self._plan.source.known_quirks)
         results = self._take_results()
         self._release_snapshots()
         episodes, fragments = Episodes.latest(self._episodes), {}
-        for (player, role), ledger in self._ledgers.items():
-            if arrays := ledger.take():
+        for (player, role), builder in self._builders.items():
+            if arrays := builder.take():
                 empty = Episodes.latest([])
                 fragment = Fragment(
-                    self._plan.index, number, stable.version, episodes=empty, info={}, seconds=0, **arrays
+                    self._plan.index, number, policy_cache.version, episodes=empty, info={}, seconds=0, **arrays
                 )
-                fragments[self._names[player], self._company.roles[role].name] = fragment
+                fragments[self._names[player], self._agent_spec.roles[role].name] = fragment
         add_totals(self._totals, self._meter.take())
         steps, seconds = self._plan.length * self._plan.envs, time.perf_counter() - started
-        return Play(self._plan.index, stable.version, steps, fragments, results, episodes, self._totals, seconds)
+        return Play(self._plan.index, policy_cache.version, steps, fragments, results, episodes, self._totals, seconds)
 
     def snapshot(self) -> State:
         return {
             "step": self._step,
             "games": self._table.games.snapshot(),
             "table": self._table.state(),
-            "ledgers": [ledger.state() for ledger in self._ledgers.values()],
+            "ledgers": [builder.state() for builder in self._builders.values()],
             "names": list(self._names),
             "held": {name: {"layout": weights.layout, "data": weights.data} for name, weights in self._held.items()},
             "home_sides": self._home_sides.copy(),
@@ -108,18 +108,18 @@ class GameShard:
     def close(self) -> None:
         self._table.games.close()
 
-    def _close(self, ledger: Ledger, flags: Array, turn: Turn | None) -> None:
+    def _close(self, builder: TrajectoryBuilder, flags: Array, turn: Turn | None) -> None:
         """Shows their outcomes to these agents' open moves. An agent left over at its game's end is terminated."""
-        if len(lanes := np.flatnonzero(flags.ravel() & ledger.waiting)):
+        if len(lanes := np.flatnonzero(flags.ravel() & builder.waiting)):
             outcomes = self._table.games.view(lanes, for_critic=True, final=True)
             if turn is None:
-                ledger.close(lanes, outcomes, False, False)
+                builder.close(lanes, outcomes, False, False)
             else:
                 truncated = turn.truncated.take(lanes)
-                ledger.close(lanes, outcomes, turn.terminated.take(lanes) | ~truncated, truncated)
+                builder.close(lanes, outcomes, turn.terminated.take(lanes) | ~truncated, truncated)
 
     def _seat(self, envs: Array, generator: np.random.Generator) -> None:
-        table, lineup = self._table, self._stable.lineup
+        table, lineup = self._table, self._policy_cache.lineup
         if lineup is None:
             table.learning[envs] = self._learns
             return
@@ -133,12 +133,12 @@ class GameShard:
     def _admit(self, name: str) -> int:
         if name not in self._names:
             self._names.append(name)
-            self._held[name] = self._stable.weights_of(name)
-            self._teams.append(self._team(self._stable, name))
+            self._held[name] = self._policy_cache.weights_of(name)
+            self._teams.append(self._team(self._policy_cache, name))
         return self._names.index(name)
 
-    def _team(self, stable: Stable, name: str) -> Team:
-        return stable.snapshot(name, self._held[name]) if is_snapshot(name) else stable.live(name)
+    def _team(self, policy_cache: PolicyCache, name: str) -> Team:
+        return policy_cache.snapshot(name, self._held[name]) if is_snapshot(name) else policy_cache.live(name)
 
     def _release_snapshots(self) -> None:
         playing = set(np.unique(self._table.players).tolist())
@@ -155,10 +155,10 @@ class GameShard:
         counted = (at_home & self._learns)[home == 0]
         means = (returns[home == 0] * counted).sum(1) / counted.sum(1)
         self._episodes.append(Episodes(np.full(len(means), t), means, table.lengths[envs][home == 0]))
-        if self._company.league:
+        if self._agent_spec.league:
             self._results.append((home, away, table.margins(envs) * (1 - 2 * self._home_sides[envs])))
-        elif len(self._company.roles) > 1:
-            by_role = {f"{role.name}/return": returns[:, role.agents].mean(1).sum() for role in self._company.roles}
+        elif len(self._agent_spec.roles) > 1:
+            by_role = {f"{role.name}/return": returns[:, role.agents].mean(1).sum() for role in self._agent_spec.roles}
             add_totals(self._totals, {name: [float(total), len(envs)] for name, total in by_role.items()})
 
     def _take_results(self) -> list[Results]:
@@ -170,20 +170,20 @@ class GameShard:
         return [Results(names[pair // len(names)], names[pair % len(names)], margins[keys == pair]) for pair in pairs]
 
     def _open(self) -> Games:
-        plan, company, seeds = self._plan, self._company, stream(self._seed, "episodes", self._plan.index)
-        hall = Hall(plan.envs, company.agents, company.central, seeds, self._meter)
+        plan, agent_spec, seeds = self._plan, self._agent_spec, stream(self._seed, "episodes", self._plan.index)
+        hall = Hall(plan.envs, agent_spec.agents, agent_spec.central, seeds, self._meter)
         return plan.source.open_games(hall, self._seed, plan.index)
 
     def _restore(self, snapshot: State) -> None:
         games, rebuild = opening.rebuilt(
             self._open, snapshot["games"], self._globals, snapshot["globals"], self._plan.source
         )
-        self._table = Table(games, self._company)
+        self._table = Table(games, self._agent_spec)
         self._table.load(snapshot["table"])
         self._table.clear(np.flatnonzero(rebuild.restarted))
-        for ledger, state in zip(self._ledgers.values(), snapshot["ledgers"], strict=True):
-            ledger.load(state)
-            ledger.drop(rebuild.restarted.repeat(self._table.games.count))
+        for builder, state in zip(self._builders.values(), snapshot["ledgers"], strict=True):
+            builder.load(state)
+            builder.drop(rebuild.restarted.repeat(self._table.games.count))
         self._names, self._home_sides = list(snapshot["names"]), np.array(snapshot["home_sides"])
         self._held = {name: Weights(0, saved["layout"], saved["data"]) for name, saved in snapshot["held"].items()}
         self.inexact = rebuild.reason

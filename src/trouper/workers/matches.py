@@ -17,7 +17,7 @@ from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.randomness import GlobalGenerators, stream
 from trouper.weights import Weights
-from trouper.workers.company import Company, Scripted, Stable, Team
+from trouper.workers.agent_spec import AgentSpec, PolicyCache, Scripted, Team
 from trouper.workers.evaluation import Film, Score, Trial, frame_of, info_means
 from trouper.workers.setup import Setup
 from trouper.workers.table import Table
@@ -40,19 +40,19 @@ class Played(NamedTuple):
         return margins
 
 
-def play(company: Company, seed: int, trial: Trial, teams: Sequence[Team], film: Film | None = None) -> Played:
+def play(agent_spec: AgentSpec, seed: int, trial: Trial, teams: Sequence[Team], film: Film | None = None) -> Played:
     """One team plays every agent. Two take a side each, and change sides from one episode to the next."""
     waves = math.ceil(trial.episodes / trial.most_envs)
     size, generator, step = math.ceil(trial.episodes / waves), stream(seed, trial.purpose, "actions"), 0
     meter, parts = InfoMeter(trial.info_keys), []
-    hall = Hall(size, company.agents, False, stream(seed, trial.purpose, "episodes"), meter)
+    hall = Hall(size, agent_spec.agents, False, stream(seed, trial.purpose, "episodes"), meter)
     with (
         failing_the_run(trial.source.settings.name, lambda: f"evaluation, step {step}", culprit="the evaluation"),
         GlobalGenerators(seed, trial.purpose).active(),
         closing(trial.source.open_games(hall, seed, EVALUATION)) as games,
     ):
         for wave in range(waves):
-            table, envs = Table(games, company), np.arange(size)
+            table, envs = Table(games, agent_spec), np.arange(size)
             table.players[:] = (table.sides + (wave * size + envs)[:, None]) % len(teams)
             returns, lengths, step = np.zeros_like(table.returns), np.zeros(size), 0
             playing = games.counted = wave * size + envs < trial.episodes
@@ -72,33 +72,35 @@ def play(company: Company, seed: int, trial: Trial, teams: Sequence[Team], film:
     return Played(returns, lengths, at_home, int(playing.sum()), info_means(meter, int(playing.sum())))
 
 
-def scripted_team(company: Company, setup: Setup, name: str) -> Team:
-    return dict.fromkeys(range(len(company.roles)), Scripted(name, {}, setup.blueprint.code))
+def scripted_team(agent_spec: AgentSpec, setup: Setup, name: str) -> Team:
+    return dict.fromkeys(range(len(agent_spec.roles)), Scripted(name, {}, setup.blueprint.code))
 
 
 def evaluate_company(setup: Setup, trial: Trial, weights: Weights, film: Film | None = None) -> Score:
     """A league's main player meets the job's `evaluation.opponent`."""
-    company = setup.company
-    assert company
-    main = Stable(company, setup.blueprint.code, weights).live(MAIN)
+    agent_spec = setup.agent_spec
+    assert agent_spec
+    main = PolicyCache(agent_spec, setup.blueprint.code, weights).live(MAIN)
     use_one_thread()
     played = play(
-        company,
+        agent_spec,
         setup.seed,
         trial,
-        [main, scripted_team(company, setup, trial.opponent)] if company.league else [main],
+        [main, scripted_team(agent_spec, setup, trial.opponent)] if agent_spec.league else [main],
         film,
     )
-    agents = np.arange(len(company.sides))
-    returns = played.mean_returns(played.at_home & [company.roles[company.role_of(a)].learns for a in agents.tolist()])
+    agents = np.arange(len(agent_spec.sides))
+    returns = played.mean_returns(
+        played.at_home & [agent_spec.roles[agent_spec.role_of(a)].learns for a in agents.tolist()]
+    )
     details = played.info
-    if company.league:
+    if agent_spec.league:
         details["win_rate"] = float((np.sign(played.margins) + 1).mean() / 2)
-    elif len(company.roles) > 1:
+    elif len(agent_spec.roles) > 1:
         details |= {
-            f"{r.name}/return": float(played.mean_returns(np.isin(agents, r.agents)).mean()) for r in company.roles
+            f"{r.name}/return": float(played.mean_returns(np.isin(agents, r.agents)).mean()) for r in agent_spec.roles
         }
-    if (gain := _exploitability(company, main, trial.source.solver())) is not None:
+    if (gain := _exploitability(agent_spec, main, trial.source.solver())) is not None:
         details["exploitability"] = gain
     return Score(
         trial.episodes,
@@ -110,14 +112,14 @@ def evaluate_company(setup: Setup, trial: Trial, weights: Weights, film: Film | 
     )
 
 
-def _exploitability(company: Company, team: Team, solver: Callable[[Any], float | None] | None) -> float | None:
+def _exploitability(agent_spec: AgentSpec, team: Team, solver: Callable[[Any], float | None] | None) -> float | None:
     """Only for networks without a memory, whose probabilities follow from an information state."""
     networks = {role: p for role, p in team.items() if isinstance(p, ActingPolicy) and not p.blank_memory(1).size}
     if solver is None or len(networks) < len(team):
         return None
 
     def probabilities(agent: int, observations: Tree) -> Array:
-        policy = networks[company.role_of(agent)]
+        policy = networks[agent_spec.role_of(agent)]
         return policy.head().probabilities(policy.step(observations, policy.blank_memory(len(observations["obs"])))[0])
 
     return solver(probabilities)

@@ -16,8 +16,8 @@ from trouper.algorithms.settings.off_policy import OffPolicySettings
 from trouper.arrays import Array, State, on_host
 from trouper.experience import ReplayReport, Report, Upcoming, share_out
 from trouper.networks.model import ActingModel
-from trouper.replay.messages import Draw, Feedback
-from trouper.replay.pace import Pace
+from trouper.replay.messages import Feedback, SampleBatch
+from trouper.replay.rate_limiter import RateLimiter
 from trouper.weights import Weights
 from trouper.workers.intake import Part, Portion
 from trouper.workers.learner import Learner
@@ -89,12 +89,12 @@ class ReplayLearner(OffPolicyLearner):
         super().__init__(plan, [leaf.name for leaf in standardised])
         self._feedback: Feedback | None = None
 
-    def learn(self, pace: Pace, *given: Draw | Part) -> tuple[Report, Weights]:
+    def learn(self, rate_limiter: RateLimiter, *given: SampleBatch | Part) -> tuple[Report, Weights]:
         """Takes each replay shard's draw, and the round's fragments, which are only counted and measured here."""
-        draws = [part for part in given if isinstance(part, Draw)]
+        draws = [part for part in given if isinstance(part, SampleBatch)]
         self._errors: Tensor | None = None
-        parts = [part for part in given if not isinstance(part, Draw)]
-        results = self._run_round(parts, (), partial(self._update, pace, draws))
+        parts = [part for part in given if not isinstance(part, SampleBatch)]
+        results = self._run_round(parts, (), partial(self._update, rate_limiter, draws))
         wanted = self._replay.prioritized and self._errors is not None
         self._feedback = _by_shard(draws, on_host(self._errors)) if wanted else None
         return results
@@ -103,9 +103,11 @@ class ReplayLearner(OffPolicyLearner):
         """From the last round, if it made an update."""
         return self._feedback
 
-    def _update(self, pace: Pace, draws: Sequence[Draw], portion: Portion, now: Round, new_steps: int) -> Update:
+    def _update(
+        self, rate_limiter: RateLimiter, draws: Sequence[SampleBatch], portion: Portion, now: Round, new_steps: int
+    ) -> Update:
         self._fit_normalisers(portion)
-        count = min(pace.owed(new_steps), sum(len(draw.places) for draw in draws) // self._settings.batch_size)
+        count = min(rate_limiter.owed(new_steps), sum(len(draw.places) for draw in draws) // self._settings.batch_size)
         if not count:
             return Update(0, {})
         update, self._errors = self._learn_from(lambda places: gather(draws, places, self._device), count, now)
@@ -121,7 +123,7 @@ class DeviceReplayLearner(OffPolicyLearner):
             self._store = DeviceReplay(
                 plan.setup.spaces, self._replay, plan.shard_sizes, self._settings.gamma, self._device
             )
-        self._pace = Pace(self._settings.warmup_steps, self._settings.updates_per_step)
+        self._rate_limiter = RateLimiter(self._settings.warmup_steps, self._settings.updates_per_step)
 
     def learn(self, upcoming: Sequence[Upcoming], *parts: Part) -> tuple[Report, Weights]:
         report, weights = self._run_round(parts, upcoming, self._update)
@@ -129,21 +131,21 @@ class DeviceReplayLearner(OffPolicyLearner):
         return replace(report, replay=ReplayReport(self._store.size(), samples, 0.0)), weights
 
     def state(self) -> State:
-        saved = {"rows": self._store.state(), "pace": asdict(self._pace)} if self._replay.save else None
+        saved = {"rows": self._store.state(), "pace": asdict(self._rate_limiter)} if self._replay.save else None
         return {**super().state(), "replay": saved}
 
     def load(self, state: State, weights: Weights) -> None:
         super().load(state, weights)
         if saved := state["replay"]:
             self._store.load(saved["rows"])
-            self._pace = Pace(**saved["pace"])
+            self._rate_limiter = RateLimiter(**saved["pace"])
 
     def _update(self, portion: Portion, now: Round, new_steps: int) -> Update:
         self._fit_normalisers(portion)
         for shard, piece in portion.pieces:
             self._store.add(shard, piece)
-        count = self._pace.owed(new_steps)
-        self._pace = self._pace.after(new_steps, count)
+        count = self._rate_limiter.owed(new_steps)
+        self._rate_limiter = self._rate_limiter.after(new_steps, count)
         if not count:
             return Update(0, {})
         rows = self._store.draw(count * self._settings.batch_size, now.generator)
@@ -155,7 +157,7 @@ class DeviceReplayLearner(OffPolicyLearner):
         return update
 
 
-def _by_shard(draws: Sequence[Draw], errors: Array) -> Feedback:
+def _by_shard(draws: Sequence[SampleBatch], errors: Array) -> Feedback:
     """`errors` are of the round's first places. The learner may have left the last ones unused."""
     used = [np.searchsorted(draw.places, len(errors)) for draw in draws]
     return Feedback(

@@ -10,7 +10,7 @@ from trouper.experience import Fragment
 from trouper.machine import release_freed_memory
 from trouper.randomness import stream
 from trouper.replay.layout import Layout
-from trouper.replay.messages import Census, Draw, Feedback
+from trouper.replay.messages import Feedback, SampleBatch, ShardStats
 from trouper.replay.priorities import BYTES_PER_ROW, LEAST_ERROR, Priorities, choose
 from trouper.replay.ring import Ring
 from trouper.replay.settings import ReplaySettings
@@ -51,7 +51,7 @@ class ReplayShard:
         self._gave_segment = False
         self._seconds = 0.0
 
-    def add(self, feedback: Feedback | None, *fragments: Fragment) -> tuple[Census, Tree | None]:
+    def add(self, feedback: Feedback | None, *fragments: Fragment) -> tuple[ShardStats, Tree | None]:
         """Applies the feedback, and then stores the fragments. Also gives a segment to save, if one is full."""
         started = time.perf_counter()
         if self._gave_segment:
@@ -65,24 +65,24 @@ class ReplayShard:
         segment = self._full_segment() if self._settings.save else None
         self._gave_segment = segment is not None
         self._seconds += time.perf_counter() - started
-        census, self._seconds = self.census(), 0.0
-        return census, segment
+        stats, self._seconds = self.stats(), 0.0
+        return stats, segment
 
-    def census(self) -> Census:
-        return Census(self._priorities.count, self._priorities.mass, len(self._segment_ends), self._seconds)
+    def stats(self) -> ShardStats:
+        return ShardStats(self._priorities.count, self._priorities.mass, len(self._segment_ends), self._seconds)
 
-    def draw(self, for_round: int, count: int, *censuses: Census) -> Draw:
+    def draw(self, for_round: int, count: int, *all_stats: ShardStats) -> SampleBatch:
         """This shard's part of `count` samples from all the shards, as if they were one buffer.
 
         Every shard draws the same owner for each sample, in proportion to their masses, and takes its own.
         """
         started, plan = time.perf_counter(), self._plan
-        totals = np.cumsum([census.mass for census in censuses])
+        totals = np.cumsum([stats.mass for stats in all_stats])
         owners = choose(totals, stream(plan.seed, "replay", for_round).random(count if totals[-1] else 0))
         places = np.flatnonzero(owners == plan.index)
         rows = self._priorities.draw(len(places), stream(plan.seed, "replay", for_round, plan.index))
         transitions = self._ring.transitions(rows, self._settings.n_step, plan.gamma)
-        draw = Draw(places, self._ring.ids(rows), self._priorities.values.take(rows), transitions)
+        draw = SampleBatch(places, self._ring.ids(rows), self._priorities.values.take(rows), transitions)
         self._seconds += time.perf_counter() - started
         return draw
 

@@ -9,14 +9,14 @@ from trouper.envs.source import EnvSource
 from trouper.networks.blueprint import Blueprint
 from trouper.replay.settings import ReplaySettings
 from trouper.spaces import Spaces
-from trouper.workers.company import Company
+from trouper.workers.agent_spec import AgentSpec
 
 
 @dataclass(frozen=True)
 class Setup:
     seed: int
     blueprint: Blueprint  # with several agents, of the first policy that learns
-    company: Company | None = None
+    agent_spec: AgentSpec | None = None
     timeout_s: float = 300.0  # of one call into an env
 
     @property

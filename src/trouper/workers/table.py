@@ -7,7 +7,7 @@ import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.envs.games.base import Games, Turn
-from trouper.workers.company import Company, Scripted, Team
+from trouper.workers.agent_spec import AgentSpec, Scripted, Team
 
 
 class Move(NamedTuple):
@@ -25,10 +25,10 @@ class Move(NamedTuple):
 class Table:
     """Each policy acts once a step, for all of its agents in all of the envs."""
 
-    def __init__(self, games: Games, company: Company) -> None:
-        self.games, self._company = games, company
-        self.sides = np.array(company.sides)
-        self.roles = np.tile([company.role_of(agent) for agent in range(games.count)], games.size)  # by lane
+    def __init__(self, games: Games, agent_spec: AgentSpec) -> None:
+        self.games, self._agent_spec = games, agent_spec
+        self.sides = np.array(agent_spec.sides)
+        self.roles = np.tile([agent_spec.role_of(agent) for agent in range(games.count)], games.size)  # by lane
         self.players = np.zeros(games.acting.shape, np.int64)  # each an index into `play`'s teams
         self.learning = np.zeros(games.acting.shape, bool)
         self.returns, self.lengths = np.zeros(games.acting.shape), np.zeros(games.size, np.int64)
@@ -41,12 +41,12 @@ class Table:
         games, moves = self.games, []
         actions, acting = games.blank_actions(), np.flatnonzero(games.acting)
         # A script may play agents of several kinds.
-        keys = (self.players.take(acting) * len(self._company.roles) + self.roles[acting]) * games.count + self._kinds[
-            acting
-        ]
+        keys = (
+            self.players.take(acting) * len(self._agent_spec.roles) + self.roles[acting]
+        ) * games.count + self._kinds[acting]
         for key in np.flatnonzero(np.bincount(keys)).tolist():
             lanes, kind = acting[keys == key], key % games.count
-            player, role = divmod(key // games.count, len(self._company.roles))
+            player, role = divmod(key // games.count, len(self._agent_spec.roles))
             policy, learns = teams[player][role], self.learning.take(lanes)
             seen = games.view(lanes, for_critic=bool(learns.any()))
             if isinstance(policy, Scripted):
@@ -59,7 +59,7 @@ class Table:
                 memories = self._memories[width] = policy.blank_memory(games.acting.size)
             where = slice(None) if len(lanes) == games.acting.size else lanes  # A slice is far quicker to assign to.
             scores, memories[where] = policy.step(seen, before := memories.take(lanes, 0))
-            greedy = deterministic and self._company.roles[role].learns  # A frozen policy is part of the task.
+            greedy = deterministic and self._agent_spec.roles[role].learns  # A frozen policy is part of the task.
             chosen = head.best(scores) if greedy else head.sample(scores, head.noise(generator, len(lanes)))
             actions[kind][where] = chosen
             if learns.any():

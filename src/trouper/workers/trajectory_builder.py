@@ -18,8 +18,10 @@ class Shape:
     return_gamma: float | None
 
 
-class Ledger:
-    """A move stays open, gathering rewards, until its agent sees the outcome: at its next turn, or at its end.
+class TrajectoryBuilder:
+    """Builds trajectories from the moves of agents that may take turns.
+
+    A move stays open, gathering rewards, until its agent sees the outcome: at its next turn, or at its end.
 
     One that is still open when a fragment ends goes into the next.
     """

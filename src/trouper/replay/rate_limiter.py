@@ -6,7 +6,9 @@ from fractions import Fraction
 
 
 @dataclass(frozen=True)
-class Pace:
+class RateLimiter:
+    """Counts env steps and updates, and says how many updates are due."""
+
     warmup_steps: int
     updates_per_step: float
     steps: int = 0  # like the next, since the replay was empty
@@ -24,7 +26,7 @@ class Pace:
         shortfall = max(0, self.owed(this_round) - drawn)
         return min(self.owed(this_round + next_round), math.ceil(next_round * self._rate) + shortfall)
 
-    def after(self, steps: int, updates: int) -> "Pace":
+    def after(self, steps: int, updates: int) -> "RateLimiter":
         return replace(self, steps=self.steps + steps, updates=self.updates + updates)
 
     @property

@@ -16,24 +16,24 @@ from trouper.workers.setup import LearnerPlan, Setup
 from trouper.workers.trajectory_learner import TrajectoryLearner
 
 
-class CompanyLearner(Member):
-    """Every learner of a team is given all of a round, and takes its part of each policy's."""
+class MultiAgentLearner(Member):
+    """Trains each policy that learns. Data-parallel learners are each given the whole round, and take their part."""
 
     def __init__(self, plan: LearnerPlan) -> None:
         super().__init__(plan)
-        company = plan.setup.company
-        assert company
+        agent_spec = plan.setup.agent_spec
+        assert agent_spec
         self._learners = {
             (player, role.name): TrajectoryLearner(
                 replace(plan, setup=Setup(derive_seed(plan.setup.seed, player, role.name), role.blueprint))
             )
-            for player in learning_players(company.league)
-            for role in company.roles
+            for player in learning_players(agent_spec.league)
+            for role in agent_spec.roles
             if role.learns and role.blueprint
         }
         self._first = {key: (own.state(), own.weights()) for key, own in self._learners.items() if key[0] != MAIN}
         self._latest = {key: own.weights().unpack() for key, own in self._learners.items()}
-        self._league = League(company.league, plan.setup.seed, sum(plan.shard_sizes)) if company.league else None
+        self._league = League(agent_spec.league, plan.setup.seed, sum(plan.shard_sizes)) if agent_spec.league else None
         self._frozen: Tree = {}
         self._snapshots: Tree = {}  # that the parameter server hasn't had yet
         self._version = self._env_steps = 0
@@ -137,8 +137,8 @@ class CompanyLearner(Member):
                 self._latest[key] = learner.weights().unpack()
 
     def _take_frozen(self, weights: Weights) -> None:
-        assert self._plan.setup.company
-        starts = tuple(prefix(MAIN, role.name) for role in self._plan.setup.company.roles if not role.learns)
+        assert self._plan.setup.agent_spec
+        starts = tuple(prefix(MAIN, role.name) for role in self._plan.setup.agent_spec.roles if not role.learns)
         self._frozen = {name: array for name, array in weights.unpack().items() if name.startswith(starts)}
 
     def _label(self, player: str, role: str) -> str:

@@ -22,8 +22,8 @@ from trouper.weights import Weights
 from trouper.workers.evaluation import Score, Trial
 
 
-class Crew:
-    """It makes up for a lost actor. After any other `Setback`, it is of no more use."""
+class WorkerGroup:
+    """A run's workers. It replaces a lost actor; after any other `RetryableError`, build a new group."""
 
     def __init__(
         self, plan: Plan, placement: Placement, runtime: Runtime, checkpoints: Checkpoints, incidents: Incidents

@@ -35,7 +35,9 @@ class Role:
 
 
 @dataclass(frozen=True)
-class Company:
+class AgentSpec:
+    """The agents of a multi-agent env, and the policy that plays each."""
+
     agents: Agents
     roles: tuple[Role, ...]
     central: bool
@@ -84,21 +86,23 @@ Team = dict[int, ActingPolicy | Scripted]
 """A player's policies, by role."""
 
 
-class Stable:
+class PolicyCache:
     """An actor's networks: those of one version of the weights, and of the snapshots that were last asked for."""
 
-    def __init__(self, company: Company, code: UserCode, weights: Weights) -> None:
-        self._company, self._live, self._snapshots = company, dict[str, Team](), OrderedDict[str, Team]()
-        self._scripts: Team = {i: Scripted(r.script, r.kwargs, code) for i, r in enumerate(company.roles) if r.script}
+    def __init__(self, agent_spec: AgentSpec, code: UserCode, weights: Weights) -> None:
+        self._agent_spec, self._live, self._snapshots = agent_spec, dict[str, Team](), OrderedDict[str, Team]()
+        self._scripts: Team = {
+            i: Scripted(r.script, r.kwargs, code) for i, r in enumerate(agent_spec.roles) if r.script
+        }
         self.load(weights)
 
     def load(self, weights: Weights) -> None:
         self.version, self._weights = weights.version, weights
-        self.lineup = Lineup.read(weights.array(KEY)) if self._company.league else None
+        self.lineup = Lineup.read(weights.array(KEY)) if self._agent_spec.league else None
         for player, team in self._live.items():
             for role, policy in team.items():
-                if isinstance(policy, ActingPolicy) and self._company.roles[role].learns:
-                    policy.load(weights.part(prefix(player, self._company.roles[role].name)))
+                if isinstance(policy, ActingPolicy) and self._agent_spec.roles[role].learns:
+                    policy.load(weights.part(prefix(player, self._agent_spec.roles[role].name)))
 
     def live(self, player: str) -> Team:
         if player not in self._live:
@@ -115,5 +119,5 @@ class Stable:
         return self._snapshots[name]
 
     def _team(self, weights: Weights) -> Team:
-        roles = enumerate(self._company.roles)
+        roles = enumerate(self._agent_spec.roles)
         return self._scripts | {i: r.blueprint.policy(weights.part(f"{r.name}/")) for i, r in roles if r.blueprint}

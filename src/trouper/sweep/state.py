@@ -53,7 +53,9 @@ class Trial(BaseModel):
         return self.cell | self.settings | {"seed": self.seed} | self.keys
 
 
-class Ledger(BaseModel):
+class SweepState(BaseModel):
+    """The content of `sweep.json`."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     format_version: int = FORMAT_VERSION

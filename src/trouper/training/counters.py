@@ -13,7 +13,9 @@ _ROWS_PER_DOUBLING = 100
 
 
 @dataclass
-class Tally:
+class Counters:
+    """The counts of a run so far. A checkpoint stores these fields, by name, under the key "tally"."""
+
     rounds: int = 0
     env_steps: int = 0
     updates: int = 0

@@ -1,6 +1,6 @@
 """The process that counts what a Ray cluster, or this machine, has. Ray ends a process whose cluster goes away.
 
-Usage: python -m trouper.jobs.census [RAY_ADDRESS]
+Usage: python -m trouper.jobs.cluster_monitor [RAY_ADDRESS]
 
 It prints a line of JSON: once for this machine, and again and again for a cluster.
 """
@@ -15,7 +15,7 @@ from typing import Any
 
 from trouper.devices.settings import usable_gpus
 from trouper.errors import JobError
-from trouper.jobs.errand import end_with
+from trouper.jobs.subprocesses import end_with
 from trouper.machine import usable_cpus, usable_memory
 from trouper.runtime.launch import existing_runtime
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
 from trouper.spec.draft import Draft
-from trouper.sweep.ledger import Trial
+from trouper.sweep.state import Trial
 
 
 class Ending(NamedTuple):
@@ -13,7 +13,9 @@ class Ending(NamedTuple):
     lost: bool = False  # its process died, so it may go on
 
 
-class Bench(Protocol):
+class Executor(Protocol):
+    """Trains a sweep's runs, on this machine or on a job service."""
+
     def has_room(self, draft: Draft) -> bool: ...
 
     def start(self, trial: Trial, draft: Draft, parent: Trial | None) -> None:

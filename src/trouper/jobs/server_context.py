@@ -32,7 +32,9 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Site:
+class ServerContext:
+    """The stores, folders and settings that all parts of one server share."""
+
     store: Store
     archive: Archive
     work: Path  # this server's own folder, whose name is the server's

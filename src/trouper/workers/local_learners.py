@@ -15,8 +15,8 @@ from trouper.weights import Weights
 from trouper.workers.setup import LearnerPlan
 
 
-class Troupe:
-    """Acts as one learner, and answers any other call as its first member does."""
+class LocalLearners:
+    """A group of learners in one process. It learns as one, and its first member answers any other call."""
 
     def __init__(self, target: str, plan: LearnerPlan) -> None:
         self.members = [pkgutil.resolve_name(target)(replace(plan, rank=rank)) for rank in range(plan.learners)]

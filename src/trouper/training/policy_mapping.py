@@ -19,12 +19,14 @@ from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
 from trouper.training.saved_runs import SavedRun
 from trouper.user_code import UserCode, suggest
-from trouper.workers.company import Company, Role, Scripted
+from trouper.workers.agent_spec import AgentSpec, Role, Scripted
 
 
 @dataclass(frozen=True)
-class Casting:
-    company: Company
+class PolicyMapping:
+    """The mapping from an env's agents to the job's policies, once it has been resolved."""
+
+    agent_spec: AgentSpec
     saved: dict[str, SavedRole]  # what a checkpoint says of each network
     frozen: Tree  # under their names in a version of the weights
 
@@ -43,7 +45,7 @@ def refuse_without_agents(job: Job) -> None:
 
 def cast(
     job: Job, source: EnvSource, folder: Path | None, trained: SavedPolicy | None, start: SavedPolicy | None
-) -> tuple[Job, Casting]:
+) -> tuple[Job, PolicyMapping]:
     """A run that has been `trained` holds its own frozen policies. `start` has the weights that it begins with."""
     agents = source.agents
     assert agents
@@ -77,7 +79,9 @@ def cast(
     job, sides = job.model_copy(update={"policies": policies}), (0,) * len(agents.names)
     if job.league:
         job, sides = _with_sides(job, agents)
-    return job, Casting(Company(agents, tuple(roles), job.network.central_critic, job.league, sides), saved, frozen)
+    return job, PolicyMapping(
+        AgentSpec(agents, tuple(roles), job.network.central_critic, job.league, sides), saved, frozen
+    )
 
 
 def _spaces_of(saved: SavedPolicy, agent: str) -> Spaces:

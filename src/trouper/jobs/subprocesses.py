@@ -1,4 +1,4 @@
-"""Asking a question of a process of its own, because the answer may run an env, import torch, or hang."""
+"""Calling a function in a subprocess, because it may run an env, import torch, or hang."""
 
 import json
 import os
@@ -12,19 +12,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from trouper.jobs.site import Site, python
+from trouper.jobs.server_context import ServerContext, python
 
 
 class NoAnswer(Exception):
-    """It took too long, or is no longer wanted."""
+    """The call took too long, or is no longer wanted."""
 
 
 class Crashed(Exception):
-    """Its message is the last that the process printed."""
+    """The subprocess ended with no result. The message is the last that it printed."""
 
 
 def ask(
-    site: Site, module: str, question: dict[str, Any], seconds: float, wanted: Callable[[], bool] = lambda: True
+    context: ServerContext,
+    module: str,
+    question: dict[str, Any],
+    seconds: float,
+    wanted: Callable[[], bool] = lambda: True,
 ) -> dict[str, Any]:
     with (
         tempfile.TemporaryFile("w+") as given,
@@ -38,7 +42,7 @@ def ask(
             stdin=given,
             stdout=answer,
             stderr=printed,
-            env=site.secrets.environment(),
+            env=context.secrets.environment(),
             start_new_session=True,
         )
         deadline = time.monotonic() + seconds
@@ -53,7 +57,7 @@ def ask(
         with suppress(ValueError):
             return dict(json.load(answer))
         printed.seek(0)
-        raise Crashed(f"{ending(process.returncode)}\n{site.secrets.hidden(printed.read())[-1000:]}".strip())
+        raise Crashed(f"{ending(process.returncode)}\n{context.secrets.hidden(printed.read())[-1000:]}".strip())
 
 
 def answer(work: Callable[..., dict[str, Any]]) -> None:
