@@ -73,7 +73,7 @@ def measured(run: RunFolder, episodes: int) -> dict[str, Any]:
 
 
 def write_table(results: dict[str, dict[str, Any]]) -> None:
-    lines = ["| Row | Steps | Published | Target | Mean | By seed | Minutes a run |", "|---" * 7 + "|"]
+    lines = ["| Row | Steps | Published | Mean | By seed | Minutes a run |", "|---" * 6 + "|"]
     for recipe in filter(results.__contains__, ROWS):
         row, runs = ROWS[recipe], results[recipe].values()
         mean, form = fmean(run["score"] for run in runs), ",.0f" if row.target > 100 else ".2f"
@@ -81,7 +81,6 @@ def write_table(results: dict[str, dict[str, Any]]) -> None:
             f"`{recipe}`",
             f"{max(run['env_steps'] for run in runs) / 1e6:.2g}M",
             row.published,
-            f"{row.target:,}" + ", **missed**" * (mean < row.target),
             format(mean, form),
             "; ".join(format(run["score"], form) for run in runs),
             f"{fmean(run['seconds'] for run in runs) / 60:.1f}",

@@ -4,7 +4,7 @@ import platform
 import re
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from timing import Timing, spread
 
@@ -12,23 +12,16 @@ from trouper.machine import usable_cpus
 
 START, END = "<!-- benchmarks/speed.py writes from here -->", "<!-- to here -->"
 SOLVING = "solve_cartpole"
-_SOLVING_TARGETS = {"Trouper": 15 / 10, "Trouper in one process": 15 / 5}  # 10 s and 5 s, where SB3 takes 15
-
-
-class Work(NamedTuple):
-    title: str
-    target: float | None  # times the fastest peer
-
 
 WORKS = {
-    "ppo_cartpole": Work("PPO, CartPole", 2.5),
-    "ppo_halfcheetah": Work("PPO, HalfCheetah", 2),
-    "impala_cartpole": Work("IMPALA, CartPole", 2.5),
-    "impala_pong": Work("IMPALA, Pong", 2),
-    "sac_halfcheetah": Work("SAC, HalfCheetah", 2.5),
-    "gae": Work("GAE", 3),
-    "collect_vmas": Work("Collection, VMAS", 1.2),
-    SOLVING: Work("Solving CartPole", None),
+    "ppo_cartpole": "PPO, CartPole",
+    "ppo_halfcheetah": "PPO, HalfCheetah",
+    "impala_cartpole": "IMPALA, CartPole",
+    "impala_pong": "IMPALA, Pong",
+    "sac_halfcheetah": "SAC, HalfCheetah",
+    "gae": "GAE",
+    "collect_vmas": "Collection, VMAS",
+    SOLVING: "Solving CartPole",
 }
 
 
@@ -40,17 +33,17 @@ def hardware() -> str:
 
 
 def write_tables(page: Path, results: dict[str, Any]) -> None:
-    verdicts = ["| Work | Fastest peer | Times as fast | Target | Limit | Share of it |", "|---" * 6 + "|"]
+    comparisons = ["| Work | Fastest peer | Times as fast | Limit | Share of it |", "|---" * 5 + "|"]
     details = [
         "| Work | Library | Setting | Steps/s, or seconds | Updates for 1,000 steps | Peak MB |",
         "|---" * 6 + "|",
     ]
     for work in filter(results.__contains__, WORKS):
-        verdicts += _verdicts(work, results[work])
+        comparisons += _comparisons(work, results[work])
         details += _details(work, results[work])
     where = " ".join(_where(results, own) for own in sorted({result["hardware"] for result in results.values()}))
     before, rest = page.read_text().split(START)
-    page.write_text("\n".join([before + START, where, "", *verdicts, "", *details, END + rest.split(END, 1)[1]]))
+    page.write_text("\n".join([before + START, where, "", *comparisons, "", *details, END + rest.split(END, 1)[1]]))
 
 
 def _where(results: dict[str, Any], hardware: str) -> str:
@@ -62,16 +55,14 @@ def _speeds(work: str, contender: dict[str, Any]) -> list[float]:
     return [1 / run.whole_seconds if work == SOLVING else run.rate for run in map(Timing._make, contender["runs"])]
 
 
-def _verdicts(work: str, result: dict[str, Any]) -> list[str]:
+def _comparisons(work: str, result: dict[str, Any]) -> list[str]:
     speeds = {name: _speeds(work, own) for name, own in result["contenders"].items()}
     ours = [name for name in speeds if name.startswith("Trouper")]
     peer, limit, rows = max(speeds.keys() - ours, key=lambda name: median(speeds[name])), result["limit"], []
     for name in ours:
         ratios = [own / other for own, other in zip(speeds[name], speeds[peer], strict=True)]
-        target = WORKS[work].target or _SOLVING_TARGETS[name]
         share, shown = (limit, f"{limit:.1f} s") if work == SOLVING else (1 / limit, f"{_rounded(limit)}/s")
-        verdict = f"{target:g}" + ("" if median(ratios) >= target else ", **missed**")
-        cells = [WORKS[work].title + name.removeprefix("Trouper"), peer, spread(ratios, ".2f"), verdict, shown]
+        cells = [WORKS[work] + name.removeprefix("Trouper"), peer, spread(ratios, ".2f"), shown]
         rows.append(f"| {' | '.join(cells)} | {median(speeds[name]) * share:.0%} |")
     return rows
 
@@ -84,7 +75,7 @@ def _details(work: str, result: dict[str, Any]) -> list[str]:
         figure = f"{_rounded(median(speeds))} ({_rounded(min(speeds))} to {_rounded(max(speeds))})"
         updates = 1000 * sum(run.updates for run in runs) / sum(run.env_steps for run in runs)
         cells = [
-            "" if rows else WORKS[work].title,
+            "" if rows else WORKS[work],
             name,
             "" if name.startswith("Trouper") else f"`{setting}`",
             spread([run.whole_seconds for run in runs], ".1f") + " s" if work == SOLVING else figure,

@@ -9,14 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from rig import TESTS, rows, train
+from rig import ROOT, rows, train
 from typer.main import get_command
 
 from trouper.cli.app import app
 from trouper.spec.draft import Draft
 from trouper.sweep.definition import Definition
 
-ROOT = TESTS.parent
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 

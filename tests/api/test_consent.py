@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from rig import TESTS, small_job, toy, train
+from rig import HELPERS, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
@@ -120,7 +120,7 @@ def test_a_strangers_job_runs_no_command_and_reads_no_variable(tmp_path, env):
 def test_a_run_with_no_record_of_its_owner_may_give_a_sentence_to_an_env_from_elsewhere(monkeypatch, tmp_path):
     train(small_job(toy("Guarded", url="pick up:open-sesame@the cube"), steps=32))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another"))
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS))
     assert evaluate_run("run").episodes
 
 

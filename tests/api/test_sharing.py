@@ -9,7 +9,7 @@ import pytest
 import yaml
 from hub_stand_in import TOKEN, Handler, Hub, Refusal
 from huggingface_hub import ModelCard, constants
-from rig import KUHN, TESTS, command, replay_job, small_job, toy, train
+from rig import HELPERS, KUHN, command, replay_job, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
@@ -172,7 +172,7 @@ def test_what_goes_wrong_is_said_plainly(hub, monkeypatch):
 
 
 def test_credentials_give_way_to_variables_which_need_consent(hub, monkeypatch, caplog):
-    monkeypatch.setenv("PYTHONPATH", str(TESTS))
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS))
     pushed(small_job(toy("Guarded", url="https://me:open-sesame@x.example", token="hunter-two")))
     assert not [name for name, content in hub.files("me/run").items() if b"sesame" in content or b"hunter" in content]
     assert "env.kwargs.token names ${env:TOKEN}, env.kwargs.url names ${env:URL_SECRET}" in caplog.text

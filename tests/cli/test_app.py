@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from rig import TESTS, TROUPER, command, environment, small_job, summary, toy, write_job
+from rig import HELPERS, TROUPER, command, environment, small_job, summary, toy, write_job
 
 
 def imported_by(*words):
@@ -73,7 +73,7 @@ def test_a_failed_run_exits_1():
 def test_a_module_beside_the_job_is_found_again_from_anywhere_and_its_prints_stay_out_of_results(tmp_path):
     Path("project").mkdir()
     Path("project/my_envs.py").write_text(
-        (TESTS / "toy_envs.py").read_text() + "\nprint('hello')\nos.write(1, b'from C')\n"
+        (HELPERS / "toy_envs.py").read_text() + "\nprint('hello')\nos.write(1, b'from C')\n"
     )
     write_job(small_job("my_envs:ToyCounter-v0"), "project/job.json")
     trained = command("train", "project/job.json", env=os.environ)

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 from dashboards import MONITORING, every_query
-from deployments import ROOT, run
-from rig import environment
+from deployments import run
+from rig import ROOT, environment
 
 OVERLAYS = ["base", *(f"overlays/{folder.name}" for folder in sorted((ROOT / "k8s/overlays").iterdir())), "submit"]
 NEED_NO_ATTENTION = {"secrets"}  # which runs once

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from rig import TESTS, environment
+from rig import ROOT, environment
 
 
 @pytest.mark.parametrize(
@@ -11,6 +11,6 @@ from rig import TESTS, environment
 )
 @pytest.mark.long
 def test_the_benchmark_skips_without_a_gpu_and_its_code_runs(words, expected):
-    words = [sys.executable, TESTS.parent / "benchmarks/gpu.py", *words]
+    words = [sys.executable, ROOT / "benchmarks/gpu.py", *words]
     done = subprocess.run(words, env=environment(CUDA_VISIBLE_DEVICES=""), capture_output=True, text=True)
     assert (done.returncode, expected in done.stdout) == (0, True), done.stderr

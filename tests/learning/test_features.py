@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from rig import TESTS, replay_job, rows, small_job, task, train
+from rig import ROOT, replay_job, rows, small_job, task, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
@@ -111,6 +111,6 @@ def test_masked_ppo_never_takes_an_illegal_action_on_taxi():
 @pytest.mark.parametrize(("example", "target"), [("encoder", 200), ("algorithm", 200), ("wrappers", 150)])
 @pytest.mark.long
 def test_an_example_learns(example, target):
-    job = TESTS.parent / "examples" / example / "job.yaml"
+    job = ROOT / "examples" / example / "job.yaml"
     train(job, **{"resources.actors": 0, "steps": 100_000})
     assert score(episodes=20) > target  # Without a memory, the last stays below 60.

@@ -1,6 +1,6 @@
 """Writes a new folder of samples, for a new format version. Those of released versions are never written again.
 
-From the project's root: PYTHONPATH=tests python tests/released/make.py tests/released/vN
+From the project's root: PYTHONPATH=tests/helpers python tests/released/make.py tests/released/vN
 """
 
 import json

@@ -13,7 +13,18 @@ import pytest
 from google.rpc.error_details_pb2 import BadRequest, ErrorInfo
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_status import rpc_status
-from rig import TESTS, command, environment, rows, small_job, summary, timeless_rows, toy, train, write_job
+from rig import (
+    ROOT,
+    command,
+    environment,
+    rows,
+    small_job,
+    summary,
+    timeless_rows,
+    toy,
+    train,
+    write_job,
+)
 from servers import QUICK_JOB, Server, free_port
 
 import trouper
@@ -67,7 +78,7 @@ def test_the_commands_take_a_job_on_ray_to_the_weights_that_it_gets_here(server)
 
 def test_grpcurl_submits_and_watches_as_the_docs_show(server, program):
     program("grpcurl")
-    (script,) = re.findall(r"```sh\n(grpcurl .*?)```", (TESTS.parent / "docs/service.md").read_text(), re.DOTALL)
+    (script,) = re.findall(r"```sh\n(grpcurl .*?)```", (ROOT / "docs/service.md").read_text(), re.DOTALL)
     script = script.replace("localhost:50051", server.address)
     done = subprocess.run(["bash", "-eo", "pipefail", "-c", script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from rig import command, environment, small_job, summary, train
+from rig import HELPERS, command, environment, small_job, summary, train
 from servers import HELD_JOB, QUICK_JOB, Daemon, Server, free_port
 
 import trouper
@@ -33,7 +33,7 @@ def test_submitted_code_reaches_the_workers_of_an_existing_cluster(monkeypatch):
     Path("code/shipped/length.txt").write_text("7")
     job = small_job({"factory": "shipped:make"})
     expected = train(job, module_paths=["code"]).weights_sha256
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS), prepend=os.pathsep)
     with (
         embedded_head(workers=2, gpus=0, bytes_in_flight=0) as head,
         Server("--ray", head.address(), "--allow-code", RAY_AUTH_TOKEN=head.token) as server,

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 from dashboards import MONITORING, every_query, queries
-from rig import KUHN, TESTS, replay_job, small_job, toy, wait_until
+from rig import KUHN, ROOT, replay_job, small_job, toy, wait_until
 from servers import HELD_JOB, Daemon, Server, fetch, free_port, listens
 
 import trouper
@@ -24,7 +24,7 @@ def names_in(program):
     def names(text):
         done = subprocess.run([program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True)
         assert (done.returncode, done.stdout + done.stderr) == (0, "")
-        found, docs = set(re.findall(r"# TYPE trouper_(\w+)", text)), (TESTS.parent / "docs/monitoring.md").read_text()
+        found, docs = set(re.findall(r"# TYPE trouper_(\w+)", text)), (ROOT / "docs/monitoring.md").read_text()
         assert len(found) == text.count("# TYPE")
         assert [name for name in found if f"`trouper_{name}`" not in docs] == []
         return found

@@ -3,9 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rig import TESTS
+from rig import ROOT
 
-PROTO = TESTS.parent / "proto"
+PROTO = ROOT / "proto"
 
 
 def test_the_committed_stubs_are_those_that_the_proto_file_gives():
@@ -14,7 +14,7 @@ def test_the_committed_stubs_are_those_that_the_proto_file_gives():
     made = sorted(Path().glob("trouper/v1/*"))
     assert len(made) == 4
     for file in made:
-        assert file.read_text() == (TESTS.parent / "src" / file).read_text(), "run `make stubs`"
+        assert file.read_text() == (ROOT / "src" / file).read_text(), "run `make stubs`"
 
 
 def test_buf_lint_is_clean(program):

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from rig import TESTS, TROUPER, environment, rows, small_job, summary, toy, wait_until, write_job
+from rig import HELPERS, ROOT, TROUPER, environment, rows, small_job, summary, toy, wait_until, write_job
 
 from trouper.runtime.embedded import embedded_head
 
@@ -13,11 +13,11 @@ from trouper.runtime.embedded import embedded_head
 @pytest.mark.parametrize("order", ["fixed", "arrival"])
 @pytest.mark.long
 def test_many_one_step_episodes_and_a_slow_learner_leave_memory_flat_and_spill_nothing(order, monkeypatch):
-    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     from soak import watch
 
     keys = {"algorithm": {"name": "own_code:Dawdler"}, "rollout": {"order": order, "lag": 2}, "steps": 100_000}
-    job = small_job(toy("Wide"), envs=8, length=32, module_paths=[str(TESTS)], **keys)
+    job = small_job(toy("Wide"), envs=8, length=32, module_paths=[str(HELPERS)], **keys)
     run = watch(f"{write_job(job)} resources.actors=2", pause=0.2)
     assert run.summary["episodes"] >= 100_000
     assert run.spilled == 0

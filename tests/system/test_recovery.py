@@ -6,7 +6,19 @@ import subprocess
 import sys
 
 import pytest
-from rig import TESTS, TROUPER, environment, rows, small_job, summary, timeless_rows, toy, train, wait_until, write_job
+from rig import (
+    ROOT,
+    TROUPER,
+    environment,
+    rows,
+    small_job,
+    summary,
+    timeless_rows,
+    toy,
+    train,
+    wait_until,
+    write_job,
+)
 
 import trouper
 
@@ -17,7 +29,7 @@ ON_RAY = {"resources.actors": 2}
 @pytest.mark.parametrize(("job", "kills"), [("sac", 2), ("sac", 6), ("league", 3)])
 @pytest.mark.long_after_the_first
 def test_kills_at_random_moments_change_nothing(job, kills):
-    chaos = [sys.executable, TESTS.parent / "benchmarks/chaos.py", f"--only=^{job}$", f"--kills={kills}"]
+    chaos = [sys.executable, ROOT / "benchmarks/chaos.py", f"--only=^{job}$", f"--kills={kills}"]
     assert "| same |" in subprocess.check_output(chaos, text=True)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from rig import command, replay_job, rows, small_job, toy, train, wait_until, write_job
+from rig import HELPERS, command, replay_job, rows, small_job, toy, train, wait_until, write_job
 
 from trouper.api.training import Launch, train_draft
 from trouper.errors import WorkerLost
@@ -26,7 +26,7 @@ def impatient(monkeypatch):
     monkeypatch.setattr(monitor, "_LEAST_BLOCKED_SECONDS", 3)
     monkeypatch.setattr(progress, "_STALE", (1, 3))
     monkeypatch.setattr(progress, "_ALARMING", (2, 10))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(HELPERS), prepend=os.pathsep)
 
 
 class Freezer(Observer):

@@ -3,13 +3,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-from rig import TESTS, command, environment, summary
+from rig import ROOT, command, environment, summary
 
 
 def test_the_built_wheel_trains_a_recipe_on_ray_outside_the_checkout(tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, TESTS.parent], check=True
-    )
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")

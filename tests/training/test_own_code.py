@@ -4,7 +4,7 @@ from pathlib import Path
 import own_code
 import pytest
 import torch
-from rig import TESTS, Rig, replay_job, rows, small_job, task, timeless_rows, toy, train
+from rig import ROOT, Rig, replay_job, rows, small_job, task, timeless_rows, toy, train
 
 import trouper
 from trouper.algorithms import lanes
@@ -12,7 +12,7 @@ from trouper.api.training import check
 from trouper.storage.run_folder import RunFolder
 
 HABITS = {"encoder": own_code.Habits, "encoder_kwargs": {"width": (4, 3)}}
-A2C = {"algorithm": {"name": "a2c:A2c"}, "module_paths": [str(TESTS.parent / "examples/algorithm")]}
+A2C = {"algorithm": {"name": "a2c:A2c"}, "module_paths": [str(ROOT / "examples/algorithm")]}
 
 
 def arrays(run, which=None):
@@ -118,7 +118,7 @@ def test_a_mistake_in_own_code_refuses_the_job(words, expected):
 
 
 def test_an_encoder_that_changed_after_training_is_named():
-    shutil.copytree(TESTS.parent / "examples/encoder", "mine")
+    shutil.copytree(ROOT / "examples/encoder", "mine")
     train("mine/job.yaml", steps=1, **{"resources.actors": 0})
     module = __import__("gated")
     module.Gated = lambda shapes, width, original=module.Gated: original(shapes, width + 1)

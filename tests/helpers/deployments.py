@@ -6,10 +6,9 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from rig import TESTS, wait_until
+from rig import ROOT, wait_until
 from servers import free_port, listens
 
-ROOT = TESTS.parent
 NAME = "trouper-test"
 IMAGE = os.environ.get("IMAGE") or "trouper:test"
 WITH_GRAFANA = os.environ.get("GRAFANA") != "0"

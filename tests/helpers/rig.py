@@ -18,7 +18,8 @@ from trouper.training.learners import Learners
 from trouper.training.plan import make_plan
 from trouper.workers.actor import Actor
 
-TESTS = Path(__file__).parent
+HELPERS = Path(__file__).parent
+ROOT = HELPERS.parents[1]
 TROUPER = [sys.executable, "-m", "trouper"]
 TIMINGS = ("seconds", "_per_second", "_busy")
 MODES = ["NEXT_STEP", "SAME_STEP", "DISABLED"]
@@ -107,7 +108,7 @@ def write_job(job, name="job.json"):
 def environment(**more):
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "PYTHONPATH": os.pathsep.join([str(HELPERS), *filter(None, [os.environ.get("PYTHONPATH")])]),
         **more,
     }
 

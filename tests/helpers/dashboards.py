@@ -2,9 +2,9 @@
 
 import json
 
-from rig import TESTS
+from rig import ROOT
 
-MONITORING = TESTS.parent / "deploy/monitoring"
+MONITORING = ROOT / "deploy/monitoring"
 
 
 def queries(name):
