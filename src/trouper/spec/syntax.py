@@ -52,6 +52,11 @@ class _Loader(yaml.SafeLoader):
             self._depth -= 1
 
 
+class _Decoder(yaml.reader.Reader):
+    def check_printable(self, data: str) -> None:
+        """`parse` does that, and can name the line."""
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes the text that either our reader or an ordinary one would take for something else."""
 
@@ -90,11 +95,9 @@ def decode(content: bytes, origin: str) -> str:
     if len(content) > MOST_BYTES:
         raise JobError(f"{origin}: a job may be {MOST_BYTES // 2**20} MiB at most; keep data in files of its own")
     try:
-        return str(yaml.reader.Reader(content).buffer).removesuffix("\0").removeprefix("\ufeff")
+        return str(_Decoder(content).buffer).removesuffix("\0").removeprefix("\ufeff")
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
-        if error.encoding == "unicode" and error.character:
-            raise JobError(f"{origin}:{line}: the character U+{error.character:04X} can't be used") from None
         raise JobError(f"{origin}:{line}: the encoding is not UTF-8 or UTF-16; save the file as UTF-8") from None
 
 
@@ -108,6 +111,7 @@ def parse(text: str, origin: str, name_lines: bool = True) -> Parsed:
         return Parsed(None if node is None else builder.build(node, ()), builder.lines)
     except yaml.reader.ReaderError as error:
         line, problem = text.count("\n", 0, error.position), f"the character U+{error.character:04X} can't be used"
+        problem += "; remove it, or save the file as UTF-8"
     except yaml.MarkedYAMLError as error:
         line, problem = (error.problem_mark.line if error.problem_mark else 0), _explain(error, text)
     raise JobError(f"{origin}:{line + 1}: {problem}" if name_lines else f"{origin}: {problem}")
