@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,13 @@ class Watched(NamedTuple):
         return statistics.median(self.megabytes[int(start * len(self.megabytes)) : int(end * len(self.megabytes))])
 
 
-def watch(words: str, pause: float = 1) -> Watched:
+def bytes_held(process: psutil.Process, with_libraries: bool) -> int:
+    """Its share of the libraries' pages changes whenever any other process loads them or ends."""
+    sizes = dict(re.findall(r"(\w+): +(\d+) kB", Path(f"/proc/{process.pid}/smaps_rollup").read_text()))
+    return 1024 * (int(sizes.get("Pss", 0)) - (0 if with_libraries else int(sizes.get("Pss_File", 0))))
+
+
+def watch(words: str, pause: float = 1, with_libraries: bool = True) -> Watched:
     """Memory is the sum of the processes' proportional set sizes, so the object store counts once."""
     megabytes, spilled = [], set[Path]()
     with tempfile.TemporaryDirectory() as out:
@@ -43,7 +50,7 @@ def watch(words: str, pause: float = 1) -> Watched:
                 with suppress(psutil.Error, OSError):
                     family = [run, *run.children(recursive=True)]
                     if Path(out, "metrics.jsonl").stat().st_size:
-                        megabytes.append(sum(process.memory_full_info().pss for process in family) / 1e6)
+                        megabytes.append(sum(bytes_held(process, with_libraries) for process in family) / 1e6)
                     for head in (process for process in family if "trouper.runtime.head" in process.cmdline()):
                         spilled |= set(Path(head.cwd()).glob("**/ray_spilled_objects*/*"))
                 time.sleep(pause)

@@ -18,7 +18,7 @@ def test_many_one_step_episodes_and_a_slow_learner_leave_memory_flat_and_spill_n
 
     keys = {"algorithm": {"name": "own_code:Dawdler"}, "rollout": {"order": order, "lag": 2}, "steps": 100_000}
     job = small_job(toy("Wide"), envs=8, length=32, module_paths=[str(HELPERS)], **keys)
-    run = watch(f"{write_job(job)} resources.actors=2", pause=0.2)
+    run = watch(f"{write_job(job)} resources.actors=2", pause=0.2, with_libraries=False)
     assert run.summary["episodes"] >= 100_000
     assert run.spilled == 0
     assert max(row["policy_lag_max"] for row in run.rows) == 2
