@@ -14,7 +14,7 @@ from trouper.api.training import Launch, train_draft
 from trouper.errors import WorkerLost
 from trouper.runtime import monitor
 from trouper.runtime.launch import embedded_runtime
-from trouper.runtime.probe import Address, Question, probe
+from trouper.runtime.probe import ProbeRequest, WorkerProcess, probe
 from trouper.spec.draft import Draft
 from trouper.telemetry.observer import Observer
 from trouper.training import progress
@@ -101,5 +101,5 @@ def test_a_flood_of_prints_is_bounded_on_the_disk_and_on_the_screen():
 
 def test_output_that_a_script_empties_is_read_from_its_start():
     Path("output").write_text("short\n")
-    (answer,) = probe([Question(Address("", os.getpid(), "output"), offset=1000)])
+    (answer,) = probe([ProbeRequest(WorkerProcess("", os.getpid(), "output"), offset=1000)])
     assert (answer.text, answer.offset) == ("short\n", 6)

@@ -65,10 +65,8 @@ def _trace(deployed: Deployed, example: Tree) -> bytes:
     values, batch = [torch.tensor(example[name]) for name in deployed.input_names], torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stdout(io.StringIO()),
-        ):  # where onnxscript counts its rules
+        # onnxscript 0.6 prints how many rewrite rules it has applied.
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             program: Any = torch.onnx.export(
                 deployed.eval(),
                 (values,),

@@ -104,7 +104,7 @@ def _card(address: hub.Address, job: Job, text: str, result: Result, evaluation:
     }
     rows = {name: format_return(score) for name, score in figures.items()}
     rows |= {"Steps": f"{result.env_steps:,}", "Seed": str(job.seed), "Weights' SHA-256": f"`{result.weights_sha256}`"}
-    trust = any(reach.imports(job)) or any(reach.paths(job)) or any(reach.variables(job))
+    trust = bool(reach.needing_trust(job))
     fence = "`" * (1 + max(2, *map(len, re.findall("`*", text))))
     lines = [
         *("---", syntax.dump(header) + "---", "", f"# {_as_text(algorithm)} on {_as_text(env)}", ""),

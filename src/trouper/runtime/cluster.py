@@ -34,8 +34,8 @@ from trouper.devices.settings import usable_gpus
 from trouper.envs.watchdog import exit_if_stuck
 from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RetryableError, RunError, WorkerLost
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Node, Process, Worker
-from trouper.runtime.monitor import Monitor, Watched
-from trouper.runtime.probe import Address, Answer, Question, capture_output, probe
+from trouper.runtime.monitor import Monitor, WatchedWorker
+from trouper.runtime.probe import ProbeRequest, ProbeResult, WorkerProcess, capture_output, probe
 
 _CLOSE_SECONDS, _STOP_SECONDS = 5, 1  # at the end of a run, and before a replacement
 _POLL_SECONDS, _PROBE_SECONDS = 0.001, 3
@@ -46,7 +46,7 @@ _LOSSES = RayActorError, ActorUnschedulableError, ObjectLostError, NodeDiedError
 class Host:
     """The one Ray actor class. It holds a worker of any role."""
 
-    def locate(self) -> Address:
+    def locate(self) -> WorkerProcess:
         context = ray.get_runtime_context()
         return capture_output(context.get_node_id(), context.get_temp_dir())
 
@@ -71,10 +71,10 @@ class _RayWorker:
     def __init__(self, name: str, handle: Any, variables: dict[str, str], target: str, args: Sequence[Any]) -> None:
         self.name, self.handle = name, handle
         self.reserved, self.node, self.cluster_cpus = False, ANY_NODE, 0  # as it was asked for
-        self._location, self._watched = handle.locate.remote(), Watched(name)
+        self._location, self._watched = handle.locate.remote(), WatchedWorker(name)
         self.ready: Future = handle.build.remote(os.getcwd(), variables, target, *args)
 
-    def watched(self) -> Watched:
+    def watched(self) -> WatchedWorker:
         if self._watched.address is None:
             with suppress(RayError):
                 self._watched.address = ray.get(self._location, timeout=0)
@@ -119,8 +119,8 @@ class RayRuntime:
         finally:
             self._monitor.close()
 
-    def _ask(self, questions: list[Question]) -> list[Answer | None]:
-        by_node: dict[str, list[Question]] = {}
+    def _ask(self, questions: list[ProbeRequest]) -> list[ProbeResult | None]:
+        by_node: dict[str, list[ProbeRequest]] = {}
         for question in questions:
             by_node.setdefault(question.address.node_id, []).append(question)
         here = by_node.pop(self._node_id, [])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from trouper.runtime.probe import Activity, Address, Answer, Question
+from trouper.runtime.probe import Activity, ProbeRequest, ProbeResult, WorkerProcess
 
 _PAUSE_SECONDS = 1.0  # Time is counted in these pauses, so that a suspended machine doesn't count.
 _STOPPED_SECONDS = 15
@@ -18,14 +18,16 @@ _BUSY_CPU_SHARE = 0.25  # An idle Ray worker uses a few percent.
 _FIRST_LINES, _LINES_PER_SECOND, _LAST_LINES, _LONGEST_LINE = 500, 2, 30, 2000
 _SECONDS_BETWEEN_NOTES = 30
 
-Ask = Callable[[list[Question]], list[Answer | None]]
+Ask = Callable[[list[ProbeRequest]], list[ProbeResult | None]]
 """Puts each question on its node. A node that doesn't answer in time gives None."""
 
 
 @dataclass(eq=False)
-class Watched:
+class WatchedWorker:
+    """What the monitor remembers about one worker between probes."""
+
     name: str
-    address: Address | None = None  # once its process has started
+    address: WorkerProcess | None = None  # once its process has started
     offset: int = 0
     activity: Activity | None = None
     stopped_seconds: float = 0
@@ -40,7 +42,7 @@ class _Printer:
         self._allowance = float(_FIRST_LINES)
         self._skipped_bytes, self._seconds_to_note = 0, 0.0
 
-    def show(self, name: str, answer: Answer, last: bool) -> None:
+    def show(self, name: str, answer: ProbeResult, last: bool) -> None:
         lines, count = answer.text.splitlines(), int(self._allowance)
         shown = lines[-max(count, _LAST_LINES) :] if last else lines[:count]
         self._allowance = max(0.0, self._allowance - len(shown))
@@ -70,8 +72,8 @@ def _print(line: str) -> None:
 
 
 class Monitor:
-    def __init__(self, located: Callable[[], list[Watched]], ask: Ask) -> None:
-        """`located` gives the workers whose processes have started."""
+    def __init__(self, located: Callable[[], list[WatchedWorker]], ask: Ask) -> None:
+        """`located` gives the current workers, with an address for each whose process has started."""
         self._located, self._ask, self._printer = located, ask, _Printer()
         self._blocked_limit = float(_LEAST_BLOCKED_SECONDS)
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -82,7 +84,7 @@ class Monitor:
         """An env's own time-out must come first, since that has a traceback."""
         self._blocked_limit = max(self._blocked_limit, 1.5 * seconds)
 
-    def dismiss(self, workers: list[Watched]) -> None:
+    def dismiss(self, workers: list[WatchedWorker]) -> None:
         """Shows the last output of these, which `located` no longer gives."""
         with self._lock:
             self._look(workers, last=True)
@@ -98,9 +100,9 @@ class Monitor:
                 self._judge(self._look(self._located(), last=False))
                 self._printer.after_pause()
 
-    def _look(self, workers: list[Watched], last: bool) -> dict[Watched, Activity]:
+    def _look(self, workers: list[WatchedWorker], last: bool) -> dict[WatchedWorker, Activity]:
         questions = {
-            worker: Question(worker.address, worker.offset, bool(worker.verdict and worker.activity), last)
+            worker: ProbeRequest(worker.address, worker.offset, bool(worker.verdict and worker.activity), last)
             for worker in workers
             if worker.address
         }
@@ -116,7 +118,7 @@ class Monitor:
                 worker.activity = None
         return activities
 
-    def _judge(self, activities: dict[Watched, Activity]) -> None:
+    def _judge(self, activities: dict[WatchedWorker, Activity]) -> None:
         """A worker that is blocked may be waiting for another, so it counts only while none of them computes."""
         pairs = [(worker.activity, now) for worker, now in activities.items() if worker.activity]
         is_quiet = all(now.cpu_seconds - before.cpu_seconds < _BUSY_CPU_SHARE * _PAUSE_SECONDS for before, now in pairs)

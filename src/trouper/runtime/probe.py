@@ -12,15 +12,19 @@ _READ_BYTES, _KEPT_BYTES = 2**16, 2**20  # of a worker's output: at each look, a
 
 
 @dataclass(frozen=True)
-class Address:
+class WorkerProcess:
+    """Where a worker's process and its output can be found."""
+
     node_id: str
     pid: int
     output: str  # the file that it prints to
 
 
 @dataclass(frozen=True)
-class Question:
-    address: Address
+class ProbeRequest:
+    """A request to read the state and the new output of one worker."""
+
+    address: WorkerProcess
     offset: int  # up to which its output has been seen
     kill: bool = False
     last: bool = False  # The process is ending, so the end of its output matters most, and the file can go.
@@ -28,20 +32,24 @@ class Question:
 
 @dataclass(frozen=True)
 class Activity:
+    """The operating system's counters for a process, which show whether it is making progress."""
+
     is_stopped: bool  # as by SIGSTOP
     switches: int  # of its main thread, which stand still while that is blocked
     cpu_seconds: float  # with those of its children
 
 
 @dataclass(frozen=True)
-class Answer:
+class ProbeResult:
+    """The state and the new output of one worker."""
+
     activity: Activity | None  # None once it has ended
     text: str
     skipped: int  # bytes of output besides the text
     offset: int
 
 
-def capture_output(node_id: str, folder: str) -> Address:
+def capture_output(node_id: str, folder: str) -> WorkerProcess:
     """Sends what this process and its children print to a file of their own. A pipe could fill up and block them."""
     descriptor, path = tempfile.mkstemp(prefix="trouper-worker-", suffix=".out", dir=folder)
     os.close(descriptor)
@@ -49,14 +57,14 @@ def capture_output(node_id: str, folder: str) -> Address:
         for stream, number in ((sys.stdout, 1), (sys.stderr, 2)):
             stream.flush()
             os.dup2(file.fileno(), number)
-    return Address(node_id, os.getpid(), path)
+    return WorkerProcess(node_id, os.getpid(), path)
 
 
-def probe(questions: list[Question]) -> list[Answer]:
-    return [Answer(_activity(question), *_output(question)) for question in questions]
+def probe(questions: list[ProbeRequest]) -> list[ProbeResult]:
+    return [ProbeResult(_activity(question), *_output(question)) for question in questions]
 
 
-def _activity(question: Question) -> Activity | None:
+def _activity(question: ProbeRequest) -> Activity | None:
     try:
         process = psutil.Process(question.address.pid)
         if question.kill:
@@ -67,7 +75,7 @@ def _activity(question: Question) -> Activity | None:
         return None
 
 
-def _output(question: Question) -> tuple[str, int, int]:
+def _output(question: ProbeRequest) -> tuple[str, int, int]:
     with suppress(OSError), open(question.address.output, "r+b") as file:
         size = file.seek(0, os.SEEK_END)
         start = question.offset if question.offset <= size else 0  # A script's `> /dev/stderr` empties the file.

@@ -60,6 +60,11 @@ def variables(job: Job) -> Iterator[tuple[Key, str]]:
     return ((key, name) for key, text in argument_texts(job) for name in named_in(text))
 
 
+def needing_trust(job: Job) -> list[tuple[Key, str]]:
+    """The modules, paths and variables that it names, which a stranger's job may use only with consent."""
+    return [*imports(job), *paths(job), *variables(job)]
+
+
 def origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
     """The earlier runs that it starts from."""
     named: list[tuple[Key, InitSettings | None]] = [

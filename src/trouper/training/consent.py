@@ -23,7 +23,7 @@ _COMMAND_TEXT = re.compile(r"[\s(;|`]|://")
 
 
 def remember_as_own(job: Job, folder: RunFolder) -> None:
-    """This user has trained it, which then holds for its copies too."""
+    """Records that this user trained the run, so that it and its copies need no consent to open."""
     if any(reach.imports(job)) or any(reach.variables(job)):
         with suppress(OSError, RuntimeError):  # With no home to write in, the run is judged as any other is.
             (mark := _mark(job, os.path.abspath(folder.path))).parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -36,8 +36,8 @@ def _mark(job: Job, trained_in: str | None) -> Path:
     return home / "trouper" / "own-runs" / hashlib.sha256(json.dumps([trained_in, names]).encode()).hexdigest()
 
 
-class FolderReach:
-    """What the job of a run folder would use that the user hasn't chosen."""
+class ConsentCheck:
+    """Finds the modules, files and variables of a run folder's job that need the user's consent."""
 
     def __init__(self, job: Job, folder: RunFolder, trained_in: str | None) -> None:
         self._job, self._run, self._here = job, folder.path.resolve(), Path.cwd().resolve()
@@ -47,7 +47,7 @@ class FolderReach:
         self._has_moved = trained_in not in (None, os.path.abspath(folder.path))
 
     def folders(self) -> list[str]:
-        """Of its `module_paths`."""
+        """The entries of its `module_paths` that came with the run folder."""
         return [folder for folder in self._job.module_paths if self._was_brought(folder)]
 
     def named(self) -> Iterator[tuple[Key, str]]:
@@ -85,9 +85,9 @@ class FolderReach:
         is_users = any(
             os.path.exists(os.path.join(folder, top + suffix)) for folder in folders for suffix in (".py", "")
         )
-        if (top in sys.stdlib_module_names and not is_users) or set(
-            attribute.split(".")[:-1]
-        ) & sys.stdlib_module_names:
+        is_standard = top in sys.stdlib_module_names and not is_users
+        goes_through_standard = any(part in sys.stdlib_module_names for part in attribute.split(".")[:-1])
+        if is_standard or goes_through_standard:
             return True
         section = key if "wrappers" in key else key[:-1]
         arguments = ((at, text) for at, text in reach.argument_texts(self._job) if at[: len(section)] == section)

@@ -22,6 +22,8 @@ _ALARMING = 60.0, 10
 
 
 class ProgressMeter:
+    """Reports a run's progress and smoothed rates, and a rate of 0 while it is stalled."""
+
     def __init__(self, job: Job, observer: Observer) -> None:
         self._job, self._observer = job, observer
         self._rates: Totals = {}

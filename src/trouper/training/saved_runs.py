@@ -14,7 +14,7 @@ from trouper.spec.job import Job
 from trouper.storage import hub
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.run_folder import RunFolder
-from trouper.training.consent import FolderReach
+from trouper.training.consent import ConsentCheck
 
 RunLike = str | os.PathLike[str]
 
@@ -23,10 +23,6 @@ JOB_SCHEME = "job:"  # before the id of a job on the same job service
 
 def is_on_the_hub(run: RunLike) -> bool:
     return os.fspath(run).startswith(hub.SCHEME)
-
-
-def _all_named(job: Job) -> list[tuple[Key, str]]:
-    return [*reach.imports(job), *reach.paths(job), *reach.variables(job)]
 
 
 def with_jobs(saved: SavedPolicy, change: Callable[[str], str]) -> SavedPolicy:
@@ -79,7 +75,7 @@ class SavedRun:
             self.require_consent_to(self.draft(given).job(), given.run_folder, ours)
 
     def require_consent_to(self, theirs: Job, trained_in: str | None, ours: Job) -> None:
-        kept = set(_all_named(ours))
+        kept = set(reach.needing_trust(ours))
         self._refuse(named for named in self._needing_consent(theirs, trained_in) if named in kept)
 
     def module_paths(self, job: Job, trained_in: str | None) -> list[str]:
@@ -88,7 +84,7 @@ class SavedRun:
         own = [str(code)] if self.trusted and code.is_dir() and str(code) not in job.module_paths else []
         if is_on_the_hub(self.name):
             return own
-        brought = [] if self.trusted else FolderReach(job, self.folder, trained_in).folders()
+        brought = [] if self.trusted else ConsentCheck(job, self.folder, trained_in).folders()
         return [*own, *(folder for folder in job.module_paths if folder not in brought)]
 
     def _saved(self, which: str | int | None) -> SavedPolicy:
@@ -96,7 +92,9 @@ class SavedRun:
         return saved if is_on_the_hub(self.name) else relocated(saved, self.folder)
 
     def _needing_consent(self, job: Job, trained_in: str | None) -> Iterable[tuple[Key, str]]:
-        return _all_named(job) if is_on_the_hub(self.name) else FolderReach(job, self.folder, trained_in).named()
+        if is_on_the_hub(self.name):
+            return reach.needing_trust(job)
+        return ConsentCheck(job, self.folder, trained_in).named()
 
     def _confined(self, text: str, trained_in: str | None) -> str:
         job = (draft := Draft.from_text(text, f"the job of {self.name}")).job()
@@ -105,9 +103,10 @@ class SavedRun:
         return text if tuple(folders) == job.module_paths else draft.override({"module_paths": folders}).text()
 
     def _refuse(self, named: Iterable[tuple[Key, str]]) -> None:
-        if not self.trusted and (
-            wanted := [f"{text!r:.100} ({dotted(key)!r:.60})" for key, text in dict.fromkeys(named)]
-        ):
+        if self.trusted:
+            return
+        wanted = [f"{text!r:.100} ({dotted(key)!r:.60})" for key, text in dict.fromkeys(named)]
+        if wanted:
             raise JobError(
                 f"{self.name} would import or open {', '.join(wanted[:10])}, and so could do anything that you can. "
                 "If you trust its author, add --trust-code; in Python, or beside `run` in a job, set trust_code"

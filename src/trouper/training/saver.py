@@ -20,6 +20,8 @@ _ROUND_PER_COST, _SERIES_PER_COST = 20, 200
 
 
 class Saver:
+    """Takes checkpoints of the workers' state, keeps the newest in memory, and writes it on request."""
+
     def __init__(self, plan: Plan, folder: RunFolder, start: Checkpoint | None) -> None:
         self._plan, self._folder, self._job_text = plan, folder, job_text(plan.job)
         self.on_disk = start.policy if start else None  # of the newest checkpoint there
