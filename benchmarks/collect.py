@@ -4,29 +4,31 @@ import argparse
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from statistics import median
 
 from trouper import Job
+from trouper.learner.learner import Learner
+from trouper.rollout.actor import Actor
 from trouper.runtime.base import Runtime
 from trouper.runtime.inline import inline_runtime
 from trouper.runtime.launch import embedded_runtime
 from trouper.training.plan import Plan, make_plan
-from trouper.workers.trajectory_learner import TrajectoryLearner
 
 ENVS, LENGTH = 4096, 32
 
 
 def collector(runtime: Runtime, plan: Plan, shards: int) -> Callable[[float], float]:
     """Each shard gets an actor. The function gives steps/s over some seconds, with the fragments fetched."""
-    weights = TrajectoryLearner(plan.learner).weights()
-    actors = [runtime.start("actor", "trouper.workers.actor:Actor", plan.setup, cpus=1) for _ in range(shards)]
+    weights = Learner(plan.learner).weights()
+    actors = [runtime.start("actor", partial(Actor, plan.setup), cpus=1) for _ in range(shards)]
     for shard, actor in enumerate(actors):
-        runtime.get(actor.call("host", plan.shard(shard), None))
+        runtime.get(actor.call(Actor.host, plan.shard(shard), None))
 
     def rate(seconds: float) -> float:
         steps, started = 0, time.perf_counter()
         while time.perf_counter() - started < seconds:
-            fragments = [actor.call("collect", shard, 2**30, weights) for shard, actor in enumerate(actors)]
+            fragments = [actor.call(Actor.collect, shard, 2**30, weights) for shard, actor in enumerate(actors)]
             steps += sum(runtime.get(fragment).steps for fragment in fragments)
         return steps / (time.perf_counter() - started)
 

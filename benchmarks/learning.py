@@ -37,16 +37,17 @@ def trouper(*words: str) -> str:
     return done.stdout
 
 
-def scores(job: str, seed: int) -> tuple[float, float]:
+def scores(job: str, seed: int, overrides: list[str]) -> tuple[float, float]:
     """The final weights' mean return over 100 new episodes, and that of the last 100 training episodes."""
     with tempfile.TemporaryDirectory() as out:
-        trouper("train", *job.split(), f"seed={seed}", "--out", out)
+        trouper("train", *job.split(), f"seed={seed}", *overrides, "--out", out)
         evaluation = json.loads(trouper("eval", out, "--episodes", "100", "--json"))
         return evaluation["mean_return"], json.loads(Path(out, "summary.json").read_text())["mean_return"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as resources.actors=0")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--only", default="", help="a regular expression that picks rows")
     options = parser.parse_args()
@@ -55,7 +56,7 @@ def main() -> None:
     for job, target in TARGETS.items():
         if not re.search(options.only, job):
             continue
-        evaluated, trained = zip(*(scores(job, seed) for seed in options.seeds), strict=True)
+        evaluated, trained = zip(*(scores(job, seed, options.overrides) for seed in options.seeds), strict=True)
         cells = (", ".join(f"{score:.0f}" for score in column) for column in (evaluated, trained))
         print(f"| `{job}` | {target} | {' | '.join(cells)} |", flush=True)
         if min(evaluated) < target:

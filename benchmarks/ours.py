@@ -10,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -57,8 +58,8 @@ def gae(work: str, overrides: Sequence[str], seconds: float) -> Result | None:
     """On one thread, with the settings of a learner's process."""
     import torch
 
+    from trouper.losses import returns
     from trouper.machine import keep_freed_memory, use_one_thread
-    from trouper.maths import returns
 
     keep_freed_memory()
     use_one_thread()
@@ -71,6 +72,8 @@ def gae(work: str, overrides: Sequence[str], seconds: float) -> Result | None:
 
 
 def collect(work: str, overrides: Sequence[str], seconds: float) -> Result | None:
+    from trouper.learner.worker import LearnerWorker
+    from trouper.rollout.actor import Actor
     from trouper.runtime.launch import embedded_runtime
     from trouper.spec.draft import Draft
     from trouper.training.learners import Learners
@@ -81,13 +84,13 @@ def collect(work: str, overrides: Sequence[str], seconds: float) -> Result | Non
     def rounds(runtime: Runtime) -> Iterator[int]:
         """Each fragment and its snapshot come to this process, as they would to a learner and a runner."""
         learners = Learners(plan, runtime, 0, 0)
-        actors = [runtime.start("actor", "trouper.workers.actor:Actor", plan.setup, cpus=1) for _ in range(plan.shards)]
-        built = [actor.call("host", plan.shard(shard), None) for shard, actor in enumerate(actors)]
-        weights, _ = runtime.get(learners.first.call("weights")), list(map(runtime.get, built))
+        actors = [runtime.start("actor", partial(Actor, plan.setup), cpus=1) for _ in range(plan.shards)]
+        built = [actor.call(Actor.host, plan.shard(shard), None) for shard, actor in enumerate(actors)]
+        weights, _ = runtime.get(learners.first.call(LearnerWorker.weights)), list(map(runtime.get, built))
         runtime.stop(learners.workers)
         asked = deque[list[Future]](maxlen=2)
         for number in count():
-            asked.append([actor.call("deliver", shard, weights) for shard, actor in enumerate(actors)])
+            asked.append([actor.call(Actor.deliver, shard, weights) for shard, actor in enumerate(actors)])
             if number:
                 yield sum(runtime.get(delivery)[0].steps for delivery in asked[0])
 

@@ -26,8 +26,8 @@ JOBS: dict[str, dict[str, Any]] = {
 WITHOUT_SNAPSHOTS = """
 import sys
 if "default_worker.py" in sys.orig_argv[1]:
-    from trouper.workers import game_shard, shard
-    shard.Shard.snapshot = game_shard.GameShard.snapshot = lambda self: {}
+    from trouper.rollout import env_shard, game_shard
+    env_shard.EnvShard.snapshot = game_shard.GameShard.snapshot = lambda self: {}
 """
 
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from functools import partial
 from itertools import cycle, islice, product
 from statistics import median
 
@@ -10,13 +11,14 @@ import numpy as np
 import psutil
 
 from trouper.experience import Fragment
+from trouper.learner.learner import Learner
 from trouper.replay.messages import Feedback
+from trouper.replay.shard import ReplayShard
+from trouper.rollout.actor import Actor
 from trouper.runtime.base import Runtime
 from trouper.runtime.launch import embedded_runtime
 from trouper.spec.job import Job
 from trouper.training.plan import Plan, make_plan
-from trouper.workers.actor import Actor
-from trouper.workers.replay_learner import ReplayLearner
 
 SIZES = (100_000, 1_000_000)
 ROUND = 100  # steps, each followed by a minibatch, as in SAC's default job
@@ -32,7 +34,7 @@ def plan_for(capacity: int, prioritized: bool) -> Plan:
 def one_episode(plan: Plan) -> list[Fragment]:
     """Real steps of a random policy, up to the time limit, so that they can be stored again and again."""
     job, actor = plan.job, Actor(plan.setup)
-    weights = ReplayLearner(plan.learner).weights()
+    weights = Learner(plan.learner).weights()
     actor.host(plan.shard(0), None)
     return [actor.collect(0, i, weights) for i in range(1000 // job.rollout.length)]
 
@@ -42,11 +44,11 @@ class Subject:
 
     def __init__(self, runtime: Runtime, plan: Plan, fragments: list[Fragment]) -> None:
         self._runtime, self._settings, self._fragments = runtime, plan.job.replay, cycle(fragments)
-        self._shard = runtime.start("replay", "trouper.workers.replay_shard:ReplayShard", *plan.replay_shards, cpus=0)
+        self._shard = runtime.start("replay", partial(ReplayShard, *plan.replay_shards), cpus=0)
         self._process = psutil.Process(runtime.get(self._shard.ready).pid)
         self._empty = self._private_bytes()
         for fragment in islice(self._fragments, self._settings.capacity // ROUND + 1):
-            stats, _ = self._shard.call_for_two("add", None, fragment)
+            stats, _ = self._shard.call_for_two(ReplayShard.add, None, fragment)
             self.size = runtime.get(stats).size
         self.stored_bytes = self.added_bytes()
 
@@ -58,8 +60,8 @@ class Subject:
         errors, feedback = np.random.default_rng(0).exponential(size=ROUND * BATCH).astype(np.float32), None
         rounds, started = 0, time.perf_counter()
         while time.perf_counter() - started < seconds:
-            stats, _ = self._shard.call_for_two("add", feedback, next(self._fragments))
-            draw = self._runtime.get(self._shard.call("draw", rounds := rounds + 1, ROUND * BATCH, stats))
+            stats, _ = self._shard.call_for_two(ReplayShard.add, feedback, next(self._fragments))
+            draw = self._runtime.get(self._shard.call(ReplayShard.draw, rounds := rounds + 1, ROUND * BATCH, stats))
             steps = draw.transitions
             for array in (steps.observations["obs"], steps.actions, steps.rewards, steps.next_observations["obs"]):
                 array.copy()

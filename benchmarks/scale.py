@@ -3,6 +3,7 @@
 import argparse
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,6 +13,7 @@ import psutil
 from timing import spread
 
 from trouper.api.training import Launch, train_draft
+from trouper.learner.parameter_server import ParameterServer
 from trouper.runtime.launch import embedded_runtime
 from trouper.spec.draft import Draft
 from trouper.telemetry.observer import Observer, Row
@@ -64,6 +66,11 @@ def actors(seconds: float, repeats: int) -> None:
             print(f"| {name} | {count} | {rate:,.0f} | {shares} | {1000 * cost:.2f} |", flush=True)
 
 
+class Reader:
+    def read(self, weights: Weights) -> None:
+        weights.unpack()
+
+
 def broadcast(seconds: float, repeats: int) -> None:
     """A version goes through the parameter server to 1 and to 4 readers, which unpack it as an actor does."""
     weights = Weights.pack(0, {"policy": np.ones(PARAMETERS, np.float32)})
@@ -71,17 +78,17 @@ def broadcast(seconds: float, repeats: int) -> None:
         "| Readers | Parameter server's CPU ms a broadcast | A reader's | Until all have it, ms |\n" + "|---" * 4 + "|"
     )
     with embedded_runtime(6, 0, 8 * weights.data.nbytes) as runtime:
-        server = runtime.start("server", "trouper.workers.parameter_server:ParameterServer", 1, False, cpus=0)
-        source = runtime.start("source", "trouper.workers.parameter_server:ParameterServer", 0, False, cpus=0)
-        version = source.call("publish", weights)  # in the object store, as a learner's is
-        readers = [runtime.start("reader", "pkgutil:resolve_name", "trouper.weights:Weights", cpus=0) for _ in range(4)]
+        server = runtime.start("server", partial(ParameterServer, 1, False), cpus=0)
+        source = runtime.start("source", partial(ParameterServer, 0, False), cpus=0)
+        version = source.call(ParameterServer.publish, weights)  # in the object store, as a learner's is
+        readers = [runtime.start("reader", Reader, cpus=0) for _ in range(4)]
         processes = [psutil.Process(runtime.get(worker.ready).pid) for worker in (server, readers[0])]
 
         def costs(count: int) -> list[float]:
             before, started, rounds = [sum(own.cpu_times()[:2]) for own in processes], time.perf_counter(), 0
             while time.perf_counter() - started < seconds / 4:
-                published, rounds = server.call("publish", version), rounds + 1
-                for done in [reader.call("array", published, "policy") for reader in readers[:count]]:
+                published, rounds = server.call(ParameterServer.publish, version), rounds + 1
+                for done in [reader.call(Reader.read, published) for reader in readers[:count]]:
                     runtime.wait([done], 1, None)
             spent = [sum(own.cpu_times()[:2]) - old for own, old in zip(processes, before, strict=True)]
             return [1000 * amount / rounds for amount in (*spent, time.perf_counter() - started)]

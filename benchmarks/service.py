@@ -18,7 +18,7 @@ import grpc
 import numpy as np
 
 import trouper
-from trouper.jobs.record import Record, State
+from trouper.service.jobs.record import Record, State
 from trouper.service.stores import opened_store
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceStub

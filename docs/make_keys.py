@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from trouper.actions import Choices, Ranges
-from trouper.algorithms.settings import ALGORITHMS
+from trouper.algorithms.configs import ALGORITHMS
 from trouper.envs.settings import EnvSettings
 from trouper.errors import JobError
 from trouper.league.settings import LeagueSettings

@@ -1,37 +1,59 @@
 """Distributed reinforcement learning that gives the same weights on any number of actors."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from trouper.exports import exported_lazily
 
 if TYPE_CHECKING:
-    from trouper.algorithms.own import Rollout
+    from trouper.accel.compiling import compiled
+    from trouper.api.collector import Collector
     from trouper.api.policy import Policy, load_policy
     from trouper.api.training import Result, resume, train
+    from trouper.batches.metrics import Metrics, mean_metrics
+    from trouper.batches.rollout import Minibatch, Rollout
+    from trouper.batches.transitions import Transitions
     from trouper.client.client import Client
+    from trouper.devices.context import mean_over_learners, scheduled
     from trouper.errors import JobError, RunError
     from trouper.spec.job import Job
 
-__all__ = ["Client", "Job", "JobError", "Policy", "Result", "Rollout", "RunError", "load_policy", "resume", "train"]
+__all__ = [
+    "Client",
+    "Collector",
+    "Job",
+    "JobError",
+    "Metrics",
+    "Minibatch",
+    "Policy",
+    "Result",
+    "Rollout",
+    "RunError",
+    "Transitions",
+    "compiled",
+    "load_policy",
+    "mean_metrics",
+    "mean_over_learners",
+    "resume",
+    "scheduled",
+    "train",
+]
 
-# Exports load on first use, so that `trouper --help` and each worker import only what they need.
-_HOMES = {
-    "Client": "client.client",
-    "Job": "spec.job",
-    "JobError": "errors",
-    "Policy": "api.policy",
-    "Result": "api.training",
-    "Rollout": "algorithms.own",
-    "RunError": "errors",
-    "load_policy": "api.policy",
-    "resume": "api.training",
-    "train": "api.training",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'trouper' has no attribute {name!r}")
-    return getattr(import_module(f"trouper.{_HOMES[name]}"), name)
+__getattr__ = exported_lazily(
+    __name__,
+    {
+        "accel.compiling": ["compiled"],
+        "api.collector": ["Collector"],
+        "api.policy": ["Policy", "load_policy"],
+        "api.training": ["Result", "resume", "train"],
+        "batches.metrics": ["Metrics", "mean_metrics"],
+        "batches.rollout": ["Minibatch", "Rollout"],
+        "batches.transitions": ["Transitions"],
+        "client.client": ["Client"],
+        "devices.context": ["mean_over_learners", "scheduled"],
+        "errors": ["JobError", "RunError"],
+        "spec.job": ["Job"],
+    },
+)
 
 
 def __dir__() -> list[str]:

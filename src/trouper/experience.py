@@ -125,6 +125,10 @@ class Elsewhere:
     envs: int
 
 
+Part = Fragment | Kept | Elsewhere
+"""What a learner is given of each fragment of a round."""
+
+
 class Upcoming(Protocol):
     """A fragment of the next round, which may not have been collected yet."""
 
@@ -165,7 +169,7 @@ class Report:
     ratings: dict[str, float] | None = None  # of a league, now and then
 
     @staticmethod
-    def of_team(reports: Sequence["Report"]) -> "Report":
+    def combined(reports: Sequence["Report"]) -> "Report":
         """Each learner reports on some of the fragments, and the first on the update too."""
         totals: Totals = {}
         for report in reports:

@@ -66,6 +66,16 @@ class GlobalGenerators:
         self._states = {**state, "python": python, "numpy": tuple(state["numpy"])}
 
 
+@contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Puts the states of the global generators back afterwards."""
+    states = _read()
+    try:
+        yield
+    finally:
+        _write(states, secrets.randbits(63))
+
+
 def _read() -> dict[str, Any]:
     states: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
     if torch := sys.modules.get("torch"):

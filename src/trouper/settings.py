@@ -173,6 +173,10 @@ class Schedule(Section):
     def constant(self) -> bool:
         return self.start == self.end
 
+    @property
+    def is_ever_nonzero(self) -> bool:
+        return bool(self.start or self.end)
+
     def at(self, env_steps: int, total_steps: int) -> float:
         done = min(1.0, env_steps / (self.steps or total_steps))
         if self.shape == "cosine":

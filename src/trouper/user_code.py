@@ -93,12 +93,25 @@ def _search_first(folders: Sequence[str], module: str) -> None:
     """
     sys.path[:] = [*folders, *(folder for folder in sys.path if folder not in folders)]
     importlib.invalidate_caches()
-    for name in {found.name for found in pkgutil.iter_modules(folders)} & sys.modules.keys() - {"__main__"}:
-        spec, loaded = PathFinder.find_spec(name, folders), getattr(sys.modules[name], "__file__", None)
-        if not (spec and spec.origin and loaded) or Path(spec.origin).resolve() == Path(loaded).resolve():
-            continue
-        home = Path(loaded).parents[1 if hasattr(sys.modules[name], "__path__") else 0]
-        if name == module.partition(".")[0] or home in _searched:
+    top = module.partition(".")[0]
+    for name in {top, *(found.name for found in pkgutil.iter_modules(folders))} & sys.modules.keys() - {"__main__"}:
+        if (home := _other_home(name, folders)) and (name == top or home in _searched):
             for stale in [known for known in sys.modules if known.partition(".")[0] == name]:
                 del sys.modules[stale]
     _searched.update(map(Path, folders))
+
+
+def _other_home(name: str, folders: Sequence[str]) -> Path | None:
+    """Gives the folder that a loaded module came from, if these folders hold another of its name."""
+    if not (spec := PathFinder.find_spec(name, folders)):
+        return None
+    # A folder with no __init__.py has no file, so its modules say where it is.
+    members = (own for key, own in list(sys.modules.items()) if key.startswith(f"{name}."))
+    loaded = next((own for own in (sys.modules[name], *members) if getattr(own, "__file__", None)), None)
+    if not (loaded and loaded.__file__) or (not spec.origin and is_installed(loaded.__file__)):
+        return None
+    home = Path(loaded.__file__).parents[loaded.__name__.count(".") + hasattr(loaded, "__path__")]
+    if spec.origin:
+        return None if Path(spec.origin).resolve() == Path(loaded.__file__).resolve() else home
+    places = [Path(place).resolve() for place in spec.submodule_search_locations or ()]
+    return None if any(Path(loaded.__file__).resolve().is_relative_to(place) for place in places) else home

@@ -2,59 +2,66 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from rig import Rig, replay_job, toy
 from torch.distributions import Categorical, Normal, TanhTransform, TransformedDistribution
 
-from trouper.algorithms.minibatch import Minibatch
+from trouper import Transitions
+from trouper.networks import Inputs
 
-N, LR = 12, torch.tensor(0.02)
+N = 12
 BOX, MASKED = toy("Strict", actions="uneven"), toy("Strict", mask="info")
 
 
-def plain(tower, x, member=None):
-    for depth, layer in enumerate(tower.mlp):
+def plain(network, x, member=None):
+    for depth, layer in enumerate(getattr(network, "body", None) or network.policy):
         weight, bias = (p if member is None else p[member] for p in (layer.weight, layer.bias))
         x = (x.relu() if depth else x) @ weight.T + bias
     return x
 
 
 def setting(name, env, **keys):
-    """An algorithm whose targets differ from its networks, and the arguments of an update."""
+    """An algorithm whose targets differ from its networks, a batch, and a function that makes a numbered update."""
     rig = Rig(replay_job(name, env, algorithm={"lr": 0.02, "max_grad_norm": None, **keys}))
     rig.learn(), rig.learn()
     torch.manual_seed(0)
     masks = torch.rand(2, N, 3) < 0.5
     masks[:, :, 1] = True
     mask, next_mask, actions = (None, None, torch.rand(N, 2)) if env is BOX else (*masks, masks[0].int().argmax(1))
+    inputs, next_inputs = (Inputs({"flat": torch.randn(N, 1)}, own) for own in (mask, next_mask))
     discounts = torch.tensor([0, 0.9, 0.81]).repeat(N // 3)
-    batch = Minibatch(
-        {"flat": torch.randn(N, 1)},
-        mask,
-        actions,
-        torch.randn(N),
-        discounts,
-        {"flat": torch.randn(N, 1)},
-        next_mask,
-        torch.rand(N),
-    )
-    return rig.learner._algorithm, batch, torch.randn(N, 2, 2)
+    batch = Transitions(inputs, actions, torch.randn(N), discounts, next_inputs, torch.rand(N), range(N), N)
+
+    def update(number):
+        context, _ = rig.learner._context, torch.manual_seed(1)
+        with context.active():
+            context.updates = number
+            return rig.learner.algorithm.update(batch)
+
+    return rig.learner.algorithm, batch, update
 
 
-def assert_gradients(optimiser, loss, parameters):
+def noises():
+    """What an update draws."""
+    torch.manual_seed(1)
+    return torch.randn(N, 2), torch.randn(N, 2)
+
+
+def assert_gradients(optimizer, loss, parameters):
     expected = torch.autograd.grad(loss, list(parameters))
-    torch.testing.assert_close(list(optimiser._gradient_views.values()), list(expected), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(optimizer._gradient_views, list(expected), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("env", [BOX, MASKED])
 def test_sac(env):
-    sac, batch, noises = setting("sac", env, critics=3)
+    sac, batch, update = setting("sac", env, critics=3)
     policy, critics, target, log_alpha = copy.deepcopy(
-        (sac._policy, sac._critics.online, sac._critics.target.network, sac._log_temperature)
+        (sac.model, sac.critics, sac.target_critics.network, sac.log_temperature)
     )
-    alpha, (next_noise, noise) = log_alpha.exp().item(), noises.unbind(1)
+    alpha, (next_noise, noise) = log_alpha.exp().item(), noises()
 
     def values(network, features, actions):
         if env is BOX:
@@ -73,88 +80,88 @@ def test_sac(env):
         mean = sum(choice.probs[:, a] * values(network, features, [a] * N).amin(0) for a in range(3))
         return mean + alpha * choice.entropy(), choice.entropy()
 
-    targets = batch.rewards + batch.discounts * soft(target, batch.next_inputs["flat"], batch.next_mask, next_noise)[0]
-    errors = values(critics, batch.inputs["flat"], batch.actions) - targets.detach()
-    worth, entropy = soft(critics, batch.inputs["flat"], batch.mask, noise)
-    wanted = -2 if env is BOX else 0.5 * batch.mask.sum(1).log()
+    targets = (
+        batch.rewards + batch.discounts * soft(target, batch.next_inputs.flat, batch.next_inputs.mask, next_noise)[0]
+    )
+    errors = values(critics, batch.inputs.flat, batch.actions) - targets.detach()
+    worth, entropy = soft(critics, batch.inputs.flat, batch.inputs.mask, noise)
+    wanted = -2 if env is BOX else 0.5 * batch.inputs.mask.sum(1).log()
 
-    found, _ = sac.update(batch, noises, LR, 1)
+    found = update(1)["td_errors"]
     torch.testing.assert_close(found, errors.abs().mean(0))
-    assert_gradients(sac._critics._optimiser, (errors.square() * batch.shares).sum() / 3, critics.parameters())
+    assert_gradients(sac.critic_optimizer, (errors.square() * (batch.weights / N)).sum() / 3, critics.parameters())
     loss = -worth.mean() + log_alpha * (entropy.detach() - wanted).mean()
-    assert_gradients(sac._optimiser, loss, [*policy.parameters(), log_alpha])
+    assert_gradients(sac.policy_optimizer, loss, [*policy.parameters(), log_alpha])
     for old, online, new in zip(
-        *(m.parameters() for m in (target, sac._critics.online, sac._critics.target.network)), strict=True
+        *(m.parameters() for m in (target, sac.critics, sac.target_critics.network)), strict=True
     ):
-        torch.testing.assert_close(new, old + sac._settings.tau * (online - old))
+        torch.testing.assert_close(new, old + sac.config.tau * (online - old))
 
 
 def test_a_fixed_temperature_stays():
-    sac, batch, noises = setting("sac", BOX, temperature=0.2)
-    assert sac.update(batch, noises, LR, 1)[1]["temperature"] == pytest.approx(0.2)
+    _, _, update = setting("sac", BOX, temperature=0.2)
+    assert update(1)["temperature"] == pytest.approx(0.2)
 
 
 def test_td3():
-    td3, batch, noises = setting("td3", BOX, target_noise=0.6)
-    networks = td3._policy, td3._target_policy.network, td3._critics.online, td3._critics.target.network
+    td3, batch, update = setting("td3", BOX, target_noise=0.6)
+    networks = td3.model, td3.target_policy.network, td3.critics, td3.target_critics.network
     policy, target_policy, critics, target = copy.deepcopy(networks)
-    actions = (plain(target_policy, batch.next_inputs["flat"]).tanh() + (0.6 * noises[:, 0]).clamp(-0.5, 0.5)).clamp(
-        -1, 1
-    )
+    actions = (plain(target_policy, batch.next_inputs.flat).tanh() + (0.6 * noises()[0]).clamp(-0.5, 0.5)).clamp(-1, 1)
     following = torch.minimum(
-        *(plain(target, torch.cat([batch.next_inputs["flat"], actions], 1), i)[:, 0] for i in (0, 1))
+        *(plain(target, torch.cat([batch.next_inputs.flat, actions], 1), i)[:, 0] for i in (0, 1))
     )
-    values = torch.stack([plain(critics, torch.cat([batch.inputs["flat"], batch.actions], 1), i)[:, 0] for i in (0, 1)])
-    loss = ((values - batch.rewards - batch.discounts * following).square() * batch.shares).sum() / 2
-    worth = plain(critics, torch.cat([batch.inputs["flat"], plain(policy, batch.inputs["flat"]).tanh()], 1), 0)
+    values = torch.stack([plain(critics, torch.cat([batch.inputs.flat, batch.actions], 1), i)[:, 0] for i in (0, 1)])
+    loss = ((values - batch.rewards - batch.discounts * following).square() * (batch.weights / N)).sum() / 2
+    worth = plain(critics, torch.cat([batch.inputs.flat, plain(policy, batch.inputs.flat).tanh()], 1), 0)
 
-    td3.update(batch, noises, LR, 2)
-    assert_gradients(td3._critics._optimiser, loss, critics.parameters())
-    assert_gradients(td3._optimiser, -worth.mean(), policy.parameters())
-    for update, expected in ((3, [False, False, True, False]), (4, [True] * 4)):
+    update(2)
+    assert_gradients(td3.critic_optimizer, loss, critics.parameters())
+    assert_gradients(td3.policy_optimizer, -worth.mean(), policy.parameters())
+    for number, expected in ((3, [False, False, True, False]), (4, [True] * 4)):
         before = copy.deepcopy(networks)
-        td3.update(batch, noises, LR, update)
+        update(number)
         assert [
-            not torch.equal(a.mlp[0].weight, b.mlp[0].weight) for a, b in zip(before, networks, strict=True)
+            not torch.equal(next(a.parameters()), next(b.parameters())) for a, b in zip(before, networks, strict=True)
         ] == expected
 
 
 def test_the_learner_keeps_each_interval():
     rig = Rig(replay_job("td3", BOX, {"policy_delay": 2, "target_interval": 3, "warmup_steps": 8}))
-    critics, moves = rig.learner._algorithm._critics, []
-    follow = critics.target.follow
+    td3, moves = rig.learner.algorithm, []
+    update, target = td3.update, td3.target_critics.network.body[0].weight
 
-    def watched(update):
-        before = critics.target.network.mlp[0].weight.clone()
-        follow(update)
-        moves.append(not torch.equal(before, critics.target.network.mlp[0].weight))
+    def watched(batch):
+        before, metrics = target.clone(), update(batch)
+        moves.append(not torch.equal(before, target))
+        return metrics
 
-    critics.target.follow = watched
+    rig.learner.algorithm = SimpleNamespace(update=watched)
     rig.learn()
     assert moves == [False, False, True] * 8
-    assert rig.learner.state()["algorithm"]["optimiser"]["steps"] == 12
+    assert td3.policy_optimizer.state_dict()["steps"] == 12
 
 
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("duelling", [False, True])
 def test_dqn(double, duelling):
-    dqn, batch, noises = setting(
+    dqn, batch, update = setting(
         "dqn", MASKED, double=double, duelling=duelling, layer_norm=False, target_interval=1000
     )
-    online, target = copy.deepcopy((dqn._online, dqn._target.network))
+    online, target = copy.deepcopy((dqn.model, dqn.target.network))
 
     def values(network, features):
         out = plain(network, features)
         return out[:, :1] + out[:, 1:] - out[:, 1:].mean(1, keepdim=True) if duelling else out
 
     best = (
-        values(online if double else target, batch.next_inputs["flat"])
-        .masked_fill(~batch.next_mask, -math.inf)
+        values(online if double else target, batch.next_inputs.flat)
+        .masked_fill(~batch.next_inputs.mask, -math.inf)
         .argmax(1)
     )
-    targets = batch.rewards + batch.discounts * values(target, batch.next_inputs["flat"])[range(N), best]
-    errors = values(online, batch.inputs["flat"])[range(N), batch.actions] - targets
+    targets = batch.rewards + batch.discounts * values(target, batch.next_inputs.flat)[range(N), best]
+    errors = values(online, batch.inputs.flat)[range(N), batch.actions] - targets
 
-    torch.testing.assert_close(dqn.update(batch, noises, LR, 1000)[0], errors.abs())
-    assert_gradients(dqn._optimiser, errors.square() @ batch.shares, online.parameters())
-    torch.testing.assert_close(dqn._target.network.state_dict(), dqn._online.state_dict())
+    torch.testing.assert_close(update(1000)["td_errors"], errors.abs())
+    assert_gradients(dqn.optimizer, errors.square() @ (batch.weights / N), online.parameters())
+    torch.testing.assert_close(dqn.target.network.state_dict(), dqn.model.state_dict())

@@ -2,24 +2,9 @@ import pytest
 import torch
 from rig import Rig, rows, small_job, toy, train
 
-from trouper.algorithms import lanes
-from trouper.algorithms.dealing import _order
-from trouper.algorithms.ppo import adapt_rate, policy_losses, value_errors
-
-
-def test_clipping_removes_the_gradient_only_where_the_ratio_has_gone_far_enough_the_right_way():
-    ratios, advantages = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.0]), torch.tensor([2.0, -2.0, 2.0, -2.0, 2.0])
-    losses, of_log_probs = policy_losses(ratios, ratios.clamp(0.8, 1.2), -advantages)
-    assert losses.tolist() == pytest.approx([-2.4, 3.0, -1.0, 1.6, -2.0])
-    assert (of_log_probs / ratios).tolist() == [0, 2, -2, 0, -2]
-
-
-def test_value_clipping_keeps_the_worse_of_the_two_errors():
-    predictions, old, targets = torch.randn(3, 200, generator=torch.Generator().manual_seed(0))
-    errors, slopes = value_errors(predictions, old, targets, 0.5)
-    clipped = old + (predictions.requires_grad_() - old).clamp(-0.5, 0.5)
-    losses = torch.maximum((predictions - targets) ** 2, (clipped - targets) ** 2)
-    torch.testing.assert_close((errors**2, 2 * slopes), (losses, *torch.autograd.grad(losses.sum(), predictions)))
+from trouper.accel import compiling, scheduling
+from trouper.algorithms.ppo import adapt_rate
+from trouper.batches.sampler import _order
 
 
 def test_a_cpu_shuffles_as_a_gpu_would():
@@ -47,12 +32,18 @@ def test_early_stop(target_kl, updates):
     assert train(job).updates == updates
 
 
-def test_the_second_lane_does_not_change_the_result(monkeypatch):
-    job, hashes = small_job("Pendulum-v1", envs=16, length=128, steps=8000, algorithm={"epochs": 2}), set()
+@pytest.mark.parametrize("algorithm", [{"epochs": 2}, {"name": "impala"}, {"name": "sac", "updates_per_step": 0.01}])
+def test_a_second_thread_does_not_change_the_result(algorithm, monkeypatch):
+    job, hashes, plans = small_job("Pendulum-v1", envs=16, length=128, steps=8000, algorithm=algorithm), set(), []
+    monkeypatch.setattr(scheduling, "_LONG_SECONDS", 1e-5)
+    monkeypatch.setattr(scheduling, "_WAKING_SECONDS", 0)
+    monkeypatch.setattr(
+        "trouper.accel.program.two_threads", lambda own: plans.append(scheduling.two_threads(own)) or plans[-1]
+    )
     for cpus in (1, 2):
-        monkeypatch.setattr(lanes, "usable_cpus", lambda cpus=cpus: cpus)
-        monkeypatch.setattr(lanes, "WORTHWHILE_FROM", 0)
+        monkeypatch.setattr(compiling, "usable_cpus", lambda cpus=cpus: cpus)
         hashes.add(train(job, f"{cpus}").weights_sha256)
+        assert any(plans) == (cpus == 2)
     assert len(hashes) == 1
 
 

@@ -9,19 +9,14 @@ import torch
 from rig import Rig, rows, small_job, tensor, toy, train
 
 import trouper
-from trouper.algorithms.regularisers import bounds_losses
 from trouper.api.export import export_onnx
 from trouper.networks.mlp import Mlp
-
-
-def test_the_bounds_loss_is_the_square_of_what_lies_beyond_the_soft_bound():
-    assert bounds_losses(torch.tensor([[1.1, -0.3], [2.1, -3.1]])).tolist() == pytest.approx([0, 5])
 
 
 @pytest.mark.parametrize("weight", [0, 10])
 def test_the_bounds_loss_brings_a_mean_back(weight):
     rig = Rig(small_job("Pendulum-v1", length=32, algorithm={"bounds_weight": weight, "lr": 0.003}))
-    rig.learner._model.policy[-1].bias.data.fill_(6)
+    rig.learner.model.policy[-1].bias.data.fill_(6)
     for _ in range(4):
         metrics = rig.learn()
     assert (np.abs(rig.collect()[0].actions.mean()) < 2.5) == ("bounds_loss" in metrics) == bool(weight)

@@ -4,8 +4,8 @@ from rig import Rig, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
+from trouper.rollout.evaluation import evaluate
 from trouper.spec.job import EvaluationSettings
-from trouper.workers.evaluation import evaluate
 
 X = np.zeros(1, np.float32)
 

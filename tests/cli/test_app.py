@@ -103,17 +103,10 @@ def test_a_terminal_gets_a_live_display_in_which_names_stay_text():
 
 
 def test_the_package_exports_only_its_interface():
-    listing = "import trouper; print(*(getattr(trouper, name).__name__ for name in dir(trouper)))"
+    listing = "import sys, trouper; print(*dir(trouper), 'torch' in sys.modules, hasattr(trouper, 'Runner'))"
     done = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True)
     assert done.stdout.split() == [
-        "Client",
-        "Job",
-        "JobError",
-        "Policy",
-        "Result",
-        "Rollout",
-        "RunError",
-        "load_policy",
-        "resume",
-        "train",
+        *("Client", "Collector", "Job", "JobError", "Metrics", "Minibatch", "Policy", "Result", "Rollout", "RunError"),
+        *("Transitions", "compiled", "load_policy", "mean_metrics", "mean_over_learners", "resume", "scheduled"),
+        *("train", "False", "False"),
     ]

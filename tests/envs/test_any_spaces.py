@@ -140,7 +140,7 @@ def test_which_boxes_are_pictures_and_where_their_channels_are(shape, network, e
         (task("Privileged"), "network.critic_only=[state,sign]", "nothing to see"),
         (task("Privileged"), "network.critic_only=state algorithm=dqn", "no separate critic"),
         ("CartPole-v1", "network.encoder=natur", "must be nature, resnet"),
-        ("CartPole-v1", "network.encoder_kwargs.width=3", "an encoder of your own"),
+        ("CartPole-v1", "network.encoder_kwargs.width=3", "a module of your own"),
     ],
 )
 def test_an_unsupported_pairing_is_refused_at_check(env, words, expected):

@@ -9,7 +9,7 @@ from trouper.api.training import check
 from trouper.envs.cartpole import CartPoleBatch
 from trouper.envs.serial import SerialBatch
 from trouper.errors import JobError
-from trouper.workers.episodes import EpisodeCounter
+from trouper.rollout.episodes import EpisodeCounter
 
 every_mode = pytest.mark.parametrize("mode", [None, *MODES])
 

@@ -11,7 +11,7 @@ from rig import Rig, command, environment, replay_job, rows, small_job, toy, tra
 import trouper
 from trouper.api.training import check
 from trouper.envs import atari
-from trouper.workers.replay_shard import ReplayShard
+from trouper.replay.shard import ReplayShard
 
 SMALL = {"img_height": 16, "img_width": 16}
 

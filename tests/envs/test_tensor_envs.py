@@ -18,11 +18,12 @@ from rig import (
 )
 
 import trouper
-from trouper.algorithms.batch import Batch
 from trouper.api.evaluation import evaluate_run
 from trouper.api.training import check
+from trouper.batches.trajectories import Trajectories
 from trouper.devices.base import Device
 from trouper.envs.tensor.classic import maker
+from trouper.networks.policies import acting_policy
 from trouper.spec.draft import Draft
 
 
@@ -75,9 +76,9 @@ def test_only_real_steps_count_and_a_cut_leads_to_its_final_observation_or_else_
     rig = Rig(small_job(tensor("Counter", mode=mode, finals=finals), shards=2, envs=2, length=7))
     for _ in range(3):
         fragments = rig.collect()
-        batch = Batch.join([Batch.of(fragment, Device()) for fragment in fragments])
+        batch = Trajectories.join([Trajectories.of(fragment, Device()) for fragment in fragments])
         counts = batch.observations["obs"]
-        before, after = counts[:-1][batch.valid], batch.following(counts, batch.cut_observations["obs"])[batch.valid]
+        before, after = counts[:-1][batch.valid], batch.following(counts, batch.final_observations["obs"])[batch.valid]
         assert set(before.flatten().tolist()) == {0, 1, 2}
         assert torch.equal(after, before + 1 if finals else (before + 1).clamp(max=2))
         assert sum(fragment.steps for fragment in fragments) == len(before)
@@ -133,7 +134,7 @@ def test_actions_are_drawn_as_the_numpy_heads_draw_them(algorithm, env):
     for name in changes.keys() & arrays.keys():
         arrays[name][...] = np.resize(changes[name], arrays[name].shape)
     weights = type(rig.learner.weights()).pack(0, arrays)
-    fragment, policy = rig.actor.collect(0, 0, weights), rig.plan.setup.blueprint.policy(weights)
+    fragment, policy = rig.actor.collect(0, 0, weights), acting_policy(rig.plan.setup.model_config, weights)
     scores, _ = policy.step({name: rows[0] for name, rows in fragment.observations.items()}, fragment.memory)
     expected = policy.head().sample(scores, policy.head().noise(generator, 4000))
     for statistic in (np.mean, np.std):
@@ -149,7 +150,7 @@ def test_a_resume_equals_the_straight_run_from_a_state_or_by_replay(env):
 
 
 def test_an_env_without_a_state_restarts_once_it_has_too_much_to_replay(monkeypatch):
-    monkeypatch.setattr("trouper.workers.tensor_shard.MOST_STEPS", 16)
+    monkeypatch.setattr("trouper.rollout.tensor_shard.MOST_STEPS", 16)
     train(small_job(tensor("lab"), 1), steps=48)
     resumed = trouper.resume("run", overrides={"steps": 96}, progress=False)
     assert "no state_dict" in resumed.inexact_reasons[0]

@@ -27,8 +27,11 @@ from rig import (
 import trouper
 from trouper.api.training import check
 from trouper.devices.cuda import Cuda
+from trouper.devices.opening import open_device
 from trouper.devices.settings import DeviceSettings
-from trouper.workers import replay_learner, tensor_shard, trajectory_learner
+from trouper.learner import replay_sources, sources
+from trouper.learner.learner import Learner
+from trouper.rollout import tensor_shard
 
 SMALL = {"hidden": [16], "memory_size": 8}
 PPO = {"epochs": 2, "minibatches": 2, "lr": {"start": 1e-2, "end": 0}, "clip": {"start": 0.05, "end": 0.3}}
@@ -79,7 +82,7 @@ def replays(gpu, monkeypatch):
 
 
 def test_a_sync_and_a_mixture_of_devices_are_noticed(gpu):
-    values = torch.ones(3, device=DeviceSettings("cuda").open().place)
+    values = torch.ones(3, device=open_device(DeviceSettings("cuda")).place)
     for waits in (lambda: values.sum().item(), values.cpu, values.nonzero, lambda: values[values > 0]):
         with pytest.raises(RuntimeError), no_syncs():
             waits()
@@ -103,14 +106,10 @@ def test_a_rollout_and_an_update_make_no_host_sync_and_mix_no_devices(gpu, job, 
         monkeypatch.setattr(owner, name, guarded)
 
     forbid(tensor_shard.TensorShard, "_roll_out")
-    for learner in (
-        trajectory_learner.TrajectoryLearner,
-        replay_learner.ReplayLearner,
-        replay_learner.DeviceReplayLearner,
-    ):
-        forbid(learner, "_update")
+    for source in (sources.RolloutSource, replay_sources.ReplayServiceSource, replay_sources.DeviceReplaySource):
+        forbid(source, "learn")
     assert train(job, steps=48, **{"resources.graphs": False}).updates
-    assert calls.count("_update") >= 3
+    assert calls.count("learn") >= 3
     assert ("_roll_out" in calls) == (job in JOBS.values())
     assert "device: cuda" in Path("run/job.yaml").read_text()
 
@@ -169,7 +168,7 @@ def test_cpu_and_gpu_shards_of_different_sizes_feed_one_learner(gpu):
 def test_an_env_that_cannot_be_captured_runs_between_graphs_of_the_policy(replays):
     job = on_policy(tensor("lab"), PPO)
     assert train(job, "eager", **{"resources.graphs": False}).weights_sha256 == train(job).weights_sha256
-    assert len(replays) == 19 + 4  # all but the first of the steps, and of the rounds
+    assert len(replays) == 19 + 19  # all but the first of the env steps, and of the gradient steps
 
 
 @pytest.mark.parametrize("most", [32, 1])
@@ -184,7 +183,7 @@ def test_each_size_of_padding_gets_a_graph_and_too_many_are_dropped(replays, mos
 def test_a_lack_of_memory_names_the_keys_to_lower(gpu):
     with (
         pytest.raises(trouper.RunError, match=r"CUDA out of memory; lower rollout\."),
-        DeviceSettings("cuda").open().computing(),
+        open_device(DeviceSettings("cuda")).computing(),
     ):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
@@ -229,11 +228,9 @@ def test_no_trajectory_leaves_the_device_and_graphs_do_the_work(pretended, name)
 def test_pixels_go_up_as_bytes_and_the_next_round_goes_up_while_the_device_is_busy(pretended, monkeypatch):
     job = on_policy(task("Console", picture=True), {"name": "impala", "minibatches": 1}, rollout={"lag": 1})
     expected, order = train(job, "idle").weights_sha256, []
-    update, upload = trajectory_learner.TrajectoryLearner._update, Cuda.upload
-    monkeypatch.setattr(
-        trajectory_learner.TrajectoryLearner, "_update", lambda *a: order.append("update") or update(*a)
-    )
-    monkeypatch.setattr(trajectory_learner.TrajectoryLearner, "_read", lambda *a: order.append("wait") or {})
+    update, upload = sources.RolloutSource.learn, Cuda.upload
+    monkeypatch.setattr(sources.RolloutSource, "learn", lambda *a: order.append("update") or update(*a))
+    monkeypatch.setattr(Learner, "_read", lambda *a: order.append("wait") or {})
     monkeypatch.setattr(Cuda, "upload", lambda *a: order.append("upload") or upload(*a))
     pretended.busy, pretended.uploaded = 100, []
     assert train(job).weights_sha256 == expected

@@ -123,6 +123,9 @@ class Forgetful:
     def update(self, rollout):
         pass
 
+    def state_dict(self):
+        return {}
+
 
 class Unit(torch.nn.Module):
     """Its features are NaN for an observation of zeros."""

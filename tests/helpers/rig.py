@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 
 import trouper
+from trouper.rollout.actor import Actor
 from trouper.runtime.inline import InlineRuntime
 from trouper.spec.draft import Draft
 from trouper.storage.checkpoints import Checkpoints
 from trouper.training.feeds import start_feed
 from trouper.training.learners import Learners
 from trouper.training.plan import make_plan
-from trouper.workers.actor import Actor
 
 HELPERS = Path(__file__).parent
 ROOT = HELPERS.parents[1]
@@ -77,6 +77,16 @@ class Rig:
 
     def collect(self):
         return [self.actor.collect(i, 0, self.learner.weights()) for i in range(self.plan.shards)]
+
+    def rollout(self, fragments, model=None):
+        """What the algorithm would be given of these fragments."""
+        from trouper.batches.trajectories import Trajectories  # Some tests import this file to run without torch.
+        from trouper.devices.base import Device
+
+        steps = Trajectories.join([Trajectories.of(fragment, Device()) for fragment in fragments])
+        return trouper.Rollout.from_steps(
+            steps, model or self.learner.model, range(len(steps.memory)), len(steps.memory)
+        )
 
     def learn(self, fragments=None):
         """One round's metrics."""

@@ -9,8 +9,8 @@ from trouper.actions import Ranges
 from trouper.experience import Episodes, Fragment
 from trouper.replay.layout import Layout
 from trouper.replay.settings import ReplaySettings
+from trouper.replay.shard import ReplayPlan, ReplayShard
 from trouper.spaces import Leaf, Spaces, Stacks
-from trouper.workers.replay_shard import ReplayPlan, ReplayShard
 
 GAMMA = 0.5
 

@@ -7,8 +7,8 @@ from rig import KUHN, PONG, Rig, command, game, rows, small_job, timeless_rows, 
 
 import trouper
 from trouper.api.league import standings, tournament
+from trouper.distributions import Categorical, Gaussian, Mixed
 from trouper.envs.tensor.pong import Pong, track
-from trouper.networks.distributions import barriers, divergences
 from trouper.storage.run_folder import RunFolder
 from trouper.weights import Weights
 
@@ -36,8 +36,8 @@ def test_a_snapshot_never_changes_and_an_exploiter_is_snapshotted_before_it_is_r
 
 
 def test_a_game_keeps_its_players_to_its_end_and_the_home_player_changes_sides(monkeypatch):
-    from trouper.workers.game_shard import GameShard
-    from trouper.workers.table import Table
+    from trouper.rollout.game_shard import GameShard
+    from trouper.rollout.table import Table
 
     games, shards, play, build = {}, [], Table.play, GameShard.__init__
 
@@ -147,13 +147,19 @@ def test_the_magnets_divergence_is_torchs():
         ]
         for own, log_std in zip(outputs, log_stds, strict=True)
     ]
-    found = divergences(tuple(outputs), mask, torch.tensor([[0, 1, 2], [3, 4, 5]]), tuple(log_stds))
+    table = torch.tensor([[0, 1, 2], [3, 4, 5]])
+    first, second = (
+        Mixed(x[:, :5], mask, table, Gaussian(x[:, 5:], y)) for x, y in zip(outputs, log_stds, strict=True)
+    )
+    found = first.kl(second)
     torch.testing.assert_close(found, sum(map(torch.distributions.kl_divergence, *parts)))
 
 
 def test_the_barrier_keeps_its_pull_on_a_rare_option_and_has_none_on_an_illegal_one():
     outputs = torch.tensor([[0.0, -30.0, 5.0, 0.7]], requires_grad=True)  # three options, and a Gaussian's mean
-    found = barriers(outputs, torch.tensor([[True, True, False]]), torch.tensor([[0, 1, 2]]), 3)
+    mask, gaussian = torch.tensor([[True, True, False]]), Gaussian(outputs[:, 3:], torch.zeros(1))
+    found = Mixed(outputs[:, :3], mask, torch.tensor([[0, 1, 2]]), gaussian).kl_from_uniform()
+    torch.testing.assert_close(Categorical(outputs[:, :3], mask).kl_from_uniform(), found)
     torch.testing.assert_close(found, 15 - torch.tensor([2.0]).log())
     torch.testing.assert_close(torch.autograd.grad(found, outputs)[0], torch.tensor([[0.5, -0.5, 0.0, 0.0]]))
 

@@ -54,7 +54,7 @@ def test_a_masked_policy_stays_legal_and_takes_the_best_legal_action(name, mask)
     assert [policy.act(observation, mask=legal) for legal in ([1, 1, 1], [1, 1, 0], [1, 0, 0])] == [1, 0, -1]
     probabilities = policy.probabilities(observation, mask=[1, 0, 1])
     assert (probabilities[1], probabilities.sum()) == (0, pytest.approx(1))
-    with pytest.raises(ValueError, match="only the policies of ppo and impala"):
+    with pytest.raises(ValueError, match="only the policy of an on-policy algorithm"):
         policy.value(observation)
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from rig import Rig, replay_job, toy
 
-from trouper.networks import distributions
+from trouper.networks.policies import acting_policy
 
 
 def scores_of(policy, observations):
@@ -16,8 +16,8 @@ def trained(job):
     for _ in range(3):
         rig.learn()
     observations = {name: values[0] for name, values in rig.collect()[0].observations.items()}
-    features = rig.learner._model.encode({name: torch.tensor(values) for name, values in observations.items()})
-    return rig, rig.plan.setup.blueprint.policy(rig.learner.weights()), observations, features["flat"]
+    features = rig.learner.model.normalize({name: torch.tensor(values) for name, values in observations.items()})
+    return rig, acting_policy(rig.plan.setup.model_config, rig.learner.weights()), observations, features
 
 
 @pytest.mark.parametrize("duelling", [False, True])
@@ -26,16 +26,14 @@ def trained(job):
 def test_the_actors_action_values_are_the_learners(duelling, distributional, layer_norm):
     keys = {"duelling": duelling, "distributional": distributional, "layer_norm": layer_norm}
     rig, policy, observations, features = trained(replay_job("dqn", "Acrobot-v1", algorithm=keys))
-    dqn = rig.learner._algorithm
-    expected = dqn._means(dqn._outputs(dqn._online, {"flat": features})).detach()
+    expected = rig.learner.model(features).values.detach()
     torch.testing.assert_close(torch.tensor(scores_of(policy, observations)), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_actors_squashed_samples_are_the_learners():
     rig, policy, observations, features = trained(replay_job("sac", toy("Strict", actions="uneven")))
-    noise = policy.head().noise(np.random.default_rng(0), len(features))
-    outputs = rig.learner._model.policy(features).detach()
-    expected = distributions.SquashedGaussian(outputs, torch.tensor(noise[:, -2:])).actions
+    noise = policy.head().noise(np.random.default_rng(0), len(features.flat))
+    expected = rig.learner.model(features).sample(torch.tensor(noise[:, -2:]))
     torch.testing.assert_close(torch.tensor(policy.head().sample(scores_of(policy, observations), noise)), expected)
 
 
@@ -58,7 +56,7 @@ def test_each_shard_has_its_own_epsilon():
     rig = Rig(job)
     rig.learn()
     best = scores_of(
-        rig.plan.setup.blueprint.policy(rig.learner.weights()), {"obs": np.zeros((1, 1), np.float32)}
+        acting_policy(rig.plan.setup.model_config, rig.learner.weights()), {"obs": np.zeros((1, 1), np.float32)}
     ).argmax()
     at_random = [2 * (fragment.actions != best).mean() for fragment in rig.collect()]
     assert at_random == pytest.approx([0.6, 0.6**3, 0.6**5], abs=0.035)

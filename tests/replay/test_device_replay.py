@@ -7,9 +7,9 @@ from rig import TENSOR_PENDULUM, replay_job, train
 from scripted import GAMMA, Script, replay_shard
 
 import trouper
-from trouper.algorithms.batch import Batch
-from trouper.algorithms.device_replay import DeviceReplay
+from trouper.batches.trajectories import Trajectories
 from trouper.devices.base import Device
+from trouper.replay.device_replay import DeviceReplay
 from trouper.replay.settings import ReplaySettings
 
 
@@ -19,7 +19,8 @@ def replay(sizes, **settings):
 
 
 def everything(store, count=3000):
-    samples = store.samples(rows := store.draw(count, torch.Generator().manual_seed(0)))
+    torch.manual_seed(0)
+    samples = store.samples(rows := store.draw(count))
     return rows, samples.actions[:, 0].long().numpy(), samples
 
 
@@ -35,7 +36,7 @@ def test_samples_are_the_newest_steps_with_their_true_futures_in_any_order_of_sh
     for shard, restarts in turns:
         if restarts:
             scripts[shard].restart()
-        store.add(shard, Batch.of(fragment := scripts[shard].fragment(3), Device()))
+        store.add(shard, Trajectories.of(fragment := scripts[shard].fragment(3), Device()))
         kept[shard] += [row[valid].tolist() for row, valid in zip(fragment.rewards, fragment.valid, strict=True)]
     expected, (_, numbers, samples) = scripts[0].expected(n_step) | scripts[1].expected(n_step), everything(store, 400)
     assert set(numbers) == {number for rows in kept for row in rows[-7:] for number in row}
@@ -49,9 +50,9 @@ def test_samples_are_the_newest_steps_with_their_true_futures_in_any_order_of_sh
 
 def test_rows_are_drawn_in_proportion_to_their_priorities_and_new_ones_get_the_highest():
     script, store = Script(0, envs=1, ending=0), replay((1,), capacity=9, prioritized=True, alpha=0.5)
-    store.add(0, Batch.of(script.fragment(3), Device()))
+    store.add(0, Trajectories.of(script.fragment(3), Device()))
     store.prioritise(torch.tensor([0, 1, 2, 1]), torch.tensor([1.0, 4, 9, 1]))
-    store.add(0, Batch.of(script.fragment(1), Device()))
+    store.add(0, Trajectories.of(script.fragment(1), Device()))
     rows, _, samples = everything(store, 40_000)
     assert (rows.bincount() / 40_000).tolist() == pytest.approx([1 / 9, 2 / 9, 3 / 9, 3 / 9], abs=0.01)
     torch.testing.assert_close(samples.priorities, torch.tensor([1.0, 2, 3, 3])[rows])

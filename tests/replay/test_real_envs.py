@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from rig import MODES, Rig, replay_job, toy
 
-from trouper.workers.replay_shard import ReplayShard
+from trouper.replay.shard import ReplayShard
 
 
 def sample(job, rounds):

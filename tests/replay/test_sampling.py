@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Script, everything, numbers, replay_shard
 
-from trouper.algorithms.minibatch import gather, minibatches
+from trouper.batches.transitions import minibatches
 from trouper.devices.base import Device
-from trouper.networks.blueprint import Blueprint
-from trouper.networks.model import ActingModel
+from trouper.learner.replay_sources import gather
+from trouper.networks import PolicyModel
+from trouper.networks.model_config import ModelConfig
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
 from trouper.replay.messages import Feedback
 from trouper.replay.priorities import Priorities
@@ -68,14 +69,14 @@ def test_frequencies_over_unequal_shards_are_those_of_one_big_buffer(prioritized
 def test_importance_weights_are_those_of_one_big_buffer():
     shards, probabilities = unequal_shards(prioritized=True)
     spaces = shards[0]._plan.layout.spaces
-    model = ActingModel(
-        Blueprint(spaces, NetworkSettings(), NormalizeSettings(), HeadSettings("deterministic", 1), None)
+    model = PolicyModel(
+        ModelConfig(spaces, NetworkSettings(), NormalizeSettings(), HeadSettings("deterministic", 1), None)
     )
-    batches = list(minibatches(gather(draw_from(shards, 20 * 32), range(19 * 32), Device()), model, 32, slice(32), 0.6))
+    batches = list(minibatches(gather(draw_from(shards, 20 * 32), range(19 * 32), Device()), model, 32, range(32), 0.6))
     assert len(batches) == 19
     for batch in batches:
         weights = np.array([(sum(SIZES) * probabilities[int(n)]) ** -0.6 for n in batch.actions[:, 0]])
-        assert 32 * batch.shares.numpy() == pytest.approx(weights / weights.max(), rel=1e-4)
+        assert batch.weights.numpy() == pytest.approx(weights / weights.max(), rel=1e-4)
         assert (batch.rewards == batch.actions[:, 0]).all()
 
 

@@ -12,10 +12,10 @@ from servers import HELD_JOB, QUICK_JOB, Daemon, Server, free_port
 
 import trouper
 from trouper.errors import NoCluster
-from trouper.jobs.assignment import Assignment
-from trouper.jobs.runner import _on_the_cluster
 from trouper.runtime.cluster import connected
 from trouper.runtime.embedded import embedded_head
+from trouper.service.jobs.assignment import Assignment
+from trouper.service.jobs.runner import _on_the_cluster
 
 SHIPPED = """
 from pathlib import Path

@@ -12,11 +12,11 @@ from rig import command, wait_until
 from servers import HELD_JOB, QUICK_JOB, Redis, Relay, Server, fetch
 
 import trouper
-from trouper.jobs.errors import Outage
-from trouper.jobs.record import Grant, Record
-from trouper.jobs.redis_backend import RedisBackend
-from trouper.jobs.sqlite_backend import SqliteBackend
-from trouper.jobs.store import Store
+from trouper.service.jobs.errors import Outage
+from trouper.service.jobs.record import Grant, Record
+from trouper.service.jobs.redis_backend import RedisBackend
+from trouper.service.jobs.sqlite_backend import SqliteBackend
+from trouper.service.jobs.store import Store
 
 
 def is_up(server):

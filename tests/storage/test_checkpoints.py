@@ -26,7 +26,7 @@ def test_only_the_newest_are_kept_and_they_hold_no_pickle():
     train(JOB)
     assert [int(path.name[5:]) for path in saved()] == [128, 192, 256]
     assert {path.name for path in saved()[0].iterdir()} == {"manifest.json", "weights.safetensors", "state.safetensors"}
-    assert json.loads((saved()[0] / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((saved()[0] / "manifest.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "weights.safetensors", "state.safetensors"])
@@ -55,9 +55,9 @@ def test_with_no_good_checkpoint_a_resume_fails_and_changes_nothing(damage):
 
 def test_a_newer_format_is_refused_rather_than_passed_over(monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(checkpoints, "FORMAT_VERSION", 3)
+        future.setattr(checkpoints, "FORMAT_VERSION", 4)
         train(JOB)
-    with pytest.raises(trouper.JobError, match=r"format version 3.*upgrade"):
+    with pytest.raises(trouper.JobError, match=r"format version 4.*upgrade"):
         trouper.load_policy("run")
 
 

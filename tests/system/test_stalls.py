@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import scripted
 from rig import HELPERS, command, replay_job, rows, small_job, toy, train, wait_until, write_job
 
 from trouper.api.training import Launch, train_draft
@@ -70,12 +71,15 @@ def test_an_actor_that_freezes_in_an_evaluation_is_replaced(how):
 @pytest.mark.usefixtures("impatient")
 def test_a_worker_is_ended_if_it_is_blocked_and_not_if_it_computes_idles_or_waits_for_another():
     with embedded_runtime(3, 0, 0) as runtime:
-        busy, waiting, idle = (runtime.start(name, "scripted:Dawdler", cpus=0) for name in ("a", "b", "c"))
-        assert [runtime.get(call) for call in (busy.call("compute", 8), waiting.call("sleep", 8))] == ["done"] * 2
+        busy, waiting, idle = (runtime.start(name, scripted.Dawdler, cpus=0) for name in ("a", "b", "c"))
+        assert [
+            runtime.get(call)
+            for call in (busy.call(scripted.Dawdler.compute, 8), waiting.call(scripted.Dawdler.sleep, 8))
+        ] == ["done"] * 2
         with pytest.raises(WorkerLost, match="the process of b was ended, because it was blocked for 3 s"):
-            runtime.get(waiting.call("sleep", 3600))
-        assert runtime.get(busy.call("sleep", 4)) == "done"  # The limit has doubled.
-        assert runtime.get(idle.call("sleep", 0)) == "done"
+            runtime.get(waiting.call(scripted.Dawdler.sleep, 3600))
+        assert runtime.get(busy.call(scripted.Dawdler.sleep, 4)) == "done"  # The limit has doubled.
+        assert runtime.get(idle.call(scripted.Dawdler.sleep, 0)) == "done"
 
 
 def test_what_an_env_prints_on_an_actor_is_shown():

@@ -58,6 +58,10 @@ OTHERS = {
     "expectile": 0.9,
     "advantage_scale": 0.1,
     "max_weight": 0.1,
+    "critic_lr": 0.1,
+    "weight_decay": 0.5,
+    "adam_betas": [0.5, 0.9],
+    "adam_epsilon": 0.1,
 }
 
 

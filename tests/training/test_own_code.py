@@ -1,13 +1,14 @@
 import shutil
 from pathlib import Path
 
+import numpy as np
 import own_code
 import pytest
 import torch
 from rig import ROOT, Rig, replay_job, rows, small_job, task, timeless_rows, toy, train
 
 import trouper
-from trouper.algorithms import lanes
+from trouper.accel import compiling, scheduling
 from trouper.api.training import check
 from trouper.storage.run_folder import RunFolder
 
@@ -70,8 +71,8 @@ def test_an_algorithm_may_take_second_derivatives_and_cannot_turn_dropout_on():
 
 @pytest.mark.parametrize("name", ["sac", "td3"])
 def test_an_encoder_is_never_run_on_two_threads(name, monkeypatch):
-    monkeypatch.setattr(lanes, "usable_cpus", lambda: 2)
-    monkeypatch.setattr(lanes, "WORTHWHILE_FROM", 0)
+    monkeypatch.setattr(compiling, "usable_cpus", lambda: 2)
+    monkeypatch.setattr(scheduling, "_LONG_SECONDS", 0)
     train(replay_job(name, "Pendulum-v1", steps=64), **{"network.encoder": "own_code:Stashing"})
     assert len(own_code.Stashing.threads) == 1
 
@@ -101,7 +102,7 @@ def test_its_failure_shows_its_own_traceback():
         ("network.encoder=own_code:Impure network.encoder_kwargs.how=batch", "the others in its batch"),
         ("network.encoder=own_code:Impure network.encoder_kwargs.how=loose", "register_buffer"),
         ("network.encoder=__main__:Mine", "a module other than the script"),
-        ("algorithm=own_code:Forgetful", "add state_dict"),
+        ("algorithm=own_code:Forgetful", "add load_state_dict"),
         ("algorithm=own_code:Jitter algorithm.sise=1", "it takes: size, fail_at"),
         ("algorithm=own_code:Jitter replay.n_step=2", "has no replay"),
         ("algorithm=nowhere:Mine", "no module 'nowhere'"),
@@ -142,9 +143,10 @@ def test_a_warm_start_takes_the_weights_and_the_shape_and_needs_its_origin_only_
     assert new["observation_moments.0.count"] == 512
     if first != "ppo":
         critics = [
-            RunFolder(run).checkpoints.state(256)["learner"]["algorithm"]["critics"]["online"] for run in ("old", "run")
+            RunFolder(run).checkpoints.state(256)["learner"]["algorithm"]["attributes"]["critics"]
+            for run in ("old", "run")
         ]
-        assert all((critics[0][name] == critics[1][name]).all() for name in critics[0])
+        np.testing.assert_equal(*critics)
     expected = trouper.resume("run", progress=False).weights_sha256
     trouper.resume("old", overrides={"steps": 300}, progress=False)
     assert train("run/job.yaml", "again").weights_sha256 == expected

@@ -226,8 +226,8 @@ def test_the_next_rounds_samples_are_drawn_before_this_round_is_learned_from():
     (ahead,) = (draw.result() for draw in rig.feed._draws)
     assert len(ahead.ids) == 32 * 4 * 16
     given, learn = [], rig.learner.learn
-    rig.learner.learn = lambda rate_limiter, draw, *fragments: (
-        given.append(draw) or learn(rate_limiter, draw, *fragments)
+    rig.learner.learn = lambda upcoming, rate_limiter, draw, *fragments: (
+        given.append(draw) or learn(upcoming, rate_limiter, draw, *fragments)
     )
     rig.learn()
     assert given[0] is ahead

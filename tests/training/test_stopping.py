@@ -23,10 +23,9 @@ from rig import (
 )
 
 import trouper
+from trouper.learner.learner import Learner
 from trouper.storage.run_folder import RunFolder
 from trouper.training import plan, runner, saver
-from trouper.workers.replay_learner import ReplayLearner
-from trouper.workers.trajectory_learner import TrajectoryLearner
 
 
 def stall_at_call(monkeypatch, owner, name, number):
@@ -69,16 +68,12 @@ def test_sigterm_in_a_round_that_would_take_an_hour_saves_the_one_before(actors)
 
 
 @pytest.mark.parametrize(
-    ("learner", "job"),
-    [
-        (TrajectoryLearner, small_job(toy("Counter"))),
-        (ReplayLearner, replay_job("dqn", toy("Counter"), replay={"capacity": 128}, steps=640)),
-    ],
+    "job", [small_job(toy("Counter")), replay_job("dqn", toy("Counter"), replay={"capacity": 128}, steps=640)]
 )
-def test_a_stop_in_a_long_update_saves_the_round_before(monkeypatch, learner, job):
+def test_a_stop_in_a_long_update_saves_the_round_before(monkeypatch, job):
     with monkeypatch.context() as patch:
         patch.setattr(saver.Saver, "should_take", lambda self, seconds: True)  # as it does for slow rounds
-        stall_at_call(patch, learner, "learn", 6)
+        stall_at_call(patch, Learner, "learn", 6)
         with pytest.raises(KeyboardInterrupt):
             train(job)
     assert RunFolder(Path("run")).checkpoints.steps() == [summary("run")["env_steps"]] == [160]
@@ -91,7 +86,7 @@ def test_the_replay_that_the_checkpoint_in_memory_needs_outlasts_later_rounds(mo
         patch.setattr(plan, "ReplayPlan", partial(plan.ReplayPlan, segment_bytes=400))
         taken = iter([False] * 7 + [True])
         patch.setattr(saver.Saver, "should_take", lambda self, seconds: next(taken, False))
-        stall_at_call(patch, ReplayLearner, "learn", 35)
+        stall_at_call(patch, Learner, "learn", 35)
         with pytest.raises(KeyboardInterrupt):
             train(job)
     assert RunFolder(Path("run")).checkpoints.latest().segments[0]

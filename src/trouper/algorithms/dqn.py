@@ -1,75 +1,55 @@
 """DQN (Mnih et al., 2015), with double Q (arXiv:1509.06461), duelling (1511.06581) and C51 (1707.06887)."""
 
 import torch
-from torch import Tensor
 
-from trouper.algorithms.base import Lesson
-from trouper.algorithms.critics import Target
-from trouper.algorithms.minibatch import Minibatch
-from trouper.algorithms.optimiser import FlatAdam
-from trouper.algorithms.settings.off_policy import DqnSettings
-from trouper.arrays import State
-from trouper.devices.base import Device
-from trouper.devices.team import Team
-from trouper.maths.projection import project
-from trouper.networks import distributions
-from trouper.networks.encoder import Inputs
-from trouper.networks.model import ActingModel
-from trouper.networks.tower import Tower
+from trouper import Metrics, Transitions, compiled, scheduled
+from trouper.algorithms import DqnConfig
+from trouper.losses import project
+from trouper.networks import PolicyModel, Target
+from trouper.optim import Adam
 
 
 class Dqn:
-    def __init__(self, model: ActingModel, settings: DqnSettings, device: Device, team: Team) -> None:
-        self._online, self._settings, self._head = Tower(model.encoder, model.policy), settings, model.head
-        self._atoms, self._support = model.head.support, model.support
-        self.noise_shape, self.intervals = (0, 0), (settings.target_interval,)
-        self._target = Target(self._online, settings)
-        self._optimiser = FlatAdam(self._online, settings.max_grad_norm, team, epsilon=1e-8)
+    """The model is the Q-network, so calling it gives `ActionValues`."""
 
-    def update(self, batch: Minibatch, noise: Tensor, lr: Tensor, update: int) -> Lesson:
+    def __init__(self, model: PolicyModel, config: DqnConfig) -> None:
+        self.model, self.config = model, config
+        self.target = Target(model)
+        self.optimizer = Adam(model, config.lr, **config.adam)
+
+    @compiled
+    def update(self, batch: Transitions) -> Metrics:
+        """Takes one gradient step."""
+        config, metrics = self.config, Metrics()
         with torch.no_grad():
-            following = self._outputs(self._target.network, batch.next_inputs)
-            judge = self._outputs(self._online, batch.next_inputs) if self._settings.double else following
-            following = _of_actions(following, distributions.masked(self._means(judge), batch.next_mask).argmax(1))
-        outputs = _of_actions(self._outputs(self._online, batch.inputs), batch.actions)
-        losses, targets, metrics = (self._cross_entropies if self._atoms else self._squares)(outputs, following, batch)
-        loss, values = losses @ batch.shares, self._means(outputs.detach())
-        self._optimiser.differentiate(loss)
-        norm = self._optimiser.step(lr)
-        self._target.follow(update)
-        metrics |= {"value_loss": loss.detach(), "q_value": values.mean(), "grad_norm": norm}
-        return (values - targets).abs(), metrics
+            next_q = self.target(batch.next_inputs)
+            next_actions = (self.model(batch.next_inputs) if config.double else next_q).mode()
+        q = self.model(batch.inputs)
+        values = q.value(batch.actions)
 
-    def _outputs(self, network: Tower, inputs: Inputs) -> Tensor:
-        return distributions.return_outputs(network(inputs), self._head)
+        if config.distributional:
+            support, probabilities = q.support, next_q.return_logits(next_actions).softmax(1)
+            returns = batch.rewards[:, None] + batch.discounts[:, None] * support
+            target_probabilities = project(probabilities, returns, support[0], support[-1])
+            losses = -(target_probabilities * q.return_logits(batch.actions).log_softmax(1)).sum(1)
+            targets = (target_probabilities * support).sum(1)
+            margin = 1e-4 * (support[-1] - support[0])  # for rounding, where it ends exactly at the largest return
+            outside = (returns < support[0] - margin) | (returns > support[-1] + margin)
+            metrics["outside_support"] = (probabilities * outside).sum(1).mean()
+        else:
+            targets = batch.rewards + batch.discounts * next_q.value(next_actions)
+            # The minimum of Huber's loss would not be the expected return where outcomes are rare and large.
+            losses = (values - targets).square()
+        loss = (batch.weights * losses).mean()
 
-    def _means(self, outputs: Tensor) -> Tensor:
-        return distributions.expected_returns(outputs, self._support)
-
-    def _squares(
-        self, outputs: Tensor, following: Tensor, batch: Minibatch
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Not Huber's loss, whose minimum is not the expected return where outcomes are rare and large."""
-        targets = torch.addcmul(batch.rewards, batch.discounts, following[:, 0])
-        return (outputs[:, 0] - targets).square(), targets, {}
-
-    def _cross_entropies(
-        self, outputs: Tensor, following: Tensor, batch: Minibatch
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        low, high, probabilities = self._support[0], self._support[-1], following.softmax(1)
-        returns = torch.addcmul(batch.rewards[:, None], batch.discounts[:, None], self._support)
-        targets = project(probabilities, returns, low, high)
-        margin = 1e-4 * (high - low)  # for rounding, where the support ends exactly at the largest return
-        outside = (probabilities * ((returns < low - margin) | (returns > high + margin))).sum(1).mean()
-        return -(targets * outputs.log_softmax(1)).sum(1), targets @ self._support, {"outside_support": outside}
-
-    def state(self) -> State:
-        return {"target": self._target.state(), "optimiser": self._optimiser.state()}
-
-    def load(self, state: State) -> None:
-        self._target.load(state["target"])
-        self._optimiser.load(state["optimiser"])
-
-
-def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    return outputs.gather(1, actions[:, None, None].expand(-1, 1, outputs.shape[2]))[:, 0]
+        grad_norm = self.optimizer.step(loss)
+        if batch.every(config.target_interval):
+            self.target.update(config.tau)
+        return metrics | {
+            "td_errors": (values - targets).abs(),
+            "value_loss": loss,
+            "q_value": values.mean(),
+            "grad_norm": grad_norm,
+            "epsilon": scheduled(config.epsilon),
+            "lr": self.optimizer.lr,
+        }

@@ -1,68 +1,41 @@
 """TD3 (Fujimoto et al., 2018, arXiv:1802.09477). With one critic, no delay and no target noise, it is DDPG."""
 
-from functools import partial
-
 import torch
-from torch import Tensor
 
-from trouper.algorithms.base import Lesson
-from trouper.algorithms.critics import Critics, Target, backpropagate
-from trouper.algorithms.lanes import Lanes
-from trouper.algorithms.minibatch import Minibatch
-from trouper.algorithms.optimiser import FlatAdam
-from trouper.algorithms.settings.off_policy import Td3Settings
-from trouper.arrays import State
-from trouper.devices.base import Device
-from trouper.devices.team import Team
-from trouper.networks.model import ActingModel
-from trouper.networks.tower import Tower
+from trouper import Metrics, Transitions, compiled
+from trouper.algorithms import Td3Config
+from trouper.networks import Critics, PolicyModel, Target
+from trouper.optim import Adam
 
 
 class Td3:
-    def __init__(self, model: ActingModel, settings: Td3Settings, device: Device, team: Team) -> None:
-        self._policy, self._settings = Tower(model.encoder, model.policy), settings
-        self._target_policy = Target(self._policy, settings)
-        self._critics = Critics(model, settings, device, team)
-        self.noise_shape, self.intervals = (1, model.head.actions), (settings.policy_delay, settings.target_interval)
-        self._optimiser = FlatAdam(self._policy, settings.max_grad_norm, team, epsilon=1e-8)
-        self._lanes = Lanes(device, team, thread_safe=not model.blueprint.network.own_encoder)
+    def __init__(self, model: PolicyModel, config: Td3Config) -> None:
+        self.model, self.config = model, config
+        self.critics = Critics(model, config.critics, layer_norm=config.layer_norm)
+        self.target_policy, self.target_critics = Target(model), Target(self.critics)
+        self.policy_optimizer = Adam(model, config.lr, **config.adam)
+        self.critic_optimizer = Adam(self.critics, config.critic_lr or config.lr, **config.adam)
 
-    @torch.no_grad()
-    def update(self, batch: Minibatch, noise: Tensor, lr: Tensor, update: int) -> Lesson:
-        critics = self._critics
-        beside = partial(self._lanes.start, multiplications=len(batch.rewards) * critics.size)
-        next_values = beside(partial(self._next_values, batch, noise[:, 0]))
-        stepped = None if update % self._settings.policy_delay else beside(partial(self._step_policy, batch, lr))
-        errors, metrics = critics.differentiate(batch, critics.run(batch), next_values.result())
-        metrics |= stepped.result() if stepped else {}  # first, because it reads the critics
-        self._target_policy.follow(update)
-        return errors, metrics | critics.step(lr, update)
+    @compiled
+    def update(self, batch: Transitions) -> Metrics:
+        """Takes one gradient step for the critics, and at every `policy_delay` updates, one for the policy."""
+        config = self.config
+        with torch.no_grad():
+            noise = config.target_noise * batch.randn(self.model.action_size)
+            noise = noise.clamp(-config.target_noise_clip, config.target_noise_clip)
+            next_actions = (self.target_policy(batch.next_inputs).mode() + noise).clamp(-1, 1)
+            targets = batch.rewards + batch.discounts * self.target_critics(batch.next_inputs, next_actions).amin(0)
+        values = self.critics(batch.inputs, batch.actions)  # [critics, N]
+        errors = values - targets
+        value_loss = (batch.weights * errors.square()).mean()
+        metrics: Metrics = {"td_errors": errors.abs().mean(0), "value_loss": value_loss, "q_value": values.mean()}
 
-    @torch.no_grad()
-    def _next_values(self, batch: Minibatch, noise: Tensor) -> Tensor:
-        reach = self._settings.target_noise_clip
-        smoothing = (noise * self._settings.target_noise).clamp_(-reach, reach)
-        actions = self._target_policy.network.forward(batch.next_inputs).tanh().add_(smoothing).clamp_(-1, 1)
-        return self._critics.target.network.forward(batch.next_inputs, actions).amin((0, 2))
-
-    @torch.no_grad()
-    def _step_policy(self, batch: Minibatch, lr: Tensor) -> dict[str, Tensor]:
-        """The loss is minus the first critic's mean value of the policy's actions."""
-        trace = self._policy.run(batch.inputs, learning=True)
-        actions = trace.outputs.tanh()
-        judged = self._critics.online.run(batch.inputs, actions, member=0)
-        of_actions = judged.of_actions(torch.full_like(judged.outputs, -1 / len(actions)))
-        backpropagate(self._policy, trace, of_actions * (1 - actions * actions), self._optimiser)
-        return {"policy_loss": -judged.outputs.mean(), "policy_grad_norm": self._optimiser.step(lr)}
-
-    def state(self) -> State:
-        return {
-            "critics": self._critics.state(),
-            "target_policy": self._target_policy.state(),
-            "optimiser": self._optimiser.state(),
-        }
-
-    def load(self, state: State) -> None:
-        self._critics.load(state["critics"])
-        self._target_policy.load(state["target_policy"])
-        self._optimiser.load(state["optimiser"])
+        # Both gradients are taken at the same parameters, so a spare CPU can work on one beside the other.
+        if batch.every(config.policy_delay):
+            policy_loss = -self.critics.evaluate(batch.inputs, self.model(batch.inputs).mode())[0].mean()
+            metrics |= {"policy_loss": policy_loss, "policy_grad_norm": self.policy_optimizer.step(policy_loss)}
+        metrics["grad_norm"] = self.critic_optimizer.step(value_loss)
+        if batch.every(config.target_interval):
+            self.target_policy.update(config.tau)
+            self.target_critics.update(config.tau)
+        return metrics | {"lr": self.policy_optimizer.lr}

@@ -11,6 +11,8 @@ from trouper.api.video import filming, render_without_a_screen
 from trouper.datasets.writing import writing
 from trouper.errors import JobError
 from trouper.machine import one_thread
+from trouper.rollout.apart import evaluate_anywhere, record
+from trouper.rollout.evaluation import Score, Trial, describe_cuts
 from trouper.spaces import Stacks
 from trouper.spec.draft import Draft, job_text
 from trouper.spec.job import EvaluationSettings, changed
@@ -18,8 +20,6 @@ from trouper.storage.checkpoints import SavedPolicy
 from trouper.training.hardware import for_scoring
 from trouper.training.plan import Plan, make_plan
 from trouper.training.saved_runs import RunLike, SavedRun
-from trouper.workers.apart import evaluate_anywhere, record
-from trouper.workers.evaluation import Score, Trial, describe_cuts
 
 log = logging.getLogger(__name__)
 

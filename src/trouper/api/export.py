@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from trouper.actions import Ranges, parts
-from trouper.api.policy import blueprint_of
+from trouper.api.policy import model_config_of
 from trouper.arrays import Array, Tree
-from trouper.devices.base import Device
+from trouper.devices.settings import DeviceSettings
 from trouper.errors import JobError, RunError
 from trouper.extras import import_extra
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.deployed import MEMORY, Deployed
+from trouper.networks.policies import acting_policy
 from trouper.networks.torch_policy import TorchPolicy
 from trouper.spaces import Spaces
 from trouper.storage.files import replacing
@@ -37,8 +38,9 @@ def export_onnx(
     saved = SavedRun.open(run, trust_code).policy(checkpoint).named(name)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
-    blueprint = blueprint_of(saved)
-    policy, deployed = blueprint.policy(saved.weights), Deployed(TorchPolicy(blueprint, saved.weights, Device()).model)
+    model_config = model_config_of(saved)
+    policy = acting_policy(model_config, saved.weights)
+    deployed = Deployed(TorchPolicy(model_config, saved.weights, DeviceSettings()).model)
     if len(set(deployed.output_names)) < len(deployed.output_names):
         raise JobError("two keys of the action read the same when joined by dots, so they can't name two outputs")
     arrays, generator = saved.weights.unpack(), np.random.default_rng(0)
@@ -123,6 +125,6 @@ def _compare(policy: ActingPolicy, spaces: Spaces, inputs: Tree, found: Tree) ->
             if np.count_nonzero(~close.reshape(len(close), -1).all(1)) <= _MOST_TIES * (exact and len(close) > 1):
                 continue
         raise RunError(
-            f"the graph's {name} differs from the policy's, so nothing was written. If the encoder is your own, it "
+            f"the graph's {name} differs from the policy's, so nothing was written. If a network is your own, it "
             "must not branch on its inputs' values or their number"
         )

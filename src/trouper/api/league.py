@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from trouper.api.policy import blueprint_of
+from trouper.api.policy import model_config_of
 from trouper.errors import JobError
 from trouper.league.lineup import is_snapshot
 from trouper.league.payoff import Payoff, bradley_terry, win_rates
 from trouper.league.settings import SCRIPTS
 from trouper.machine import one_thread
+from trouper.networks.policies import acting_policy
+from trouper.rollout.agent_spec import AgentSpec, Scripted, Team
+from trouper.rollout.matches import play
 from trouper.spaces import Stacks
 from trouper.spec.job import EvaluationSettings
 from trouper.training.hardware import for_scoring
 from trouper.training.plan import make_plan
 from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode
-from trouper.workers.agent_spec import AgentSpec, Scripted, Team
-from trouper.workers.matches import play
 
 Standings = dict[str, Any]
 """`players`, each with its `name`, `kind`, `rating`, `rating_error` and `games`, and `payoff`, their win rates.
@@ -92,7 +93,7 @@ def _entrant(name: str, agent_spec: AgentSpec, code: UserCode, checkpoint: str |
         own = saved.playing(agent)
         if not own.spaces.can_act_in(spaces):
             raise JobError(f"{name} was trained on other spaces than {agent} has")
-        team[index] = blueprint_of(own).policy(own.weights)
+        team[index] = acting_policy(model_config_of(own), own.weights)
     return team
 
 

@@ -9,20 +9,22 @@ import numpy as np
 
 from trouper.agents import STATE
 from trouper.arrays import Array, Tree
-from trouper.networks.blueprint import Blueprint
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.policies import acting_policy
 from trouper.spaces import MASK, MASK_KEY, Leaf, mask_leaf
 from trouper.spec.draft import Draft
 from trouper.storage.checkpoints import SavedPolicy
-from trouper.training.saved_runs import RunLike, SavedRun
+from trouper.training.saved_runs import RunLike, SavedRun, head_of
 from trouper.user_code import UserCode
 
 log = logging.getLogger(__name__)
 
 
-def blueprint_of(saved: SavedPolicy) -> Blueprint:
+def model_config_of(saved: SavedPolicy) -> ModelConfig:
+    """Describes a saved policy's model, without kernels, so that acting compiles nothing."""
     job = Draft.from_text(saved.job, "the checkpoint's job").job()
     code = UserCode([*job.module_paths, os.getcwd()])  # The run may have come from another machine.
-    return Blueprint(saved.spaces, job.network, job.normalize, job.algorithm.head(saved.spaces.action), code)
+    return ModelConfig(saved.spaces, job.network, job.normalize, head_of(saved, job), code)
 
 
 class Policy:
@@ -33,7 +35,7 @@ class Policy:
 
     def __init__(self, saved: SavedPolicy, seed: int | None) -> None:
         self._spaces = saved.spaces
-        self._policy = blueprint_of(saved).policy(saved.weights)
+        self._policy = acting_policy(model_config_of(saved), saved.weights, with_values=True)
         self._head = self._policy.head()
         self._misses_mask = any(leaf.kind == "mask" for leaf in saved.spaces.leaves)
         self._mask_leaf = mask_leaf(saved.spaces.action, (MASK_KEY,), in_info=False)
@@ -58,7 +60,7 @@ class Policy:
         return self._head.probabilities(self._step(obs, mask)[0][0])
 
     def value(self, obs: Any) -> float:
-        """The expected discounted return, in the env's own reward units. Only PPO and IMPALA have one."""
+        """The expected discounted return, in the env's own reward units. Only on-policy algorithms have one."""
         if any(leaf.name.startswith(STATE) for leaf in self._spaces.privileged):
             raise ValueError("this policy's critic is central, so one agent's observation has no value")
         return float(self._policy.values(self._read(obs, self._spaces.inputs), self._memory)[0])
@@ -104,6 +106,6 @@ def load_policy(
         name: Picks one of several policies, by its own name or an agent's. A league gives its main player's.
         checkpoint: "best" or a step, in place of the final weights.
         seed: Seeds the actions that are sampled with `deterministic=False`.
-        trust_code: Lets a run from the Hub or from someone else import the encoder that it names.
+        trust_code: Lets a run from the Hub or from someone else import the networks that it names.
     """
     return Policy(SavedRun.open(run, trust_code).policy(checkpoint).named(name), seed)

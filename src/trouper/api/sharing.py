@@ -112,7 +112,7 @@ def _card(address: hub.Address, job: Job, text: str, result: Result, evaluation:
         *("", "| Figure | Value |", "|---|---|", *(f"| {name} | {value} |" for name, value in rows.items())),
         *("", "## Use", "", "```sh", f"trouper eval {address}" + " --trust-code" * trust, "```", ""),
         *("```python", "import trouper", ""),
-        f'policy = trouper.load_policy("{address}"{", trust_code=True" * job.network.own_encoder})',
+        f'policy = trouper.load_policy("{address}"{", trust_code=True" * bool(job.network.own_modules)})',
         *("```", ""),
         *["Its job names code, files or variables of its own. Read the job, and any `code/`, before you trust it.\n"]
         * trust,

@@ -24,6 +24,7 @@ from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
+from trouper.training.configuring import configured
 from trouper.training.continuing import continuing_plan, take_over
 from trouper.training.counters import Counters
 from trouper.training.examining import examined, start_examining
@@ -143,7 +144,7 @@ def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch
                 return plan
 
             watchers = exits.enter_context(Watchers(given, launch.progress, launch.metrics))
-            plan, placement, runtime = _prepare(exits, given, planned, launch)
+            plan, placement, runtime = prepare(exits, given, planned, launch)
         stop.patient = True
         folder = RunFolder(_new_folder(plan) if out is None else out)
         exits.enter_context(folder.claimed())
@@ -165,6 +166,9 @@ def resume_folder(
         if start := starting_point(folder, job):
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
         with draft.locating():
+            if trained.algorithm.name == job.algorithm.name:  # so that no other algorithm is imported
+                job = configured(job, home)
+                trained = configured(trained.model_copy(update={"module_paths": job.module_paths}), home)
             check_changes(trained, job := refitted(trained, job))
             if start and (reason := reason_to_end(job, counters := Counters(**start.state["tally"]))):
                 key = reason if reason == "steps" else f"stop.{reason}"
@@ -184,7 +188,7 @@ def resume_folder(
                 return plan
 
             watchers = exits.enter_context(Watchers(job, launch.progress, launch.metrics))
-            plan, placement, runtime = _prepare(exits, job, planned, launch)
+            plan, placement, runtime = prepare(exits, job, planned, launch)
         stop.patient = True
         env_steps = start.policy.env_steps if start else 0
         try:
@@ -206,7 +210,7 @@ def _starting_plan(
     return make_plan(job, folder, purpose, capacity=capacity)
 
 
-def _prepare(
+def prepare(
     exits: ExitStack, job: Job, planned: Callable[[Purpose, Capacity], Plan], launch: Launch
 ) -> tuple[Plan, Placement, Runtime]:
     """An existing cluster is joined first, since its GPUs decide the devices. An embedded one is started last."""
@@ -220,7 +224,7 @@ def _prepare(
             plan.sources.evaluated.require_portable()
         finish_examining = start_examining(plan, exits)
         plan, placement = _placed(plan, capacity)
-        importlib.import_module("trouper.workers.learner")  # which takes seconds, while the examination goes on
+        importlib.import_module("trouper.learner.learner")  # which takes seconds, while the examination goes on
         return finish_examining(plan), placement, exits.enter_context(inline_runtime())
     cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
     if cluster:
@@ -266,7 +270,7 @@ def _run(
     where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if resources.actors else "one process"
     where += f", {resources.learners} learners" * (resources.learners > 1) + ", cuda" * (resources.device == "cuda")
     title = f"{plan.job.algorithm.name} on {plan.job.env.name}, {where}, into {folder.path}"
-    with watchers.of_run(plan.job, folder, launch.name or folder.path.name, title) as observers:
+    with watchers.observing(plan.job, folder, launch.name or folder.path.name, title) as observers:
         runner = Runner(plan, placement, folder, start, stop, Audience(*observers, launch.observer))
         try:
             return runner.run(runtime)

@@ -43,7 +43,7 @@ class Watchers(ExitStack):
             self.enter_context(serving(metrics, self._exported))
 
     @contextmanager
-    def of_run(self, job: Job, folder: RunFolder, name: str, title: str) -> Iterator[list[Observer]]:
+    def observing(self, job: Job, folder: RunFolder, name: str, title: str) -> Iterator[list[Observer]]:
         with ExitStack() as exits:
             reading = JobReading(name, job.env.name, job.algorithm.name)
             observers: list[Observer] = [exits.enter_context(self._exported.showing(name, reading))]

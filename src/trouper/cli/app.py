@@ -98,6 +98,21 @@ def recipes() -> None:
 
 
 @app.command()
+def fork(
+    algorithm: Annotated[str, typer.Argument(metavar="ALGORITHM", help="A built-in one, such as ppo.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE.py", help="The new file.")],
+) -> None:
+    """Copy a built-in algorithm's source for editing, and print the module:name to train it by."""
+    with working():
+        from trouper.algorithms.forking import fork
+
+        name = fork(algorithm, file)
+        if "." not in name and file.absolute().parent.resolve() != Path.cwd().resolve():
+            print(f"to use it, put the job file in {file.parent}, or list that folder in module_paths")
+    print(name)
+
+
+@app.command()
 def resume(
     run: Run,
     overrides: Overrides = None,

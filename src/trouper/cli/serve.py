@@ -61,9 +61,9 @@ def serve(
     results = sys.stdout
     with working():
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # Its children exec at once.
-        from trouper.jobs.permissions import Permissions
-        from trouper.jobs.server_context import Limits
         from trouper.service import server
+        from trouper.service.jobs.permissions import Permissions
+        from trouper.service.jobs.server_context import Limits
         from trouper.service.settings import Settings, default_data_folder
 
         modules = tuple(name.strip() for names in allow_module or () for name in names.split(","))

@@ -16,7 +16,7 @@ from grpc_status import rpc_status
 
 from trouper.addresses import DEFAULT_SERVER, Address
 from trouper.errors import JobError, RunError
-from trouper.tokens import clean_token, read_token
+from trouper.service.tokens import clean_token, read_token
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceStub
 

@@ -1,1 +1,1 @@
-"""Where tensors live, and how they travel. Only `settings` can be imported without torch."""
+"""Where tensors live, and how they travel. Only `settings` and `opening` can be imported without torch."""

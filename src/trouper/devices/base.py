@@ -16,6 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 class Device:
     place = torch.device("cpu")
+    has_graphs = False
 
     def upload(self, nest: Any) -> Any:
         """With a tensor in place of each array. Here they are `borrowed`, so copy them before any arithmetic."""
@@ -36,9 +37,15 @@ class Device:
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
         """Seeds torch's global generators, which graphs follow too, and puts their states back afterwards."""
+        with self.keeping_generators():
+            for generator in self._global_generators():
+                generator.manual_seed(seed)
+            yield
+
+    @contextmanager
+    def keeping_generators(self) -> Iterator[None]:
+        """Puts the states of torch's global generators back afterwards."""
         states = [(generator, generator.get_state()) for generator in self._global_generators()]
-        for generator, _ in states:
-            generator.manual_seed(seed)
         try:
             yield
         finally:

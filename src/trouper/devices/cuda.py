@@ -24,7 +24,7 @@ class Cuda(Device):
             raise RunError(f"a worker needs CUDA, but on its node {why}; set resources.device=cpu")
         torch.cuda.init()
         torch.cuda.set_device(self.place)
-        self._settings = settings
+        self._settings, self.has_graphs = settings, settings.graphs
         self._copies = torch.cuda.Stream(priority=-1)  # from another pool than the streams that graphs capture
         self._buffers = [_Pinned(), _Pinned()]
 
@@ -79,7 +79,7 @@ class Cuda(Device):
                 setattr(owner, name, value)
 
     def graphed(self, function: F) -> F:
-        return cast(F, Graphed(function)) if self._settings.graphs else function
+        return cast(F, Graphed(function)) if self.has_graphs else function
 
     def busy(self) -> bool:
         return not torch.cuda.current_stream().query()

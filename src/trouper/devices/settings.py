@@ -4,13 +4,12 @@ import ctypes
 import re
 import sys
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from trouper.devices.base import Device
+from typing import Literal
 
 DeviceName = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "tf32", "bf16"]
+Place = str | tuple[str, int]
+"""Where several learners find each other: a file, or an address and a port."""
 
 
 @dataclass(frozen=True)
@@ -18,12 +17,6 @@ class DeviceSettings:
     name: DeviceName = "cpu"
     precision: Precision = "fp32"
     graphs: bool = False
-
-    def open(self) -> "Device":
-        from trouper.devices.base import Device
-        from trouper.devices.cuda import Cuda
-
-        return Cuda(self) if self.name == "cuda" else Device()
 
 
 def usable_gpus() -> int:

@@ -4,7 +4,6 @@ import ipaddress
 import os
 import socket
 import tempfile
-import threading
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import reduce
@@ -15,13 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trouper.devices.recording import Instruction, is_recording, record
+from trouper.devices.settings import Place
 from trouper.errors import RunError, WorkerLost
 
 _PATIENCE = timedelta(days=12)  # beyond any `rollout.timeout_s`: it is the runner that notices a loss
 _TIME_TO_MEET = timedelta(minutes=2)
-
-Place = str | tuple[str, int]
-"""Where learners find each other: a file, or an address and a port."""
 
 
 class Link(Protocol):
@@ -39,10 +37,17 @@ class Team:
         self.rank, self.size, self._weight = rank, size, weight or 1 / size
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self.link.sum(tensor.clone())
+        return tensor if self.size == 1 else self._all_reduce(tensor.detach().clone())
 
     def mean(self, tensor: Tensor) -> Tensor:
-        return tensor if self.size == 1 else self.link.sum(tensor * self._weight)
+        return tensor if self.size == 1 else self._all_reduce(tensor.detach() * self._weight)
+
+    def _all_reduce(self, own: Tensor) -> Tensor:
+        if not is_recording():
+            return self.link.sum(own)
+        # The others may have nothing to record, so only the replay may communicate.
+        record(Instruction(lambda: own.copy_(self.link.sum(own)), [own], [own], in_order=True))
+        return own
 
 
 ALONE = Team()
@@ -105,23 +110,9 @@ class Distributed:
                 f"learner {self._rank} lost the others: one crashed, was killed, or ran out of memory ({error})",
                 "a learner",
             ) from None
-        return _in_order(parts)
+        return sum_in_order(parts)
 
 
-class Threads:
-    """Learners as threads of one process."""
-
-    def __init__(self, rank: int, table: list[Tensor], barrier: threading.Barrier) -> None:
-        self._rank, self._table, self._barrier = rank, table, barrier
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        self._table[self._rank] = tensor
-        self._barrier.wait()
-        total = _in_order(self._table)
-        self._barrier.wait()
-        return total
-
-
-def _in_order(parts: Sequence[Tensor]) -> Tensor:
-    """By rank, so that threads and processes round alike. Gloo's own sum follows its ring."""
+def sum_in_order(parts: Sequence[Tensor]) -> Tensor:
+    """Sums by rank, so that threads and processes round alike. Gloo's own sum follows its ring."""
     return reduce(torch.add, parts)

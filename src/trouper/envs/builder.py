@@ -15,6 +15,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from trouper.devices.opening import open_device
 from trouper.devices.settings import DeviceSettings
 from trouper.envs import forms
 from trouper.envs.atari import Games as AtariGames
@@ -187,7 +188,7 @@ class EnvBuilder:
         return self._wrapped(env)
 
     def _make_batched(self, factory: Callable[..., Any], size: int, kwargs: dict[str, Any]) -> Any:
-        place = str(self.device.open().place) if self.device.name == "cuda" else "cpu"
+        place = str(open_device(self.device).place) if self.device.name == "cuda" else "cpu"
         device = {"device": place} if "device" in _parameters(factory) else {}
         if "num_envs" in self.settings.kwargs:
             raise Mismatch("its num_envs comes from rollout.envs_per_shard; remove it from env.kwargs")

@@ -12,6 +12,7 @@ import numpy as np
 
 from trouper.agents import Agents
 from trouper.arrays import Array, Tree, is_tensor, mapped
+from trouper.devices.opening import open_device
 from trouper.envs import forms, stacks
 from trouper.envs.adapters import adapt
 from trouper.envs.batch import EnvBatch, Outcome
@@ -102,7 +103,7 @@ class PlayedCopy:
         if source.tensors:
             from trouper.envs.tensor.host_batch import HostBatch
 
-            envs = HostBatch(self.env, self.spaces, seeds, None, source.device.open())
+            envs = HostBatch(self.env, self.spaces, seeds, None, open_device(source.device))
         elif source.form is Form.VECTOR:
             envs = adapt(self.env, self.spaces, seeds, None, keeper)
         else:
@@ -178,9 +179,9 @@ class PlayedCopy:
         while True:
             actions, seen = games.blank_actions(), list[Array]()
             for kind in actions:
-                if len(lanes := np.flatnonzero(games.acting.ravel() & (kinds == kind))):
-                    self._note_maxima(step, view := games.view(lanes, False))
-                    actions[kind][lanes] = random_actions(agents.spaces[kind], view, generator)
+                if len(slots := np.flatnonzero(games.acting.ravel() & (kinds == kind))):
+                    self._note_maxima(step, view := games.view(slots, False))
+                    actions[kind][slots] = random_actions(agents.spaces[kind], view, generator)
                     seen += view.values()
             games.check(turn := games.step(actions))
             if turn.over.any():

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from trouper.agents import Agents
+from trouper.devices.opening import open_device
 from trouper.devices.settings import DeviceSettings
 from trouper.envs import forms
 from trouper.envs.adapters import adapt
@@ -109,7 +110,7 @@ class EnvSource:
     @contextmanager
     def building(self, seed: int, shard: int) -> Iterator[None]:
         """The generators under which a shard's tensor env is built, whether by the probe or by the shard."""
-        on_gpu = self.device.open().seeded(derive_seed(seed, "globals", "build", shard)) if self.on_gpu else None
+        on_gpu = open_device(self.device).seeded(derive_seed(seed, "globals", "build", shard)) if self.on_gpu else None
         with GlobalGenerators(seed, "build", shard).active(), on_gpu or nullcontext():
             yield
 
@@ -145,7 +146,7 @@ class EnvSource:
             from trouper.envs.tensor.host_batch import HostBatch
 
             env = self.tensor_env(*self._kept[0] if self._kept else (size, seed, EVALUATION))
-            return HostBatch(env, spaces, seeds, meter, self.device.open())
+            return HostBatch(env, spaces, seeds, meter, open_device(self.device))
         envs = self._copies(size, seed, EVALUATION)
         if self.form is Form.VECTOR:
             return adapt(envs[0], spaces, seeds, meter, None)
@@ -159,7 +160,7 @@ class EnvSource:
         if self.tensors:
             from trouper.envs.games.tensors import TensorGames
 
-            return TensorGames(envs[0], hall, self.device.open())
+            return TensorGames(envs[0], hall, open_device(self.device))
         return cast(Games, envs[0].games(hall)) if self.form is Form.OTHER else ZooGames(envs, hall, keeper)
 
     def declarations(self) -> tuple[tuple[Any, Any], EnvSpec | None]:

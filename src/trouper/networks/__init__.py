@@ -1,1 +1,41 @@
-"""Policies and critics: in torch to learn, and for a plain MLP, without it to act."""
+"""Models, bodies, critics and target networks. docs/parts.md describes them."""
+
+from typing import TYPE_CHECKING
+
+from trouper.exports import exported_lazily
+
+if TYPE_CHECKING:
+    from trouper.networks.actor_critic import ActorCritic, Prediction
+    from trouper.networks.bodies import BatchNorm, Residual
+    from trouper.networks.critics import Critics, ValueNetwork
+    from trouper.networks.encoder import Inputs
+    from trouper.networks.mlp import Mlp
+    from trouper.networks.policy_model import PolicyModel
+    from trouper.networks.targets import PolicyAverage, Target
+
+__all__ = [
+    "ActorCritic",
+    "BatchNorm",
+    "Critics",
+    "Inputs",
+    "Mlp",
+    "PolicyAverage",
+    "PolicyModel",
+    "Prediction",
+    "Residual",
+    "Target",
+    "ValueNetwork",
+]
+
+__getattr__ = exported_lazily(
+    __name__,
+    {
+        "networks.actor_critic": ["ActorCritic", "Prediction"],
+        "networks.bodies": ["BatchNorm", "Residual"],
+        "networks.critics": ["Critics", "ValueNetwork"],
+        "networks.encoder": ["Inputs"],
+        "networks.mlp": ["Mlp"],
+        "networks.policy_model": ["PolicyModel"],
+        "networks.targets": ["PolicyAverage", "Target"],
+    },
+)

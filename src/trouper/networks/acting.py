@@ -5,29 +5,36 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from trouper.arrays import Array, Tree
+from trouper.errors import RunError
+from trouper.logits import ILLEGAL_LOGIT
 from trouper.networks.heads import Head, make_head
-from trouper.networks.settings import ILLEGAL_LOGIT, VARIANCE_FLOOR, HeadSettings, NormalizeSettings
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.settings import VARIANCE_FLOOR
 from trouper.spaces import MASK
-from trouper.weights import Weights
+from trouper.weights import Probe, Weights
+
+# Of the size of a policy's outputs. A GPU may multiply in TF32, which keeps three digits, and bfloat16 keeps two.
+_TOLERANCE, _TOLERANCE_IN_BF16 = 5e-3, 5e-2
 
 
 class ActingPolicy(ABC):
-    """Methods take raw observations [N, ...], and a memory [N, width] that is zero at an episode's start."""
+    """Methods take raw observations [N, ...], and a hidden state [N, width] that is zero at an episode's start."""
 
-    def __init__(
-        self, head: HeadSettings, normalize: NormalizeSettings, weights: Weights, memory_width: int = 0
-    ) -> None:
-        self._head_settings, self._normalize, self._memory_width = head, normalize, memory_width
+    def __init__(self, config: ModelConfig, weights: Weights, memory_width: int = 0) -> None:
+        self._config, self._memory_width = config, memory_width
         self.load(weights)
 
     def load(self, weights: Weights) -> None:
         self.version = weights.version
         self._arrays = weights.unpack()
+        self._take_arrays()
         self._head = self.head()
+        if probe := weights.probes.get(""):
+            self._require_agreement(probe)
 
     def head(self, epsilon_power: float = 1.0) -> Head:
-        """What turns `scores` into actions."""
-        return make_head(self._head_settings, self._arrays, epsilon_power)
+        """Gives what turns `scores` into actions."""
+        return make_head(self._config.head, self._arrays, epsilon_power)
 
     def blank_memory(self, envs: int) -> Array:
         return np.zeros((envs, self._memory_width), np.float32)
@@ -42,12 +49,28 @@ class ActingPolicy(ABC):
 
     def values(self, observations: Tree, memory: Array) -> Array:
         """The critic's estimates, in the env's own reward units."""
-        if self._head_settings.from_replay:
-            raise ValueError("only the policies of ppo and impala have a value; this one learned from replay")
+        if self._config.head.from_replay:
+            raise ValueError("only the policy of an on-policy algorithm has a value; this one learned from replay")
         predictions = self._predictions(observations, memory)
         values: Array = predictions * self._deviation("value_moments") + self._arrays["value_moments.mean"]
-        values *= self._deviation("return_moments") / self._normalize.reward_scale
+        values *= self._deviation("return_moments") / self._config.normalize.reward_scale
         return values
+
+    @abstractmethod
+    def _take_arrays(self) -> None: ...
+
+    def _probe_outputs(self, probe: Probe) -> Array:
+        return self._outputs(probe.observations, probe.memory)[0]
+
+    def _require_agreement(self, probe: Probe) -> None:
+        found, wanted = self._probe_outputs(probe), probe.outputs
+        gap = np.abs(found - wanted).max() if found.shape == wanted.shape else np.inf
+        if gap > (_TOLERANCE_IN_BF16 if self._config.bf16 else _TOLERANCE) * max(1, np.abs(wanted).max()):
+            raise RunError(
+                f"the actors and the learner compute different policies from the same weights: outputs differ by "
+                f"{gap:.3g}. Actors build the networks from the job and receive only their state_dict. So name any "
+                "layer of yours under `network`, and keep what changes during training in a parameter or a buffer"
+            )
 
     @abstractmethod
     def _outputs(self, observations: Tree, memory: Array) -> tuple[Array, Array]: ...

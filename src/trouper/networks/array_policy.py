@@ -11,44 +11,37 @@ import numpy as np
 from trouper.arrays import Array, Tree
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.array_mlp import ArrayMlp, array_mlp
-from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.settings import Body
 from trouper.networks.standardising import shift_and_divisor
-from trouper.spaces import Leaf, Spaces
+from trouper.spaces import Leaf
 from trouper.weights import Weights
 
 _ROWS_JOINED = 16  # since NumPy is slow along many short rows
 
 
 class ArrayPolicy(ActingPolicy):
-    def __init__(
-        self,
-        spaces: Spaces,
-        network: NetworkSettings,
-        normalize: NormalizeSettings,
-        head: HeadSettings,
-        weights: Weights,
-    ) -> None:
-        self._spaces, self._activation = spaces, network.activation
-        super().__init__(head, normalize, weights)
+    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+        self._spaces, self._normalize = config.spaces, config.normalize
+        super().__init__(config, weights)
 
-    def load(self, weights: Weights) -> None:
-        super().load(weights)
+    def _take_arrays(self) -> None:
         self._encoders = {leaf.name: self._encoder(i, leaf) for i, leaf in enumerate(self._spaces.inputs)}
-        self._policy = self._network("policy")
+        self._policy = self._network("policy", self._config.network.actor_body)
 
     def _outputs(self, observations: Tree, memory: Array) -> tuple[Array, Array]:
         return self._forward(self._policy, self._spaces.visible, observations), memory
 
     def _predictions(self, observations: Tree, memory: Array) -> Array:
         leaves = self._spaces.visible + self._spaces.privileged
-        return self._forward(self._network("critic"), leaves, observations)[:, 0]
+        return self._forward(self._network("critic", self._config.network.critic_body), leaves, observations)[:, 0]
 
     def _forward(self, network: ArrayMlp, leaves: Sequence[Leaf], observations: Tree) -> Array:
         parts = [self._encoders[leaf.name](observations[leaf.name]) for leaf in leaves]
         return network(parts[0] if len(parts) == 1 else np.concatenate(parts, 1))
 
-    def _network(self, name: str) -> ArrayMlp:
-        return array_mlp(self._arrays, name, self._activation, self._head_settings.layer_norm)
+    def _network(self, name: str, body: Body) -> ArrayMlp:
+        return array_mlp(self._arrays, name, body.activation, self._config.head.layer_norm, self._config.kernels)
 
     def _encoder(self, index: int, leaf: Leaf) -> Callable[[Array], Array]:
         size, moments = leaf.size, f"observation_moments.{index}"

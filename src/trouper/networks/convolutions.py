@@ -13,7 +13,7 @@ _NATURE = {
 }
 
 
-def nature(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
+def nature(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
     """Mnih et al.'s (2015), with smaller kernels for a picture that those won't fit."""
     plan, features = next(choice for least, choice in _NATURE.items() if min(height, width) >= least)
     layers, sides = list[nn.Module](), [height, width]
@@ -30,7 +30,7 @@ def nature(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
     return nn.Sequential(*layers), features
 
 
-def resnet(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
+def resnet(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
     """The 15 layers of IMPALA (Espeholt et al., 2018, figure 3)."""
     layers = list[nn.Module]()
     for outputs in (16, 32, 32):
@@ -41,7 +41,7 @@ def resnet(channels: int, height: int, width: int) -> tuple[nn.Module, int]:
     return nn.Sequential(*layers), 256
 
 
-CONVOLUTIONS: dict[str, Callable[[int, int, int], tuple[nn.Module, int]]] = {"nature": nature, "resnet": resnet}
+CONVOLUTIONS: dict[str, Callable[[int, int, int], tuple[nn.Sequential, int]]] = {"nature": nature, "resnet": resnet}
 
 
 class _Residual(nn.Module):

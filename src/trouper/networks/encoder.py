@@ -1,32 +1,61 @@
-"""The learned layers between a model's inputs and its MLPs. For vectors there are none."""
+"""The learned layers between a model's inputs and its bodies. For vectors there are none."""
 
+import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trouper.errors import JobError
-from trouper.networks.blueprint import Blueprint
+from trouper.accel.calls import suits_kernels
+from trouper.accel.layers import convolutions, stack_of
+from trouper.devices.recording import is_recording
 from trouper.networks.convolutions import CONVOLUTIONS
-from trouper.networks.fused_pictures import READABLE, fused_features, stack_of
-from trouper.networks.passes import suits_kernels
+from trouper.networks.memory import Unrolling
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.own_modules import TRIAL_ROWS, Wrapper, precision
+from trouper.networks.settings import OwnModule
 from trouper.spaces import Leaf
-from trouper.variables import filled_in
 
-Inputs = dict[str, Tensor]
-"""Observations [N, ...] after the steps that learn nothing. See `input_groups` for the keys."""
-
-_PICTURES_AT_ONCE, _FEW_PLANES = 256, 8
+_PICTURES_AT_ONCE = 128  # on a CPU, where more would leave the cache
+_PICTURES_AT_ONCE_ON_A_GPU, _FEW_PLANES = 2048, 8
 
 
-def input_groups(leaves: Sequence[Leaf], blueprint: Blueprint) -> dict[str, list[Leaf]]:
+class Inputs(NamedTuple):
+    """N observations as networks take them: normalised, with categories one-hot. Plain pixels are still bytes."""
+
+    parts: dict[str, Tensor]  # with the keys of `input_groups`
+    mask: Tensor | None = None  # [N, options]: the legal actions
+    sequences: Unrolling | None = None  # for a recurrent policy: how the rows follow each other
+
+    @property
+    def flat(self) -> Tensor:
+        """Everything that the policy sees but pictures, as [N, features]."""
+        if "flat" not in self.parts:
+            raise ValueError("this observation has no flat part; pass the inputs to the model's encoder instead")
+        return self.parts["flat"]
+
+    def rows(self, chosen: Tensor | slice, sequences: Unrolling | None = None) -> "Inputs":
+        def pick(values: Tensor) -> Tensor:
+            return values[chosen] if isinstance(chosen, slice) else values.index_select(0, chosen)
+
+        parts = {key: pick(values) for key, values in self.parts.items()}
+        return Inputs(parts, None if self.mask is None else pick(self.mask), sequences)
+
+    @staticmethod
+    def cat(batches: Sequence["Inputs"]) -> "Inputs":
+        """Joins several into one batch, in order."""
+        parts = {key: torch.cat([own.parts[key] for own in batches]) for key in batches[0].parts}
+        masks = [own.mask for own in batches if own.mask is not None]
+        return Inputs(parts, torch.cat(masks) if masks else None)
+
+
+def input_groups(leaves: Sequence[Leaf], config: ModelConfig) -> dict[str, list[Leaf]]:
     """Vectors are joined, apart for the policy and the critic. A leaf whose shape matters keeps its name."""
     groups: dict[str, list[Leaf]] = {}
     for leaf in leaves:
-        shaped = leaf.channels or (blueprint.network.own_encoder and not leaf.critic_only)
+        shaped = leaf.channels or (config.network.own_encoder and not leaf.critic_only)
         groups.setdefault(leaf.name if shaped else "privileged" if leaf.critic_only else "flat", []).append(leaf)
     return groups
 
@@ -38,18 +67,19 @@ def scaled(leaf: Leaf, values: Tensor) -> Tensor:
 class Encoder(nn.Module):
     """Maps the `Inputs` of some leaves to features [N, width]."""
 
-    def __init__(self, leaves: Sequence[Leaf], blueprint: Blueprint) -> None:
+    def __init__(self, leaves: Sequence[Leaf], config: ModelConfig) -> None:
         super().__init__()
-        network, leaves = blueprint.network, [blueprint.normalize.encoded(leaf) for leaf in leaves]
-        own = [leaf for leaf in leaves if network.own_encoder and not leaf.critic_only]
-        parts: list[_Own | Picture | _Vector] = [_Own(own, blueprint)] if own else []
-        for key, group in input_groups([leaf for leaf in leaves if leaf not in own], blueprint).items():
-            kind = "nature" if network.own_encoder else network.encoder
-            parts.append(Picture(group[0], kind, blueprint.bf16) if group[0].channels else _Vector(key, group))
+        leaves, own = [config.normalize.encoded(leaf) for leaf in leaves], config.network.own("encoder")
+        visible = [leaf for leaf in leaves if own and not leaf.critic_only]
+        parts: list[_OwnEncoder | Picture | _Vector] = [_OwnEncoder(own, visible, config)] if own and visible else []
+        for key, group in input_groups([leaf for leaf in leaves if leaf not in visible], config).items():
+            kind = "nature" if own else config.network.encoder
+            is_picture = group[0].channels
+            parts.append(Picture(group[0], kind, config.bf16, config.kernels) if is_picture else _Vector(key, group))
         self.parts, self.width = nn.ModuleList(parts), sum(part.width for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        features: list[Tensor] = [part.forward(inputs) for part in self.parts]
+        features: list[Tensor] = [part.forward(inputs.parts) for part in self.parts]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
@@ -58,82 +88,91 @@ class _Vector(nn.Module):
         super().__init__()
         self._key, self.width = key, sum(leaf.features for leaf in leaves)
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        return inputs[self._key]
+    def forward(self, parts: dict[str, Tensor]) -> Tensor:
+        return parts[self._key]
 
 
 class Picture(nn.Module):
-    def __init__(self, leaf: Leaf, kind: str, bf16: bool) -> None:
+    """A CNN for one leaf. On a CPU, the convolutions of the Nature CNN are one kernel."""
+
+    def __init__(self, leaf: Leaf, kind: str, bf16: bool, kernels: bool) -> None:
         super().__init__()
         self._leaf, self._bf16 = leaf, bf16
         self.layers, self.width = CONVOLUTIONS[kind](*leaf.picture_shape)
-        self._stack = stack_of(leaf, self.layers) if kind == "nature" and not bf16 else None
-        self.plain = False  # see `Model.use_plain_layers`
+        self._own_layers = tuple(self.layers)
+        self._stack = stack_of(leaf, self._convolutions()) if kind == "nature" and kernels and not bf16 else None
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        pictures = inputs[self._leaf.name]
-        if torch.is_grad_enabled() or torch.compiler.is_exporting():
+    def forward(self, parts: dict[str, Tensor]) -> Tensor:
+        pictures = parts[self._leaf.name]
+        if torch.compiler.is_exporting() or (count := self._pieces(pictures)) < 2:
             return self._features(pictures)
-        return torch.cat(
-            [self._features(some) for some in pictures.split(_PICTURES_AT_ONCE * (1 if pictures.is_cpu else 8))]
-        )
+        return torch.cat([self._features(some) for some in pictures.tensor_split(count)])
+
+    def _pieces(self, pictures: Tensor) -> int:
+        """Two threads can share a recording's pieces. Without gradients, pieces bound the memory."""
+        if pictures.is_cpu and is_recording() and len(pictures) >= _PICTURES_AT_ONCE:
+            # The kernel takes one picture at a time, so only the layers of torch need small pieces.
+            return 2 if self._stack else 2 * math.ceil(len(pictures) / (2 * _PICTURES_AT_ONCE))
+        most = _PICTURES_AT_ONCE if pictures.is_cpu else _PICTURES_AT_ONCE_ON_A_GPU
+        return 1 if torch.is_grad_enabled() else math.ceil(len(pictures) / most)
 
     def _features(self, pictures: Tensor) -> Tensor:
-        leaf, plain = self._leaf, self.plain or torch.compiler.is_exporting() or pictures.requires_grad
-        if self._stack and not plain and pictures.dtype in READABLE and suits_kernels(next(self.parameters())):
-            return fused_features(self._stack, self.layers, pictures)
-        channels, height, width = leaf.picture_shape
+        readable = pictures.dtype in (torch.uint8, torch.float32) and not pictures.requires_grad
+        if self._stack and readable and self._has_own_layers():
+            parameters = [own for layer in self._convolutions() for own in layer.parameters()]
+            if suits_kernels(*parameters):
+                *_, linear, activation = self.layers
+                fused: Tensor = activation(linear(convolutions(self._stack, self._convolved, pictures, parameters)))
+                return fused
+        with precision(self._bf16, pictures):
+            features: Tensor = self.layers(self._channels_first(pictures))
+        return features.float()
+
+    def _has_own_layers(self) -> bool:
+        """A layer that has been replaced or hooked must be called, as in any other module."""
+        layers = tuple(self.layers)
+        return layers == self._own_layers and not any(own._forward_hooks or own._forward_pre_hooks for own in layers)
+
+    def _convolutions(self) -> list[nn.Conv2d]:
+        return [layer for layer in self.layers if isinstance(layer, nn.Conv2d)]
+
+    def _convolved(self, pictures: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        """Gives what the kernel does, in torch's operations."""
+        x = self._channels_first(pictures)
+        for layer, weight, bias in zip(self._convolutions(), parameters[::2], parameters[1::2], strict=True):
+            x = nn.functional.conv2d(x, weight, bias, layer.stride, layer.padding).relu()
+        return x.permute(0, 2, 3, 1).flatten(1)
+
+    def _channels_first(self, pictures: Tensor) -> Tensor:
+        leaf, (channels, height, width) = self._leaf, self._leaf.picture_shape
         if leaf.channels == "first":
             pictures = pictures.reshape(-1, channels, height, width).permute(0, 2, 3, 1)
         elif len(leaf.shape) == 4:  # a stack of frames, each with its channels last
             pictures = pictures.permute(0, 2, 3, 1, 4).flatten(3)
         # Convolutions are quicker with the channels last in memory, and bytes are quicker to move than floats.
-        with _precision(self._bf16, pictures):
-            features: Tensor = self.layers(scaled(leaf, _interleaved(pictures)).permute(0, 3, 1, 2))
-        return features.float()
+        return scaled(leaf, _interleaved(pictures)).permute(0, 3, 1, 2)
 
 
-class _Own(nn.Module):
-    """The user's module. It stays in eval mode, so that the learner computes what the actors did."""
-
-    def __init__(self, leaves: Sequence[Leaf], blueprint: Blueprint) -> None:
-        super().__init__()
-        self._leaves, name, key = leaves, blueprint.network.encoder, ("network", "encoder")
-        self._bf16 = blueprint.bf16
-        shapes = {leaf.name: leaf.input_shape for leaf in leaves}
-        kwargs = filled_in(blueprint.network.encoder_kwargs)
-        module = blueprint.code.find(name, key)(dict(shapes), **kwargs)
-        if not isinstance(module, nn.Module):
-            raise JobError(f"{name} must give a torch.nn.Module, not {type(module).__name__}", key)
-        self.module = module.eval()
+class _OwnEncoder(Wrapper):
+    def __init__(self, own: OwnModule, leaves: Sequence[Leaf], config: ModelConfig) -> None:
+        super().__init__(own, config, {leaf.name: leaf.input_shape for leaf in leaves})
+        self._leaves = leaves
         with torch.no_grad():
-            found = self.module({leaf: torch.zeros(3, *shape) for leaf, shape in shapes.items()})
-        if not (isinstance(found, Tensor) and found.dim() == 2 and len(found) == 3 and found.dtype == torch.float32):
-            given = (
-                f"{found.dtype} of shape {tuple(found.shape)}" if isinstance(found, Tensor) else type(found).__name__
-            )
-            raise JobError(f"{name} must map N observations to float32 [N, features]; for 3 it gave {given}", key)
-        self.width = found.shape[1]
+            found = self.module({leaf.name: torch.zeros(TRIAL_ROWS, *leaf.input_shape) for leaf in leaves})
+        self.width = self._width_of(found, "N observations")
 
-    def train(self, mode: bool = True) -> Self:
-        return self
-
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, parts: dict[str, Tensor]) -> Tensor:
         # Copies, which the module is free to change in place.
-        copies = {leaf.name: scaled(leaf, inputs[leaf.name]).clone() for leaf in self._leaves}
-        with _precision(self._bf16, copies[self._leaves[0].name]):
+        copies = {leaf.name: scaled(leaf, parts[leaf.name]).clone() for leaf in self._leaves}
+        with precision(self._bf16, copies[self._leaves[0].name]):
             features: Tensor = self.module(copies)
         return features.float()
 
 
 def _interleaved(pictures: Tensor) -> Tensor:
-    """A contiguous [N, height, width, channels]. For a few planes of bytes, NumPy takes a third of torch's time."""
-    planar = not torch.compiler.is_exporting() and pictures.stride(2) == 1 and 1 < pictures.shape[3] <= _FEW_PLANES
-    if not (planar and pictures.is_cpu and pictures.dtype == torch.uint8):
+    """Gives contiguous [N, height, width, channels]. For a few planes of bytes, NumPy takes a third of torch's time."""
+    if torch.compiler.is_exporting() or is_recording() or not pictures.is_cpu or pictures.dtype != torch.uint8:
+        return pictures.contiguous()
+    if pictures.stride(2) != 1 or not 1 < pictures.shape[3] <= _FEW_PLANES:
         return pictures.contiguous()
     return torch.from_numpy(np.stack(list(np.moveaxis(pictures.numpy(), 3, 0)), 3))
-
-
-def _precision(bf16: bool, inputs: Tensor) -> AbstractContextManager[object]:
-    # A graph would go on reading a cached cast after the weights had changed.
-    return torch.autocast(inputs.device.type, torch.bfloat16, cache_enabled=False) if bf16 else nullcontext()

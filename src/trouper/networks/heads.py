@@ -1,4 +1,4 @@
-"""From a policy network's outputs [..., width] to actions, in NumPy."""
+"""Turning a policy network's outputs [..., width] into actions, in NumPy, as `distributions.py` does in torch."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +8,8 @@ import numpy as np
 
 from trouper.actions import option_table
 from trouper.arrays import Array, Tree
-from trouper.networks.settings import ILLEGAL_LOGIT, LOG_STD_RANGE, PADDING_LOGIT, HeadSettings
+from trouper.logits import ILLEGAL_LOGIT, LOG_STD_RANGE, PADDING_LOGIT
+from trouper.networks.settings import HeadSettings
 
 
 class Head(ABC):
@@ -37,7 +38,7 @@ class Head(ABC):
         raise ValueError("only a policy with Discrete actions has probabilities; this one's are Box")
 
 
-class Categorical(Head):
+class _Categorical(Head):
     def best(self, scores: Array) -> Array:
         actions: Array = scores.argmax(-1)
         return actions
@@ -56,7 +57,7 @@ class Categorical(Head):
         return probabilities
 
 
-class Greedy(Categorical):
+class _Greedy(_Categorical):
     """The outputs are action values, or the logits of their distributions. A duelling head's first is the state's."""
 
     def __init__(self, settings: HeadSettings, arrays: Tree) -> None:
@@ -80,7 +81,7 @@ class Greedy(Categorical):
         return chosen.astype(np.float64)
 
 
-class Gaussian(Head):
+class _Gaussian(Head):
     """The outputs are means. The deviations are learned, and the same for every observation."""
 
     def best(self, scores: Array) -> Array:
@@ -101,14 +102,14 @@ class Gaussian(Head):
         return np.asarray(densities, order="C")
 
 
-class Mixed(Head):
-    """Independent choices, and then the dimensions of a `Gaussian`."""
+class _Mixed(Head):
+    """Independent choices, and then the dimensions of a `_Gaussian`."""
 
     def __init__(self, settings: HeadSettings, arrays: Tree) -> None:
         super().__init__(settings, arrays)
         self._options, self._table = sum(settings.sizes), option_table(settings.sizes)
         dimensions = replace(settings, actions=settings.actions - self._options)
-        self._gaussian = Gaussian(dimensions, {"log_std": arrays.get("log_std", np.zeros(0, np.float32))})
+        self._gaussian = _Gaussian(dimensions, {"log_std": arrays.get("log_std", np.zeros(0, np.float32))})
 
     def best(self, scores: Array) -> Array:
         return np.concatenate(
@@ -142,7 +143,7 @@ class Mixed(Head):
         return np.where(self._table < self._options, scores.take(self._table, -1, mode="clip"), PADDING_LOGIT)
 
 
-class Squashed(Head):
+class _Squashed(Head):
     """The outputs are the means and then the log-deviations of a Gaussian, whose samples go through tanh."""
 
     def best(self, scores: Array) -> Array:
@@ -158,7 +159,7 @@ class Squashed(Head):
         return actions
 
 
-class Deterministic(Squashed):
+class _Deterministic(_Squashed):
     """The action is the tanh of the outputs. A sample adds Gaussian noise to it."""
 
     def sample(self, scores: Array, noise: Array) -> Array:
@@ -166,7 +167,7 @@ class Deterministic(Squashed):
         return actions
 
 
-class SometimesRandom(Head):
+class _SometimesRandom(Head):
     """With probability epsilon, takes any legal action in place of another head's."""
 
     def __init__(self, inner: Head, settings: HeadSettings, arrays: Tree, epsilon_power: float) -> None:
@@ -190,28 +191,32 @@ class SometimesRandom(Head):
         at_random, uniforms = noise[..., 0] < self._epsilon, noise[..., 1 : 1 + self._size]
         if own.ndim == scores.ndim:  # Box actions
             return np.where(at_random[..., None], 2 * uniforms - 1, own)
-        return np.where(at_random, np.where(scores > ILLEGAL_LOGIT, uniforms, -1).argmax(-1), own)
+        return np.where(at_random, np.where(self._legal(scores), uniforms, -1).argmax(-1), own)
 
     def probabilities(self, scores: Array) -> Array:
-        own, legal = self._inner.probabilities(scores), scores > ILLEGAL_LOGIT
+        own, legal = self._inner.probabilities(scores), self._legal(scores)
         mixed: Array = (1 - self._epsilon) * own + self._epsilon * legal / legal.sum(-1, keepdims=True)
         return mixed
 
+    def _legal(self, scores: Array) -> Array:
+        return scores[..., : self._size] > ILLEGAL_LOGIT
+
 
 _HEADS: dict[str, type[Head]] = {
-    "categorical": Categorical,
-    "greedy": Greedy,
-    "gaussian": Gaussian,
-    "mixed": Mixed,
-    "squashed": Squashed,
-    "deterministic": Deterministic,
+    "categorical": _Categorical,
+    "greedy": _Greedy,
+    "gaussian": _Gaussian,
+    "mixed": _Mixed,
+    "squashed": _Squashed,
+    "deterministic": _Deterministic,
 }
 
 
-def make_head(settings: HeadSettings, arrays: Tree, epsilon_power: float = 1.0) -> Head:
-    head = _HEADS[settings.kind](settings, arrays)
+def make_head(settings: HeadSettings, arrays: Tree, epsilon_power: float = 1.0, own: Head | None = None) -> Head:
+    """Gives the built-in head or the user's `own`, with the random actions of an off-policy algorithm."""
+    head = own or _HEADS[settings.kind](settings, arrays)
     warms_up = "epsilon" in arrays and settings.kind != "mixed"  # which starts out random enough
-    return SometimesRandom(head, settings, arrays, epsilon_power) if warms_up else head
+    return _SometimesRandom(head, settings, arrays, epsilon_power) if warms_up else head
 
 
 def _log_softmax(logits: Array) -> Array:

@@ -1,26 +1,33 @@
 """What the learner broadcasts: a policy, and every normaliser that it depends on."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trouper.actions import option_table
 from trouper.arrays import Tree
-from trouper.devices.team import ALONE, Team
 from trouper.devices.tensors import borrowed
+from trouper.distributions import (
+    ActionValues,
+    Categorical,
+    Deterministic,
+    Distribution,
+    Gaussian,
+    Mixed,
+    SquashedGaussian,
+)
 from trouper.errors import JobError
-from trouper.maths.moments import Moments
-from trouper.maths.reward_ranges import ReturnRange, RewardSize
-from trouper.networks import distributions
-from trouper.networks.blueprint import Blueprint
-from trouper.networks.encoder import Encoder, Inputs, Picture, input_groups, scaled
-from trouper.networks.memory import Memory
-from trouper.networks.mlp import Mlp
-from trouper.networks.settings import VARIANCE_FLOOR
+from trouper.networks.bodies import new_body, new_network
+from trouper.networks.cores import new_core
+from trouper.networks.encoder import Encoder, Inputs, input_groups, scaled
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.moments import Moments
+from trouper.networks.own_head import OwnHead
 from trouper.networks.standardising import shift_and_divisor
-from trouper.spaces import Leaf
+from trouper.spaces import MASK, Leaf
+
+_STATISTICS = ("observation_moments", "return_moments", "value_moments", "reward_size", "return_range")
+_LEARNED = ("encoder", "memory", "critic_encoder", "policy", "head", "critic", "log_std")
 
 
 class Standardiser(Moments):
@@ -36,8 +43,8 @@ class Standardiser(Moments):
             self.register_buffer(name, torch.zeros_like(self.mean), persistent=False)
         self.refresh()
 
-    def update(self, samples: Tensor, valid: Tensor, team: Team = ALONE) -> None:
-        super().update(samples, valid, team)
+    def update(self, samples: Tensor, valid: Tensor) -> None:
+        super().update(samples, valid)
         self.refresh()
 
     def refresh(self) -> None:
@@ -48,86 +55,154 @@ class Standardiser(Moments):
 
 
 class Model(nn.Module):
-    """Observations go through `encode`, the encoder, any memory, and then the policy's MLP."""
+    """Observations go through `normalize`, the encoder, any recurrent core, the policy's body, and its head.
 
-    policy: Mlp
+    The names of its modules are those of the saved weights, and their order is that of an optimiser's saved state.
+    """
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    policy: nn.Module
+    head: OwnHead | None
+    log_std: nn.Parameter | None
+    table: Tensor
+    support: Tensor
+    action_noise: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.blueprint, self.spaces, network = blueprint, blueprint.spaces, blueprint.network
-        self._groups = input_groups(self.spaces.inputs, blueprint)
-        self._encoded = {leaf.name: blueprint.normalize.encoded(leaf) for leaf in self.spaces.inputs}
+        self.config, self.spaces = config, config.spaces
+        self._groups = input_groups(self.spaces.inputs, config)
+        self._encoded = {leaf.name: config.normalize.encoded(leaf) for leaf in self.spaces.inputs}
         self.observation_moments, self._moments = nn.ModuleDict(), dict[str, Standardiser]()
         for index, leaf in enumerate(self.spaces.inputs):
-            if blueprint.normalize.standardises(leaf):
+            if config.normalize.standardises(leaf):
                 self.observation_moments[str(index)] = self._moments[leaf.name] = Standardiser(leaf)
             if leaf.kind == "category":
                 self.register_buffer(f"one_hots_{index}", torch.tensor(np.array(leaf.one_hots)), persistent=False)
+        self.register_buffer("table", torch.tensor(option_table(self.spaces.action.sizes)), persistent=False)
         self.return_moments = Moments()
-        self.encoder = Encoder(self.spaces.visible, blueprint)
-        remembers = network.memory != "none"
-        self.memory = Memory(network.memory, self.encoder.width, network.memory_size) if remembers else None
-        self.width = self.memory.features if self.memory else self.encoder.width
+        self.encoder = Encoder(self.spaces.visible, config)
+        self.memory = new_core(config, self.encoder.width)
+        self.feature_size = self.memory.features if self.memory else self.encoder.width
 
-    def new_mlp(self, inputs: int, outputs: int, **options: Any) -> Mlp:
-        """With the job's hidden layers, activation and precision."""
-        network = self.blueprint.network
-        return Mlp((inputs, *network.hidden, outputs), network.activation, bf16=self.blueprint.bf16, **options)
+    @property
+    def device(self) -> torch.device:
+        return self.table.device
 
-    def use_plain_layers(self) -> None:
-        """torch's own, which are slower and have second derivatives."""
-        for module in self.modules():
-            if isinstance(module, Mlp | Picture):
-                module.plain = True
+    @property
+    def action_size(self) -> int:
+        """The number of a Discrete space's options, or of a Box's dimensions."""
+        return self.spaces.action.size
 
-    def encode(self, observations: dict[str, Tensor]) -> Inputs:
-        """Takes raw observations [N, ...], with or without the critic's own. Plain pixels stay in their dtype."""
-        inputs = {}
+    @property
+    def is_discrete(self) -> bool:
+        return self.spaces.action.kind == "discrete"
+
+    def normalize(self, observations: dict[str, Tensor]) -> Inputs:
+        """Takes raw observations [N, ...], with or without the critic's own."""
+        parts = {}
         for key, leaves in self._groups.items():
-            if (first := leaves[0]).name not in observations:
+            if leaves[0].name not in observations:
                 continue
-            parts = [self._encode_leaf(leaf, observations[leaf.name]) for leaf in leaves]
-            if key == first.name:
-                inputs[key] = parts[0].reshape(-1, *first.input_shape)
+            values = [self._normalise_leaf(leaf, observations[leaf.name]) for leaf in leaves]
+            if key == leaves[0].name:
+                parts[key] = values[0].reshape(-1, *leaves[0].input_shape)
             else:
-                parts = [scaled(self._encoded[leaf.name], part) for leaf, part in zip(leaves, parts, strict=True)]
-                inputs[key] = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        return inputs
+                values = [scaled(self._encoded[leaf.name], own) for leaf, own in zip(leaves, values, strict=True)]
+                parts[key] = values[0] if len(values) == 1 else torch.cat(values, 1)
+        return Inputs(parts, observations.get(MASK))
 
-    def advance(self, inputs: Inputs, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """One step: what the policy's MLP takes, and the next memory."""
-        features = self.encoder.forward(inputs)
-        return self.memory.step(features, memory) if self.memory else (features, memory)
+    def features(self, inputs: Inputs) -> Tensor:
+        """Gives what the encoder and any recurrent core make of the inputs, as [N, feature_size]."""
+        features: Tensor = self.encoder(inputs)
+        if not self.memory:
+            return features
+        if inputs.sequences is None:
+            raise ValueError("a recurrent policy needs inputs in sequence, as a minibatch's `inputs` are")
+        return inputs.sequences.unroll(self.memory, features)
 
-    def scores(self, outputs: Tensor) -> Tensor:
-        """From the policy's outputs, what a head chooses by."""
-        return outputs
+    def advance(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Gives the features of one step, and the next hidden state."""
+        features = self.encoder(inputs)
+        return self.memory.step(features, state) if self.memory else (features, state)
 
-    def fit_observations(self, observations: dict[str, Tensor], valid: Tensor, team: Team) -> None:
+    def distribution(self, inputs: Inputs) -> Distribution:
+        """Gives the policy's distribution over actions."""
+        return self.to_distribution(self.policy(self.features(inputs)), inputs.mask)
+
+    def to_distribution(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
+        """Applies the action head to the outputs of `policy`."""
+        head, options = self.config.head, sum(self.spaces.action.sizes)
+        if self.head is not None:
+            distribution: Distribution = self.head(outputs, mask)
+            return distribution
+        if head.kind == "categorical":
+            return Categorical(outputs, mask)
+        if head.kind == "squashed":
+            return SquashedGaussian(*outputs.chunk(2, 1))
+        if head.kind == "deterministic":
+            return Deterministic(outputs.tanh(), self.action_noise)
+        if head.kind == "greedy":
+            outputs = outputs.unflatten(1, (head.actions + head.duelling, -1))
+            if head.duelling:
+                state_values, advantages = outputs.split([1, head.actions], 1)
+                outputs = advantages + (state_values - advantages.mean(1, keepdim=True))
+            return ActionValues(outputs, self.support, mask)
+        if not options and self.log_std is not None:
+            return Gaussian(outputs, self.log_std)
+        gaussian = None if self.log_std is None else Gaussian(outputs[:, options:], self.log_std)
+        return Mixed(outputs[:, :options], mask, self.table, gaussian)
+
+    def fit_observations(self, observations: dict[str, Tensor], valid: Tensor) -> None:
         """Adds the valid ones of raw observations [N, ...] to the observation normalisers."""
         for name, moments in self._moments.items():
-            moments.update(observations[name].reshape(len(valid), -1), valid, team)
+            moments.update(observations[name].reshape(len(valid), -1), valid)
+
+    def fit_rewards(self, running_returns: Tensor, valid: Tensor) -> None:
+        if self.config.normalize.rewards is True:
+            self.return_moments.update(running_returns.flatten(), valid.flatten())
 
     @property
     def reward_divisor(self) -> Tensor:
-        """Its deviation is 1, until `return_moments` has been given running returns."""
-        return deviation(self.return_moments) / self.blueprint.normalize.reward_scale
+        """What rewards are divided by before they are learned from."""
+        return self.return_moments.deviation / self.config.normalize.reward_scale
+
+    def statistics(self) -> list[nn.Module | Tensor]:
+        """Gives the parts that follow the data and not a gradient, which a target network shares with it."""
+        running = [module for name, module in self.named_children() if name in _STATISTICS]
+        return [*running, *self.buffers(recurse=False)]
 
     def take(self, arrays: Tree) -> None:
-        """Copies in the arrays of a `Weights`."""
+        """Copies in the arrays of a `Weights`. It ignores any part that an algorithm has added to the model."""
         own = self.state_dict()
-        for name in sorted(own.keys() | arrays.keys()):
+        for name in sorted(own.keys() | {name for name in arrays if name.partition(".")[0] in _LEARNED}):
             wanted, given = (tuple(side[name].shape) if name in side else "absent" for side in (own, arrays))
             if wanted != given:
                 raise JobError(
                     f"the saved weights don't fit the network: {name} was {given}, and is now {wanted}. "
-                    "Restore the encoder's code to what it was trained with"
+                    "Restore your module's code to what it was trained with"
                 )
             own[name].copy_(borrowed(arrays[name]))
         for moments in self._moments.values():
             moments.refresh()
 
-    def _encode_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
+    def _add_policy(self, last_gain: float | None) -> None:
+        config, head, network = self.config, self.config.head, self.config.network
+        self.head, self.log_std = None, None
+        if own := network.own("head"):
+            self.policy, width = new_body(config, network.actor_body, self.feature_size, head.layer_norm)
+            self.head = OwnHead(own, config, width)
+            return
+        self.policy = new_network(
+            config, network.actor_body, self.feature_size, head.width, last_gain=last_gain, layer_norm=head.layer_norm
+        )
+        dimensions = head.actions - sum(self.spaces.action.sizes)
+        if head.kind == "squashed":
+            *_, output_bias = self.policy.parameters()
+            output_bias.data[head.actions :] += network.log_std
+        elif head.kind in ("gaussian", "mixed") and dimensions:
+            self.log_std = nn.Parameter(torch.full((dimensions,), network.log_std))
+
+    def _normalise_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
         values = values.reshape(-1, leaf.size)
         if leaf.kind == "category":
             # On a GPU, a value outside its space is only noticed later, and an index out of range would end CUDA.
@@ -135,7 +210,7 @@ class Model(nn.Module):
             places = (values.long()[:, elements] - starts) % widths if leaf.embedded else values.long() - starts
             ones: Tensor = (places + offsets).clamp_(0, leaf.features - 1)
             return ones.new_zeros(values.shape[0], leaf.features, dtype=torch.float32).scatter_(1, ones, 1.0)
-        limit = self.blueprint.normalize.limit(leaf)
+        limit = self.config.normalize.limit(leaf)
         if (moments := self._moments.get(leaf.name)) is not None and limit:
             # Wider inputs lose their offset before they lose their precision.
             dtype = torch.float32 if values.dtype in (torch.float32, torch.uint8) else torch.float64
@@ -144,53 +219,3 @@ class Model(nn.Module):
         if leaf.kind == "pixels":
             return values
         return values.float().clamp(-limit, limit) if limit else values.float()
-
-
-class ActingModel(Model):
-    """For an algorithm that learns from replay. Its critics stay with the learner."""
-
-    epsilon: Tensor
-    action_noise: Tensor
-    support: Tensor
-    table: Tensor
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint)
-        network, head = blueprint.network, blueprint.head
-        self.head = head
-        self.policy = self.new_mlp(self.width, head.width, layer_norm=head.layer_norm)
-        if head.kind == "squashed":
-            self.policy.get_parameter(f"{len(network.hidden)}.bias").data[head.actions :] += network.log_std
-        dimensions = head.actions - sum(head.sizes) if head.kind == "mixed" else 0
-        self.log_std = nn.Parameter(torch.full((dimensions,), network.log_std)) if dimensions else None
-        self.register_buffer("table", torch.tensor(option_table(head.sizes)), persistent=False)
-        self.register_buffer("epsilon", torch.ones(()))
-        self.register_buffer("action_noise", torch.zeros(()))
-        self.register_buffer("support", torch.tensor(head.support), persistent=any(head.follows))
-        self.reward_size = RewardSize() if blueprint.normalize.rewards == "auto" else None
-        self.return_range = ReturnRange() if any(head.follows) else None
-
-    @property
-    def reward_divisor(self) -> Tensor:
-        if self.reward_size:
-            return self.reward_size.divisor / self.blueprint.normalize.reward_scale
-        return super().reward_divisor
-
-    def fit_support(self) -> None:
-        """Moves the ends of a distributional head's support that follow the returns."""
-        assert self.return_range
-        low, high = self.return_range.bounds / self.reward_divisor
-        given_low, given_high = self.head.support[0], self.head.support[-1]
-        low = low if self.head.follows[0] else torch.full_like(low, given_low)
-        high = high if self.head.follows[1] else torch.full_like(high, given_high)
-        fitted = low + (high - low) * torch.linspace(0, 1, len(self.support), device=low.device)
-        self.support.copy_(torch.where(high > low, fitted, self.support))  # It has no width until a reward comes.
-
-    def scores(self, outputs: Tensor) -> Tensor:
-        if self.head.kind != "greedy":
-            return outputs
-        return distributions.expected_returns(distributions.return_outputs(outputs, self.head), self.support)
-
-
-def deviation(moments: Moments) -> Tensor:
-    return (moments.variance + VARIANCE_FLOOR).sqrt()

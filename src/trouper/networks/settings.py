@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from trouper.errors import Key
 from trouper.settings import (
     AnyCase,
     BoolOrAuto,
@@ -32,17 +33,62 @@ from trouper.spaces import Leaf
 
 VARIANCE_FLOOR = 1e-8
 LAYER_NORM_FLOOR = 1e-5
-LOG_STD_RANGE = (-20.0, 2.0)  # of a squashed Gaussian
-ILLEGAL_LOGIT = -1e30  # finite, so that a probability of 0 times its logarithm is 0
-PADDING_LOGIT = 2 * ILLEGAL_LOGIT  # never chosen, even on a step where nothing is legal
-ENCODERS = ("nature", "resnet", "flat")
+ENCODERS, BODIES, MEMORIES = ("nature", "resnet", "flat"), ("mlp", "residual"), ("none", "lstm", "gru")
 
 
-def _encoder(name: str) -> str:
-    name = name.strip() if ":" in name else name.strip().lower()
-    if name not in ENCODERS and not can_be_imported(name):
-        raise ValueError("must be nature, resnet (IMPALA's), flat, or module:name in a module other than the script")
-    return name
+def _built_in_or_own(built_in: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        name = name.strip() if ":" in name else name.strip().lower()
+        if name not in built_in and not can_be_imported(name):
+            choices = "".join(f"{known}, " for known in built_in) + "or " * bool(built_in)
+            raise ValueError(f"must be {choices}module:name in a module other than the script")
+        return name
+
+    return AfterValidator(check)
+
+
+Hidden = Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Field(max_length=32)]
+Activation = Annotated[Literal["tanh", "relu", "leaky_relu", "elu", "selu", "silu", "gelu", "mish"], AnyCase]
+BodyName = Annotated[str, Importable, _built_in_or_own(BODIES)]
+
+
+class OwnModule(NamedTuple):
+    """A network of the user's that a job names."""
+
+    key: Key
+    name: str
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Body:
+    """The layers of the actor or of a critic, once its own keys have been laid over the shared ones."""
+
+    name: str
+    hidden: tuple[int, ...]
+    activation: str
+    batch_norm: bool
+    own: OwnModule | None
+
+    @property
+    def is_plain_mlp(self) -> bool:
+        return self.name == "mlp" and not self.batch_norm
+
+
+class BodySettings(Section):
+    hidden: Hidden | None = None
+    """It replaces `network.hidden` for this network."""
+    activation: Activation | None = None
+    """It replaces `network.activation`."""
+    body: BodyName | None = None
+    """It replaces `network.body`."""
+    body_kwargs: dict[str, Any] | None = None
+    """They replace `network.body_kwargs`."""
+
+
+class CriticSettings(BodySettings):
+    batch_norm: bool = False
+    """Adds [batch normalisation](networks.md#bodies) to the critic, as CrossQ does."""
 
 
 class InitSettings(Section):
@@ -62,21 +108,39 @@ class InitSettings(Section):
 
 
 class NetworkSettings(Section):
-    hidden: Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Field(max_length=32)] = (64, 64)
-    """Layer sizes of the policy, and of each separate critic."""
-    activation: Annotated[Literal["tanh", "relu", "elu"], AnyCase] = "tanh"
-    """Of those layers."""
-    encoder: Annotated[str, Importable, AfterValidator(_encoder)] = "nature"
+    hidden: Hidden = (64, 64)
+    """The sizes of the hidden layers, in the actor and in each critic."""
+    activation: Activation = "tanh"
+    """The activation function of those layers."""
+    body: BodyName = "mlp"
+    """The [kind of those layers](networks.md#bodies): `mlp`, `residual`, or [your own](extending.md#a-body) as
+    `module:name`."""
+    body_kwargs: Kwargs = Field({})
+    """The arguments of your own body."""
+    actor: BodySettings = BodySettings()
+    """Keys that apply to the actor alone."""
+    critic: CriticSettings = CriticSettings()
+    """Keys that apply to the critics alone."""
+    head: Annotated[str, Importable, _built_in_or_own(())] | None = None
+    """An [action head of your own](extending.md#an-action-head), as `module:name`."""
+    head_kwargs: Kwargs = Field({})
+    """The arguments of your own action head."""
+    encoder: Annotated[str, Importable, _built_in_or_own(ENCODERS)] = "nature"
     """The [CNN for pictures](networks.md#pictures): `nature`, `resnet` or `flat`. `module:name` is [your
     own](extending.md#an-encoder)."""
     encoder_kwargs: Kwargs = Field({})
     """The arguments of your own encoder."""
     channels: Annotated[Literal["auto", "first", "last"], AnyCase] = "auto"
-    """Where a picture has them."""
-    memory: Annotated[Literal["none", "lstm", "gru"], AnyCase, BeforeValidator(lambda given: given or "none")] = "none"
-    """A [recurrent layer](networks.md#memory), for PPO and IMPALA."""
+    """Whether a picture's channels are its first axis or its last."""
+    memory: Annotated[str, Importable, _built_in_or_own(MEMORIES), BeforeValidator(lambda given: given or "none")] = (
+        "none"
+    )
+    """A [recurrent core](networks.md#memory), for on-policy algorithms: `none`, `lstm`, `gru`, or [your
+    own](extending.md#a-recurrent-core) as `module:name`."""
     memory_size: Annotated[Count, Field(le=8192)] = 64
-    """Its units."""
+    """The size of the recurrent hidden state."""
+    memory_kwargs: Kwargs = Field({})
+    """The arguments of your own recurrent core."""
     critic_only: Names = ()
     """Keys of the observation that [only the critic sees](networks.md#a-critic-that-sees-more)."""
     central_critic: bool = False
@@ -87,19 +151,63 @@ class NetworkSettings(Section):
     """A run whose [weights to start from](networks.md#starting-from-an-earlier-run)."""
 
     @property
+    def actor_body(self) -> Body:
+        return self._body("actor", self.actor, batch_norm=False)
+
+    @property
+    def critic_body(self) -> Body:
+        return self._body("critic", self.critic, self.critic.batch_norm)
+
+    @property
     def own_encoder(self) -> bool:
         return self.encoder not in ENCODERS
 
+    def own(self, part: Literal["encoder", "memory", "head"]) -> OwnModule | None:
+        """Gives the user's module for this part, if the job names one."""
+        name = getattr(self, part) or ""
+        return OwnModule(("network", part), name, getattr(self, f"{part}_kwargs")) if ":" in name else None
+
+    @property
+    def own_modules(self) -> list[OwnModule]:
+        found = [self.own("encoder"), self.own("memory"), self.actor_body.own, self.critic_body.own, self.own("head")]
+        return [module for module in found if module]
+
+    def all_kwargs(self) -> dict[Key, dict[str, Any] | None]:
+        """Gives the arguments of the user's modules, by their keys under `network`."""
+        found: dict[Key, dict[str, Any] | None] = {
+            (key,): getattr(self, key) for key in ("encoder_kwargs", "memory_kwargs", "body_kwargs", "head_kwargs")
+        }
+        return found | {
+            ("actor", "body_kwargs"): self.actor.body_kwargs,
+            ("critic", "body_kwargs"): self.critic.body_kwargs,
+        }
+
+    def _body(self, side: str, given: BodySettings, batch_norm: bool) -> Body:
+        name, key = (given.body, ("network", side, "body")) if given.body else (self.body, ("network", "body"))
+        kwargs = self.body_kwargs if given.body_kwargs is None and name == self.body else given.body_kwargs or {}
+        hidden = self.hidden if given.hidden is None else given.hidden
+        own = OwnModule(key, name, kwargs) if ":" in name else None
+        return Body(name, hidden, given.activation or self.activation, batch_norm, own)
+
     @model_validator(mode="after")
-    def _kwargs_have_a_taker(self) -> Self:
-        if self.encoder_kwargs and not self.own_encoder:
-            raise ValueError("encoder_kwargs are for an encoder of your own, given as encoder: module:name")
+    def _keys_fit_together(self) -> Self:
+        takers = {"encoder": self.encoder, "memory": self.memory, "head": self.head or "", "body": self.body}
+        for part, name in takers.items():
+            if getattr(self, f"{part}_kwargs") and ":" not in name:
+                raise ValueError(f"{part}_kwargs are for a module of your own, given as {part}: module:name")
+        for side, given, body in (("actor", self.actor, self.actor_body), ("critic", self.critic, self.critic_body)):
+            if given.body_kwargs and not body.own:
+                raise ValueError(f"{side}.body_kwargs are for a module of your own, given as body: module:name")
+            if body.own and (body.batch_norm or given.hidden is not None or given.activation):
+                raise ValueError(f"{body.name} chooses the {side}'s layers itself; give it body_kwargs instead")
+            if body.name == "residual" and len(set(body.hidden)) != 1:
+                raise ValueError(f"the {side}'s residual blocks need one width; give hidden as, say, [128, 128]")
         return self
 
 
 @dataclass(frozen=True)
 class HeadSettings:
-    """What the algorithm makes of the policy network. `networks/heads.py` describes each kind."""
+    """How the policy network's outputs become actions. `distributions.py` has a class for each kind."""
 
     kind: Literal["categorical", "greedy", "gaussian", "mixed", "squashed", "deterministic"]
     actions: int  # options and dimensions, all together
@@ -141,7 +249,7 @@ class NormalizeSettings(Section):
     pixels: bool = False
     """[Standardises each pixel](networks.md#pictures) of a picture too."""
     values: bool = True
-    """PPO's or IMPALA's critic learns standardised returns, so the scale of the rewards doesn't matter."""
+    """An on-policy critic learns standardised returns, so the scale of the rewards doesn't matter."""
     rewards: BoolOrAuto = False
     """Divides rewards by the deviation of the discounted running return. `auto`, for an algorithm with a replay,
     [rescales only very large or very small ones](replay.md#the-scale-of-the-rewards)."""

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from trouper.arrays import Array, Tree
+from trouper.replay.rate_limiter import RateLimiter
 
 
 @dataclass(frozen=True)
-class Transitions:
+class StoredSteps:
     """Steps [N, ...], each with where its episode stood up to n steps later."""
 
     observations: Tree
@@ -33,7 +34,7 @@ class SampleBatch:
     places: Array  # of its samples among the round's, which are the minibatches end to end
     ids: Array
     priorities: Array
-    transitions: Transitions
+    transitions: StoredSteps
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,7 @@ class Feedback:
 
     ids: list[Array]
     errors: list[Array]
+
+
+FromReplay = RateLimiter | SampleBatch
+"""What the replay service sends a learner with a round: the count of updates so far, and each shard's samples."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.replay.layout import NO_STEP, TERMINAL, Layout
-from trouper.replay.messages import Transitions
+from trouper.replay.messages import StoredSteps
 from trouper.replay.visits import Visits
 
 
@@ -18,44 +18,44 @@ class Change(NamedTuple):
 
 
 class Ring:
-    """A lane of `slots` rows for each env, so that an episode's rows are neighbours however shards interleave.
+    """It has `slots` rows for each env, so that an episode's rows are neighbours however shards interleave.
 
-    A position counts a lane's rows from its first ever. A row is an index into the columns.
+    A position counts an env's rows from its first ever. A row is an index into the columns.
     """
 
-    def __init__(self, layout: Layout, lanes: int, slots: int) -> None:
-        self._layout, self._stacks, self._lanes, self._slots = layout, layout.stacks, lanes, slots
+    def __init__(self, layout: Layout, envs: int, slots: int) -> None:
+        self._layout, self._stacks, self._envs, self._slots = layout, layout.stacks, envs, slots
         self._columns = {
-            name: np.zeros((lanes * slots, *shape), dtype) for name, (shape, dtype) in layout.columns.items()
+            name: np.zeros((envs * slots, *shape), dtype) for name, (shape, dtype) in layout.columns.items()
         }
-        self.written = np.zeros(lanes, np.int64)  # each lane's next position
-        self._under_way = np.zeros(lanes, bool)  # whether its last row opens its next fragment
+        self.written = np.zeros(envs, np.int64)  # each env's next position
+        self._under_way = np.zeros(envs, bool)  # whether its last row opens its next fragment
 
     @property
     def oldest(self) -> Array:
-        """Each lane's first position that hasn't been overwritten."""
+        """Each env's first position that hasn't been overwritten."""
         return np.maximum(self.written - self._slots, 0)
 
-    def append(self, visits: Visits, lanes: Array) -> Change:
-        """Adds each visit to its lane. Only a lane's last row is ever changed, when its step arrives."""
-        opens, closes = np.diff(lanes, prepend=-1) != 0, np.diff(lanes, append=-1) != 0
-        resumes = np.zeros(len(lanes), bool)
-        resumes[opens] = self._is_last_row(lanes[opens], {n: v[opens] for n, v in visits.observations.items()})
+    def append(self, visits: Visits, envs: Array) -> Change:
+        """Adds each visit to its env. Only an env's last row is ever changed, when its step arrives."""
+        opens, closes = np.diff(envs, prepend=-1) != 0, np.diff(envs, append=-1) != 0
+        resumes = np.zeros(len(envs), bool)
+        resumes[opens] = self._is_last_row(envs[opens], {n: v[opens] for n, v in visits.observations.items()})
         frames = {name: self._stacks.split(name, visits.observations[name]) for name in self._stacks.outer_sizes}
-        spans, behind = self._share_frames(frames, lanes, opens, resumes)
+        spans, behind = self._share_frames(frames, envs, opens, resumes)
 
         ends = np.cumsum(spans)
-        lane_starts = (self.written[lanes] - resumes - (ends - spans))[opens]
+        lane_starts = (self.written[envs] - resumes - (ends - spans))[opens]
         positions = lane_starts[np.cumsum(opens) - 1] + ends - 1
-        self.written[lanes[closes]] = positions[closes] + 1
-        self._under_way[lanes[closes]] = (~visits.is_step & ~visits.final)[closes]
+        self.written[envs[closes]] = positions[closes] + 1
+        self._under_way[envs[closes]] = (~visits.is_step & ~visits.final)[closes]
 
         # From here on there is an entry for each row: `owners` are their visits, and `backs` count back from those.
-        owners = np.repeat(np.arange(len(lanes)), spans)
+        owners = np.repeat(np.arange(len(envs)), spans)
         backs = ends[owners] - 1 - np.arange(len(owners))
-        fits = positions[owners] - backs >= self.oldest[lanes[owners]]
+        fits = positions[owners] - backs >= self.oldest[envs[owners]]
         owners, backs = owners[fits], backs[fits]
-        rows = self._rows(lanes[owners], positions[owners] - backs)
+        rows = self._rows(envs[owners], positions[owners] - backs)
         is_step = visits.is_step[owners] & (backs == 0)
         columns = self._columns
         for name, values in visits.observations.items():
@@ -64,9 +64,9 @@ class Ring:
         columns["reward"][rows] = visits.rewards[owners] * is_step
         columns["ahead"][rows] = np.where(visits.terminal, TERMINAL, np.roll(spans, -1))[owners] * is_step
         columns["behind"][rows] = behind[owners] * (backs == 0)
-        return Change(rows[is_step], np.concatenate([rows[~is_step], self._torn_stacks(lanes[opens])]))
+        return Change(rows[is_step], np.concatenate([rows[~is_step], self._torn_stacks(envs[opens])]))
 
-    def transitions(self, rows: Array, n_step: int, gamma: float) -> Transitions:
+    def transitions(self, rows: Array, n_step: int, gamma: float) -> StoredSteps:
         """Looks fewer steps ahead at the end of an episode, and at the newest steps."""
         rewards, discounts, later = np.zeros(len(rows), np.float32), np.ones(len(rows), np.float32), rows
         factors = np.array([0, 1, gamma], np.float32)  # of the discount, by the sign of `ahead`
@@ -76,22 +76,22 @@ class Ring:
             discounts *= factors.take(np.sign(ahead) + 1)
             later = self._moved(later, np.maximum(ahead, NO_STEP))
         actions = self._columns["action"].take(rows, 0)
-        return Transitions(self._observations(rows), actions, rewards, discounts, self._observations(later))
+        return StoredSteps(self._observations(rows), actions, rewards, discounts, self._observations(later))
 
     def ids(self, rows: Array) -> Array:
         """Names for what these rows hold now, which nothing stored later will share."""
-        lanes, slots = np.divmod(rows, self._slots)
-        newest = self.written[lanes] - 1
-        ids: Array = (newest - (newest - slots) % self._slots) * self._lanes + lanes
+        envs, slots = np.divmod(rows, self._slots)
+        newest = self.written[envs] - 1
+        ids: Array = (newest - (newest - slots) % self._slots) * self._envs + envs
         return ids
 
     def find(self, ids: Array) -> tuple[Array, Array]:
         """The rows that these had, and whether they still have them."""
-        positions, lanes = np.divmod(ids, self._lanes)
-        return self._rows(lanes, positions), positions >= self.oldest[lanes]
+        positions, envs = np.divmod(ids, self._envs)
+        return self._rows(envs, positions), positions >= self.oldest[envs]
 
     def copy_out(self, first: Array, end: Array) -> Tree:
-        """Each lane's rows from position `first` up to `end`."""
+        """Each env's rows from position `first` up to `end`."""
         rows = self._between(first, end)
         return {"first": first.copy(), "end": end.copy()} | {n: c.take(rows, 0) for n, c in self._columns.items()}
 
@@ -107,32 +107,32 @@ class Ring:
     def load(self, state: State) -> None:
         self.written[:], self._under_way[:] = state["written"], state["under_way"]
 
-    def _is_last_row(self, lanes: Array, observations: Tree) -> Array:
-        """Whether these go on from where their lanes stopped. After an inexact resume, they don't."""
-        same: Array = self._under_way[lanes]
-        for name, held in self._observations(self._last_rows(lanes)).items():
+    def _is_last_row(self, envs: Array, observations: Tree) -> Array:
+        """Whether these go on from where their envs stopped. After an inexact resume, they don't."""
+        same: Array = self._under_way[envs]
+        for name, held in self._observations(self._last_rows(envs)).items():
             same &= (held == observations[name]).all(tuple(range(1, held.ndim)))
         return same
 
-    def _share_frames(self, frames: Tree, lanes: Array, opens: Array, resumes: Array) -> tuple[Array, Array]:
+    def _share_frames(self, frames: Tree, envs: Array, opens: Array, resumes: Array) -> tuple[Array, Array]:
         """How many rows each visit takes, and its `behind`. Frames are shared only where they are equal."""
-        depth, indices, fresh = self._stacks.depth, np.arange(len(lanes)), opens.copy()
+        depth, indices, fresh = self._stacks.depth, np.arange(len(envs)), opens.copy()
         for stack in frames.values():
             fresh[1:] |= (stack[1:, :, :-1] != stack[:-1, :, 1:]).any((1, 2, 3))
         repeats = np.ones((np.count_nonzero(fresh), depth - 1), bool)
         for stack in frames.values():
             repeats &= (stack[fresh, :, 1:] == stack[fresh, :, :-1]).all((1, 3))
-        behind = np.zeros(len(lanes), np.int64)
+        behind = np.zeros(len(envs), np.int64)
         behind[fresh] = depth - 1 - np.cumprod(repeats, 1).sum(1)
         spans = np.where(resumes, 1, behind + 1)
-        behind[resumes] = self._columns["behind"][self._last_rows(lanes[resumes])]
+        behind[resumes] = self._columns["behind"][self._last_rows(envs[resumes])]
         since = np.maximum.accumulate(indices * fresh)
         return spans, np.minimum(behind[since] + indices - since, depth - 1)
 
-    def _torn_stacks(self, lanes: Array) -> Array:
+    def _torn_stacks(self, envs: Array) -> Array:
         """The oldest rows, where some of their frames have been overwritten."""
         offsets = np.arange(self._stacks.depth - 1)
-        rows = self._rows(lanes[:, None], self.oldest[lanes, None] + offsets)
+        rows = self._rows(envs[:, None], self.oldest[envs, None] + offsets)
         torn: Array = rows[self._columns["behind"][rows] > offsets]
         return torn
 
@@ -148,17 +148,17 @@ class Ring:
             observations[leaf.name] = values.reshape(len(rows), *leaf.shape)
         return observations
 
-    def _rows(self, lanes: Array, positions: Array) -> Array:
-        rows: Array = lanes * self._slots + positions % self._slots
+    def _rows(self, envs: Array, positions: Array) -> Array:
+        rows: Array = envs * self._slots + positions % self._slots
         return rows
 
-    def _last_rows(self, lanes: Array) -> Array:
-        return self._rows(lanes, self.written[lanes] - 1)
+    def _last_rows(self, envs: Array) -> Array:
+        return self._rows(envs, self.written[envs] - 1)
 
     def _moved(self, rows: Array, by: Array) -> Array:
         return self._rows(rows // self._slots, rows + by)
 
     def _between(self, first: Array, end: Array) -> Array:
         counts = end - first
-        lanes = np.repeat(np.arange(self._lanes), counts)
-        return self._rows(lanes, np.arange(len(lanes)) + (end - np.cumsum(counts))[lanes])
+        envs = np.repeat(np.arange(self._envs), counts)
+        return self._rows(envs, np.arange(len(envs)) + (end - np.cumsum(counts))[envs])

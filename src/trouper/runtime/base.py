@@ -2,15 +2,28 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast
 
 from trouper.experience import Upcoming
 from trouper.machine import cpu_kind
 
-Future = Any
-"""A result to come. Passed as an argument of a call, it arrives as its value, without visiting the caller."""
+P = ParamSpec("P")
+A = TypeVar("A")
+B = TypeVar("B")
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+W_co = TypeVar("W_co", covariant=True)
+
+
+class Future(Generic[T_co]):
+    """A result to come. Each runtime has a class of its own in this one's place."""
+
+
+def awaited(future: Future[T]) -> T:
+    """Marks a future that is the argument of a call. It arrives as its value, without visiting the caller."""
+    return cast(T, future)
 
 
 @dataclass(frozen=True)
@@ -41,21 +54,23 @@ class Node:
 
 
 ANY_NODE, EACH_NODE = "any", "each"
-"""Where a worker may start, besides on a node that is named. Those for `EACH_NODE` are dealt out in turn."""
+"""Where a worker may start, besides on a node that is named. Those for `EACH_NODE` go to the nodes in turn."""
 
 
-class Worker(Protocol):
-    """An object that runs its calls one at a time, in the order in which they were made."""
+class Worker(Protocol[W_co]):
+    """A handle to an object that runs its calls one at a time, in the order in which they were made."""
 
     name: str
-    ready: Future  # of its `Process`
+    ready: Future[Process]
     reserved: bool  # whether CPUs are set aside for it
 
-    def call(self, method: str, *args: Any) -> Future:
-        """`method` may be dotted, to reach a part of the worker."""
+    def call(self, method: Callable[Concatenate[W_co, P], T], *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Calls the object's method of this name, as in `actor.call(Actor.drop, 3)`."""
 
-    def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
-        """For a method that returns a pair, whose halves go different ways."""
+    def call_for_two(
+        self, method: Callable[Concatenate[W_co, P], tuple[A, B]], *args: P.args, **kwargs: P.kwargs
+    ) -> tuple[Future[A], Future[B]]:
+        """Calls a method that returns a pair, whose halves go different ways."""
 
 
 class Runtime(Protocol):
@@ -66,9 +81,9 @@ class Runtime(Protocol):
         """Those that have CPUs."""
 
     def start(
-        self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
-    ) -> Worker:
-        """Builds `target`, given as `module:Class` so that only the worker's process imports it.
+        self, name: str, build: Callable[[], T], *, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
+    ) -> Worker[T]:
+        """Starts a worker, which calls `build` to make its object.
 
         It runs where this many CPUs, GPUs and bytes are free, and waits until they are. In a process of its own, it
         sees only the GPUs that it was given. While the cluster is smaller than it has been, no CPUs are reserved, since
@@ -78,17 +93,17 @@ class Runtime(Protocol):
     def prepare(self, longest_wait: float, variables: dict[str, str]) -> None:
         """Workers get these environment variables, and one that is blocked for so long is not yet taken for frozen."""
 
-    def is_stranded(self, worker: Worker) -> bool:
+    def is_stranded(self, worker: Worker[Any]) -> bool:
         """Whether the cluster has shrunk since it asked for its CPUs, so that it might wait for ever."""
 
-    def stop(self, workers: Sequence[Worker] | None = None) -> None:
+    def stop(self, workers: Sequence[Worker[Any]] | None = None) -> None:
         """Ends these, or all. Each has a moment to close, if it still can."""
 
-    def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
+    def wait(self, futures: Sequence[Future[T]], count: int, timeout: float | None) -> list[Future[T]]:
         """Those that are done or failed, once `count` are or the time is up. Fetches no data."""
 
-    def upcoming(self, future: Future) -> Upcoming:
+    def upcoming(self, future: Future[Any]) -> Upcoming:
         """An argument that doesn't hold up its call."""
 
-    def get(self, future: Future) -> Any:
+    def get(self, future: Future[T]) -> T:
         """Waits for the value. A lost worker is a `WorkerLost`."""

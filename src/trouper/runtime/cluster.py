@@ -2,13 +2,11 @@
 
 import logging
 import os
-import pkgutil
 import signal
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -50,29 +48,29 @@ class Host:
         context = ray.get_runtime_context()
         return capture_output(context.get_node_id(), context.get_temp_dir())
 
-    def build(self, folder: str, variables: dict[str, str], target: str, *args: Any) -> Process:
+    def build(self, folder: str, variables: dict[str, str], build: Callable[[], Any]) -> Process:
         os.environ.update(variables)
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
             os.chdir(folder)
         exit_if_stuck()
-        self._worker = pkgutil.resolve_name(target)(*args)
+        self._worker = build()
         context = ray.get_runtime_context()
         return Process.current(ray.util.get_node_ip_address(), context.get_temp_dir(), context.get_node_id())
 
-    def call(self, method: str, *args: Any) -> Any:
-        return attrgetter(method)(self._worker)(*args)
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._worker, method)(*args, **kwargs)
 
     @ray.method(num_returns=2)
-    def call_for_two(self, method: str, *args: Any) -> Any:
-        return self.call(method, *args)
+    def call_for_two(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.call(method, *args, **kwargs)
 
 
 class _RayWorker:
-    def __init__(self, name: str, handle: Any, variables: dict[str, str], target: str, args: Sequence[Any]) -> None:
+    def __init__(self, name: str, handle: Any, variables: dict[str, str], build: Callable[[], Any]) -> None:
         self.name, self.handle = name, handle
         self.reserved, self.node, self.cluster_cpus = False, ANY_NODE, 0  # as it was asked for
         self._location, self._watched = handle.locate.remote(), WatchedWorker(name)
-        self.ready: Future = handle.build.remote(os.getcwd(), variables, target, *args)
+        self.ready: Future[Process] = handle.build.remote(os.getcwd(), variables, build)
 
     def watched(self) -> WatchedWorker:
         if self._watched.address is None:
@@ -80,16 +78,16 @@ class _RayWorker:
                 self._watched.address = ray.get(self._location, timeout=0)
         return self._watched
 
-    def call(self, method: str, *args: Any) -> Future:
-        return self.handle.call.remote(method, *args)
+    def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.handle.call.remote(method.__name__, *args, **kwargs)
 
-    def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
-        first, second = self.handle.call_for_two.remote(method, *args)
+    def call_for_two(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        first, second = self.handle.call_for_two.remote(method.__name__, *args, **kwargs)
         return first, second
 
 
 class _Upcoming:
-    def __init__(self, future: Future) -> None:
+    def __init__(self, future: Any) -> None:
         self._future = future
 
     def poll(self) -> Any:
@@ -160,7 +158,14 @@ class RayRuntime:
         return [int(node["Resources"].get("memory", 0)) for node in ray.nodes() if node["Alive"]]
 
     def start(
-        self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
+        self,
+        name: str,
+        build: Callable[[], Any],
+        *,
+        cpus: float,
+        gpus: float = 0,
+        memory: int = 0,
+        node: str = ANY_NODE,
     ) -> _RayWorker:
         cluster_cpus, named = self.cpus(), node not in (ANY_NODE, EACH_NODE)
         if not (cpus or gpus or memory):  # Beside this process, it is never lost with another node.
@@ -179,7 +184,7 @@ class RayRuntime:
             enable_task_events=False,
         ).remote()
         hidden_gpus = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}  # Ray itself would leave them all in view.
-        self._workers.append(worker := _RayWorker(name, handle, self._variables | hidden_gpus, target, args))
+        self._workers.append(worker := _RayWorker(name, handle, self._variables | hidden_gpus, build))
         worker.reserved, worker.node, worker.cluster_cpus = cpus > _LEAST_CPUS, node, cluster_cpus
         return worker
 
@@ -189,17 +194,17 @@ class RayRuntime:
         best = max(self.nodes(), key=lambda node: (node.free_cpus - unreserved[node.id]) / node.cpus, default=None)
         return (0, best.id) if best else (_LEAST_CPUS, ANY_NODE)
 
-    def is_stranded(self, worker: Worker) -> bool:
+    def is_stranded(self, worker: Worker[Any]) -> bool:
         assert isinstance(worker, _RayWorker)
         return self.cpus() < worker.cluster_cpus
 
-    def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
+    def wait(self, futures: Sequence[Any], count: int, timeout: float | None) -> list[Any]:
         return ray.wait(list(futures), num_returns=count, timeout=timeout, fetch_local=False)[0]
 
-    def upcoming(self, future: Future) -> _Upcoming:
+    def upcoming(self, future: Any) -> _Upcoming:
         return _Upcoming(future)
 
-    def get(self, future: Future) -> Any:
+    def get(self, future: Any) -> Any:
         try:
             return ray.get(future)
         except RayError as error:
@@ -226,10 +231,10 @@ class RayRuntime:
             )
         return RunError(f"a worker failed\n{error}")
 
-    def stop(self, workers: Sequence[Worker] | None = None, seconds: float = _STOP_SECONDS) -> None:
+    def stop(self, workers: Sequence[Worker[Any]] | None = None, seconds: float = _STOP_SECONDS) -> None:
         ending = [worker for worker in self._workers if workers is None or worker in workers]
         if seconds and ending:
-            self.wait([worker.call("close") for worker in ending], len(ending), seconds)
+            self.wait([worker.handle.call.remote("close") for worker in ending], len(ending), seconds)
         for worker in ending:
             ray.kill(worker.handle)
             self._workers.remove(worker)

@@ -1,10 +1,8 @@
 """Workers as objects in this process."""
 
-import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 from trouper.errors import RunError
@@ -13,7 +11,7 @@ from trouper.runtime.base import ANY_NODE, Future, Node, Process, Worker
 
 
 @dataclass(frozen=True, eq=False)
-class _Done:
+class _Done(Future[Any]):
     """A failure waits here until its result is wanted, as it does on Ray."""
 
     value: Any = None
@@ -32,17 +30,17 @@ class _InlineWorker:
     def __init__(self, name: str, instance: Any) -> None:
         self.name, self._instance = name, instance
         self.reserved = False
-        self.ready: Future = _Done(Process.current())
+        self.ready: Future[Process] = _Done(Process.current())
 
-    def call(self, method: str, *args: Any) -> _Done:
+    def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> _Done:
         try:
             values = [arg.result() if isinstance(arg, _Done) else arg for arg in args]
-            return _Done(attrgetter(method)(self._instance)(*values))
+            return _Done(getattr(self._instance, method.__name__)(*values, **kwargs))
         except RunError as error:
             return _Done(error=error)
 
-    def call_for_two(self, method: str, *args: Any) -> tuple[Future, Future]:
-        done = self.call(method, *args)
+    def call_for_two(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[_Done, _Done]:
+        done = self.call(method, *args, **kwargs)
         return (done, done) if done.error else (_Done(done.value[0]), _Done(done.value[1]))
 
     def close(self) -> None:
@@ -66,30 +64,36 @@ class InlineRuntime:
     def prepare(self, longest_wait: float, variables: dict[str, str]) -> None:
         """Workers here have this process's variables, and can't be ended."""
 
-    def is_stranded(self, worker: Worker) -> bool:
+    def is_stranded(self, worker: Worker[Any]) -> bool:
         return False
 
     def start(
-        self, name: str, target: str, *args: Any, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE
+        self,
+        name: str,
+        build: Callable[[], Any],
+        *,
+        cpus: float,
+        gpus: float = 0,
+        memory: int = 0,
+        node: str = ANY_NODE,
     ) -> _InlineWorker:
-        build = pkgutil.resolve_name(target)
-        self._exits.enter_context(one_thread())  # after the import, to undo it for what that loaded too
-        self._workers.append(worker := _InlineWorker(name, build(*args)))
+        self._exits.enter_context(one_thread())
+        self._workers.append(worker := _InlineWorker(name, build()))
         self._exits.callback(worker.close)
         return worker
 
-    def stop(self, workers: Sequence[Worker] | None = None) -> None:
+    def stop(self, workers: Sequence[Worker[Any]] | None = None) -> None:
         for worker in [worker for worker in self._workers if workers is None or worker in workers]:
             worker.close()
             self._workers.remove(worker)
 
-    def wait(self, futures: Sequence[Future], count: int, timeout: float | None) -> list[Future]:
+    def wait(self, futures: Sequence[Future[Any]], count: int, timeout: float | None) -> list[Future[Any]]:
         return list(futures[:count])
 
-    def upcoming(self, future: Future) -> Future:
+    def upcoming(self, future: Any) -> Any:
         return future
 
-    def get(self, future: Future) -> Any:
+    def get(self, future: Any) -> Any:
         return future.result()
 
 

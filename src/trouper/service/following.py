@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from trouper.jobs.errors import Outage
-from trouper.jobs.record import Record
-from trouper.jobs.store import Store
 from trouper.service import messages
+from trouper.service.jobs.errors import Outage
+from trouper.service.jobs.record import Record
+from trouper.service.jobs.store import Store
 from trouper.v1.job_service_pb2 import WatchJobResponse
 
 _FRESH_SECONDS = 0.1

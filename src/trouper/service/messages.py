@@ -5,7 +5,7 @@ from typing import Any
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from trouper.errors import JobError
-from trouper.jobs.record import Event, Line, Record, State
+from trouper.service.jobs.record import Event, Line, Record, State
 from trouper.v1 import job_service_pb2 as pb
 
 _NUMBERS = {state: pb.JobState.Value(f"JOB_STATE_{state}") for state in State}

@@ -6,10 +6,10 @@ from prometheus_client import Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from trouper.jobs.errors import Outage
-from trouper.jobs.pool import Pool
-from trouper.jobs.record import State
-from trouper.jobs.store import Store
+from trouper.service.jobs.errors import Outage
+from trouper.service.jobs.pool import Pool
+from trouper.service.jobs.record import State
+from trouper.service.jobs.store import Store
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 

@@ -11,7 +11,7 @@ from trouper.addresses import Address
 from trouper.errors import JobError
 from trouper.secrecy import Secrets
 from trouper.service.settings import Settings
-from trouper.tokens import MAKE_ONE, read_token
+from trouper.service.tokens import MAKE_ONE, read_token
 
 log = logging.getLogger(__name__)
 

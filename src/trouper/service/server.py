@@ -16,13 +16,13 @@ from grpc_reflection.v1alpha import reflection
 from trouper import bundles
 from trouper.addresses import Address
 from trouper.errors import JobError, RunError
-from trouper.jobs.admission import Admission
-from trouper.jobs.errors import Outage
-from trouper.jobs.pool import Pool
-from trouper.jobs.scheduler import Scheduler
-from trouper.jobs.server_context import ServerContext, work_folder
 from trouper.secrecy import Secrets
 from trouper.service.gate import SERVICE, Gate
+from trouper.service.jobs.admission import Admission
+from trouper.service.jobs.errors import Outage
+from trouper.service.jobs.pool import Pool
+from trouper.service.jobs.scheduler import Scheduler
+from trouper.service.jobs.server_context import ServerContext, work_folder
 from trouper.service.metrics import ServerMetrics
 from trouper.service.security import credentials_of, secrets_of, token_of
 from trouper.service.servicer import MOST_DOWNLOADS, MOST_SUBMISSIONS, MOST_WATCHERS, JobService

@@ -10,13 +10,13 @@ from functools import lru_cache
 from grpc import ServicerContext
 
 from trouper.errors import JobError
-from trouper.jobs.admission import Admission, Submission
-from trouper.jobs.downloads import pieces
-from trouper.jobs.errors import Full, Outage, PastTheEnd
-from trouper.jobs.record import Record, State
-from trouper.jobs.server_context import ServerContext
 from trouper.service import messages
 from trouper.service.following import Follower
+from trouper.service.jobs.admission import Admission, Submission
+from trouper.service.jobs.downloads import pieces
+from trouper.service.jobs.errors import Full, Outage, PastTheEnd
+from trouper.service.jobs.record import Record, State
+from trouper.service.jobs.server_context import ServerContext
 from trouper.spec.draft import Draft
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceServicer

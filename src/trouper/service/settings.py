@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trouper.jobs.permissions import Permissions
-from trouper.jobs.server_context import Limits
+from trouper.service.jobs.permissions import Permissions
+from trouper.service.jobs.server_context import Limits
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from trouper.errors import JobError
-from trouper.jobs.archive import Archive
-from trouper.jobs.errors import Missing
-from trouper.jobs.sqlite_backend import SqliteBackend
-from trouper.jobs.store import Store
+from trouper.service.jobs.archive import Archive
+from trouper.service.jobs.errors import Missing
+from trouper.service.jobs.sqlite_backend import SqliteBackend
+from trouper.service.jobs.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def opened_store(redis: str | None, data: Path, may_lose_jobs: bool = False) -> 
         with closing(SqliteBackend(data / "jobs.sqlite")) as file:
             yield Store(file)
         return
-    from trouper.jobs.redis_backend import RedisBackend
+    from trouper.service.jobs.redis_backend import RedisBackend
 
     with closing(RedisBackend(redis)) as backend:
         if not (risk := backend.risk()):

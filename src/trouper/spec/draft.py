@@ -35,7 +35,8 @@ _SHORT_FORMS: dict[Key, str] = {
     ("tracking", "wandb"): "project",
 }
 _TAKES_CODE = re.compile(
-    r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|network\.encoder|algorithm(\.name)?"
+    r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|algorithm(\.name)?"
+    r"|network\.(encoder|memory|head|((actor|critic)\.)?body)"
     r"|policies\..*\.scripted|evaluation\.opponent"
 )
 
@@ -172,7 +173,8 @@ def job_text(job: Job) -> str:
     """The job as a file that reads back as the same job."""
     data = job.model_dump(mode="json", exclude={"env": {"kwargs"}, "evaluation": {"env": {"kwargs"}}})
     # Arguments stay as they are: the user's code can tell a tuple from a list.
-    data["network"]["encoder_kwargs"] = job.network.encoder_kwargs
+    for (*side, name), kwargs in job.network.all_kwargs().items():
+        (data["network"][side[0]] if side else data["network"])[name] = kwargs
     data["league"] = data["league"] or False
     data["algorithm"] |= job.algorithm.model_extra or {}
     for name, policy in job.policies.items() if isinstance(job.policies, dict) else ():

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
-from trouper.algorithms.settings import ALGORITHMS, KINDS
+from trouper.algorithms.configs import ALGORITHMS, KINDS
 from trouper.errors import Key
 from trouper.settings import Schedule
 from trouper.spec.job import Job
@@ -42,6 +42,7 @@ _KNOWN_AS = {
     "high": ("v_max",),
     "capacity": ("buffer_size", "replay_buffer_size"),
     "prioritized": ("per",),
+    "critic_lr": ("q_lr", "critic_learning_rate"),
     "encoder": ("cnn", "torso", "features_extractor_class"),
     "memory": ("rnn", "lstm", "recurrent", "use_lstm"),
     "critic_only": ("privileged", "critic_keys", "asymmetric"),
@@ -90,12 +91,14 @@ def dotted(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
 
 
-def explain(error: ErrorDetails, data: dict[str, Any]) -> tuple[Key, str]:
-    """Where in the job `data` the error is, and what to tell the user."""
+def explain(error: ErrorDetails, data: dict[str, Any], own: type[BaseModel] | None = None) -> tuple[Key, str]:
+    """Says where in the job `data` the error is, and what to tell the user. It may be from a user's `own` config."""
     key, kind, given = error["loc"], error["type"], error["input"]
-    algorithm = "ppo"
-    if key[0] == "algorithm" and len(key) > 1:  # pydantic puts the algorithm's name in the path
-        algorithm, key = str(key[1]), (key[0], *key[2:])
+    algorithm: type[BaseModel] = KINDS["ppo"]
+    if own:
+        algorithm, key = own, ("algorithm", *key)
+    elif key[0] == "algorithm" and len(key) > 1:  # pydantic puts the algorithm's name in the path
+        algorithm, key = KINDS[str(key[1])], (key[0], *key[2:])
     if kind in ("extra_forbidden", "invalid_key"):
         return key, _unknown_key(key, algorithm)
     if kind == "missing":
@@ -130,11 +133,12 @@ def without_repeats(messages: Iterable[str]) -> Iterator[str]:
         listed.add(keys)
 
 
-def _unknown_key(key: Key, algorithm: str) -> str:
+def _unknown_key(key: Key, algorithm: type[BaseModel]) -> str:
     parent, name = key[:-1], str(key[-1])
     section = _section(parent, algorithm)
     valid = list(section.model_fields) if section else []
-    owner = algorithm if parent == ("algorithm",) else dotted(parent) or "a job"
+    name_of_config = next((name for name, model in ALGORITHMS.items() if model is algorithm), algorithm.__name__)
+    owner = name_of_config if parent == ("algorithm",) else dotted(parent) or "a job"
     start, listing = f"unknown key {dotted(key)!r:.80}", f"{_LISTING} {owner} are: {', '.join(valid)}"
     if "\u00a0" in name:
         return f"{start}; replace its no-break spaces with ordinary ones"
@@ -174,9 +178,9 @@ def _lookup(data: Any, key: Key) -> Any:
     return data
 
 
-def _child(model: type[BaseModel], name: str | int, algorithm: str) -> type[BaseModel] | None:
+def _child(model: type[BaseModel], name: str | int, algorithm: type[BaseModel]) -> type[BaseModel] | None:
     if model is Job and name == "algorithm":
-        return KINDS[algorithm]
+        return algorithm
     annotation = field.annotation if (field := model.model_fields.get(str(name))) else None
     return next(_models_in(annotation), None)
 
@@ -188,7 +192,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _models_in(inner)
 
 
-def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
+def _section(key: Key, algorithm: type[BaseModel]) -> type[BaseModel] | None:
     model: type[BaseModel] | None = Job
     for depth, part in enumerate(key):
         # An index leads into a list of such sections, and so does a policy's name.
@@ -197,7 +201,7 @@ def _section(key: Key, algorithm: str) -> type[BaseModel] | None:
     return model
 
 
-def _places(model: type[BaseModel], key: Key, algorithm: str) -> Iterator[Key]:
+def _places(model: type[BaseModel], key: Key, algorithm: type[BaseModel]) -> Iterator[Key]:
     """Every key of a job, the shallower after the deeper."""
     for name in model.model_fields:
         if (

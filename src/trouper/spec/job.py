@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from trouper.algorithms.settings import KINDS, OWN, AlgorithmSettings, kind_of
+from trouper.algorithms.configs import KINDS, OWN, AlgorithmSettings, kind_of
 from trouper.arrays import mapped
 from trouper.datasets.settings import DatasetSettings
 from trouper.envs.settings import EnvOverlay, EnvSettings
@@ -172,8 +172,11 @@ class ResourceSettings(Section):
     """`auto` is `tf32` on a GPU and `fp32` on a CPU. `bf16`, on either, is for encoders and hidden layers; weights,
     last layers and memories stay float32."""
     graphs: BoolOrAuto = "auto"
-    """CUDA graphs for updates and rollouts; `false` is eager, as a CPU always is. `auto` is off with several learners
-    or agents, or your own encoder or algorithm."""
+    """CUDA graphs for updates and rollouts. `auto` is off with several learners or agents, or with a network of your
+    own."""
+    kernels: bool = True
+    """Whether a CPU runs networks and updates as [compiled kernels](algorithms.md#speed). `false` is plain PyTorch and
+    NumPy, which are slower, round differently, and need no executable memory."""
     colocate: BoolOrAuto = "auto"
     """Whether tensor shards [live in the learner's process](gpus.md#placement)."""
     gpus_per_actor: ShareOrAuto = "auto"
@@ -212,7 +215,7 @@ class Job(Section):
     algorithm: AlgorithmSettings
     """A name, `ppo` by default, or a section with `name`.
     `mappo` is PPO with a central critic, and `module:name` is [your
-    own](extending.md#an-algorithm)."""
+    own](algorithms.md)."""
     steps: Count = 1_000_000
     """Env steps, over all envs. A run that only learns from a `dataset` counts them without taking them."""
     stop: StopSettings = StopSettings()
@@ -293,7 +296,7 @@ class Job(Section):
 
     @property
     def has_own_learner_code(self) -> bool:
-        return self.network.own_encoder or kind_of(self.algorithm) == OWN
+        return bool(self.network.own_modules) or kind_of(self.algorithm) == OWN
 
     @property
     def names_modules(self) -> bool:

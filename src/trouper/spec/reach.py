@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from trouper.algorithms.configs import OWN, kind_of
 from trouper.envs.settings import EnvSettings
 from trouper.errors import Key
 from trouper.networks.settings import InitSettings
@@ -36,7 +37,7 @@ def callables(job: Job) -> Iterator[tuple[Key, str]]:
     """Each `module:name` that will be called."""
     named: list[tuple[Key, str | None]] = [
         (("algorithm", "name"), job.algorithm.name),
-        (("network", "encoder"), job.network.encoder),
+        *((own.key, own.name) for own in job.network.own_modules),
         (("evaluation", "opponent"), job.evaluation.opponent if job.evaluation else None),
         *((("policies", name, "scripted"), policy.scripted) for name, policy in _policies(job).items()),
     ]
@@ -92,8 +93,10 @@ def _policies(job: Job) -> dict[str, Any]:
 
 
 def argument_texts(job: Job) -> Iterator[tuple[Key, str]]:
-    yield from _texts(("algorithm",), job.algorithm.model_extra)
-    yield from _texts(("network", "encoder_kwargs"), job.network.encoder_kwargs)
+    if kind_of(job.algorithm) == OWN:
+        yield from _texts(("algorithm",), job.algorithm.model_dump(exclude={"name"}))
+    for key, kwargs in job.network.all_kwargs().items():
+        yield from _texts(("network", *key), kwargs)
     for name, policy in _policies(job).items():
         yield from _texts(("policies", name, "kwargs"), policy.kwargs)
     for key, env in _envs(job):

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -21,6 +21,7 @@ from trouper.actions import Frozen
 from trouper.agents import MAIN, prefix
 from trouper.arrays import State, Tree
 from trouper.errors import JobError, RunError
+from trouper.networks.settings import HeadSettings
 from trouper.spaces import Spaces
 from trouper.storage import migrations
 from trouper.storage import state as nested
@@ -31,7 +32,7 @@ from trouper.weights import Weights
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MANIFEST, _WEIGHTS, _STATE = "manifest.json", "weights.safetensors", "state.safetensors"
 _NAME = re.compile(r"step-(\d{12,})")
 
@@ -42,6 +43,7 @@ class SavedRole(Frozen):
     agents: tuple[str, ...]
     spaces: Spaces
     frozen_job: str | None  # the job that trained it, if this one didn't
+    head: HeadSettings | None = None  # as in `SavedPolicy`
 
 
 _Step = Annotated[StrictInt, Field(ge=0)]
@@ -57,6 +59,7 @@ class _Manifest(BaseModel):
     spaces: Spaces
     roles: dict[str, SavedRole] = {}
     run_folder: str | None = None
+    head: HeadSettings | None = None
     files: dict[str, _Checksum]
     segments: list[list[_Checksum]] | None = None
     state: dict[str, Any]
@@ -73,6 +76,7 @@ class SavedPolicy:
     best_step: int | None  # of the checkpoint with the best evaluation up to this one
     roles: dict[str, SavedRole] | None = None  # by policy, where there are several agents
     run_folder: str | None = None  # where it was saved, by which a copy of the project is recognised
+    head: HeadSettings | None = None  # so that acting need not import the algorithm. Before version 3, the job gave it.
 
     def playing(self, agent: str) -> "SavedPolicy":
         """The policy that played an agent of this name, or else the only one that learned."""
@@ -95,7 +99,8 @@ class SavedPolicy:
             problem = "several policies" if name is None else f"no network named {name!r}"
             raise JobError(f"this run has {problem}; name one of {', '.join(self.roles)}, or an agent that it plays")
         role, weights = self.roles[found[0]], self.weights.part(prefix(MAIN, found[0]))
-        return SavedPolicy(self.env_steps, role.frozen_job or self.job, role.spaces, weights, self.best_step)
+        job = role.frozen_job or self.job
+        return SavedPolicy(self.env_steps, job, role.spaces, weights, self.best_step, head=role.head)
 
 
 @dataclass(frozen=True)
@@ -130,6 +135,7 @@ class Checkpoints:
             "spaces": policy.spaces.model_dump(mode="json"),
             "roles": {name: role.model_dump(mode="json") for name, role in (policy.roles or {}).items()},
             "run_folder": policy.run_folder,
+            "head": policy.head and asdict(policy.head),
             "files": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
             "segments": checkpoint.segments,
             "state": outline,
@@ -228,7 +234,9 @@ class Checkpoints:
         manifest = self._read_manifest(step)
         weights = Weights.pack(manifest.weights_version, self._read_arrays(step, _WEIGHTS, manifest))
         roles = manifest.roles or None
-        return SavedPolicy(step, manifest.job, manifest.spaces, weights, manifest.best_step, roles, manifest.run_folder)
+        return SavedPolicy(
+            step, manifest.job, manifest.spaces, weights, manifest.best_step, roles, manifest.run_folder, manifest.head
+        )
 
     def _read_all(self, step: int) -> Checkpoint:
         manifest = self._read_manifest(step)
@@ -238,6 +246,8 @@ class Checkpoints:
             raise Damaged(f"{_MANIFEST} names an array that {_STATE} lacks") from None
         if manifest.format_version == 1:
             state = migrations.from_version_1(state)
+        if manifest.format_version <= 2:
+            state = migrations.from_version_2(state)
         return Checkpoint(self._read_policy(step), state, manifest.segments)
 
     def _replay_damage(self, checkpoint: Checkpoint) -> str:

@@ -20,6 +20,7 @@ from trouper.spec.job import Job
 from trouper.sweep.settings import PopulationSettings, SearchSettings, SweepSettings
 from trouper.sweep.space import Dimension
 from trouper.sweep.state import Trial, identity
+from trouper.training.configuring import configured
 from trouper.training.offline import is_online
 from trouper.training.resuming import retunable
 from trouper.user_code import suggest
@@ -101,6 +102,8 @@ class Definition:
                 self.job(cell | usual | {name: value})
             if not dimension.values and not self._takes(cell | usual | {name: sum(dimension.ends) / 2 + 1e-9}):
                 self.space[name] = dimension.model_copy(update={"integer": True})
+        if self.settings.population or job.dataset:  # The checks below depend on what the algorithm says of itself.
+            job = configured(job, self._base.folder)
         if self.space and not (self.settings.metric or job.evaluation or is_online(job)):
             problem = "a run that only reads a dataset has no return to compare; give the job `evaluation`"
             raise JobError(self._at(("job",), f"{problem}, or the sweep a `metric`"))

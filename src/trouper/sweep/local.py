@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from trouper.algorithms.configs import OWN, kind_of
 from trouper.devices.settings import usable_gpus
-from trouper.jobs.pool import demand_of
-from trouper.jobs.server_context import python
-from trouper.jobs.subprocesses import ending, kill_group
 from trouper.machine import usable_cpus, usable_memory
+from trouper.service.jobs.pool import demand_of
+from trouper.service.jobs.server_context import python
+from trouper.service.jobs.subprocesses import ending, kill_group
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job
 from trouper.storage.run_folder import RunFolder
@@ -99,8 +100,8 @@ class LocalExecutor:
     def _memory(self, draft: Draft) -> int:
         """A replay's size follows from the env, which only another process may build: it could hang or exit."""
         job = draft.job()
-        kind = job.model_dump_json(include={"env", "replay", "rollout", "dataset"})
-        if job.replay and kind not in self._measured:
+        kind = job.model_dump_json(include={"env", "replay", "rollout", "dataset"}) + job.algorithm.name
+        if (job.replay or kind_of(job.algorithm) == OWN) and kind not in self._measured:
             self._measured[kind] = 0
             with tempfile.TemporaryFile() as output, suppress(subprocess.TimeoutExpired, ValueError, IndexError):
                 process = _launch(draft, None, output, [])

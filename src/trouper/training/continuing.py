@@ -11,9 +11,10 @@ from trouper.spec.draft import job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
+from trouper.training.configuring import SHIPPED, configured
 from trouper.training.counters import Counters
 from trouper.training.hardware import Capacity
-from trouper.training.plan import SHIPPED, Parent, Plan, make_plan
+from trouper.training.plan import Parent, Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, saved_stacks
 from trouper.training.runner import reason_to_end
 from trouper.training.saved_runs import SavedRun
@@ -44,6 +45,9 @@ def continuing_plan(
         message = f"{run.name} holds no replay, and so no dataset; start from its weights with network.init_from"
         raise JobError(message, _KEY)
     plan = make_plan(job, folder, purpose, saved_stacks(start), capacity, saved)
+    if old.algorithm.name == plan.job.algorithm.name:  # so that no other algorithm is imported
+        old = old.model_copy(update={"module_paths": plan.job.module_paths})
+        old = configured(old, folder)
     check_changes(old, plan.job, retuning=True)
     carry_over(start, old, plan)
     if reason := reason_to_end(job, Counters(**start.state["tally"])):

@@ -3,20 +3,24 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import State
 from trouper.errors import RunError
-from trouper.experience import Elsewhere, ReplayReport, Report
-from trouper.replay.messages import Feedback, ShardStats
+from trouper.experience import Elsewhere, Fragment, ReplayReport, Report
+from trouper.learner.worker import SingleAgentWorker
+from trouper.replay.messages import Feedback, SampleBatch, ShardStats
 from trouper.replay.rate_limiter import RateLimiter
-from trouper.runtime.base import Future, Runtime, Worker
+from trouper.replay.shard import ReplayShard
+from trouper.runtime.base import Future, Runtime, Worker, awaited
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.storage.files import Damaged
 from trouper.storage.segment_writer import SegmentWriter
 from trouper.training.learners import Fragments, Learners
 from trouper.training.plan import Plan
+from trouper.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +30,17 @@ class DirectFeed:
 
     def __init__(self, plan: Plan, runtime: Runtime, learners: Learners) -> None:
         self._plan, self._runtime, self._learners = plan, runtime, learners
-        self.replays: list[Worker] = []
+        self.replays: list[Worker[ReplayShard]] = []
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         """Gives the reasons why the resume is inexact."""
-        if isinstance(algorithm := self._plan.job.algorithm, OffPolicySettings):
+        if isinstance(algorithm := self._plan.job.algorithm, OffPolicyConfig):
             return [] if checkpoint.state["learner"]["replay"] else [_refilling(algorithm.warmup_steps)]
         return []
 
-    def learn(self, number: int, fragments: Fragments, upcoming: Fragments = ()) -> tuple[list[Future], Future]:
+    def learn(
+        self, number: int, fragments: Fragments, upcoming: Fragments = ()
+    ) -> tuple[list[Future[Report]], Future[Weights]]:
         """Starts round `number`, and gives each learner's `Report` and the `Weights` to come.
 
         A GPU uploads the `upcoming` fragments of the next round meanwhile.
@@ -64,24 +70,23 @@ class ReplayFeed:
     """
 
     def __init__(
-        self, plan: Plan, algorithm: OffPolicySettings, runtime: Runtime, learners: Learners, checkpoints: Checkpoints
+        self, plan: Plan, algorithm: OffPolicyConfig, runtime: Runtime, learners: Learners, checkpoints: Checkpoints
     ) -> None:
         self._plan, self._runtime, self._checkpoints = plan, runtime, checkpoints
         self._shard_plans, self._batch_size = plan.replay_shards, algorithm.batch_size
         self._settings = self._shard_plans[0].settings
         self._learners, self._sizes = learners, plan.job.rollout.sizes
         self.replays = [
-            runtime.start(
-                f"replay shard {p.index}", "trouper.workers.replay_shard:ReplayShard", p, cpus=0, memory=p.memory
-            )
+            runtime.start(f"replay shard {p.index}", partial(ReplayShard, p), cpus=0, memory=p.memory)
             for p in self._shard_plans
         ]
         self._rate_limiter = RateLimiter(algorithm.warmup_steps, algorithm.updates_per_step)
         self._writer = SegmentWriter(checkpoints, [[] for _ in self.replays])
-        self._added: list[tuple[Future, Future]] = []  # each shard's newest stats, and any segment
+        self._added: list[tuple[Future[ShardStats], Future[Any]]] = []  # each shard's newest stats, and any segment
         self._all_stats: list[ShardStats] = []
-        self._feedback: Future = None  # which the shards haven't had yet
-        self._draws: list[Future] = []
+        self._feedback: Feedback | None = None  # which the shards haven't had yet
+        self._coming_feedback: Future[Feedback | None] | None = None  # the same, unless it is from a checkpoint
+        self._draws: list[Future[SampleBatch]] = []
         self._drawn = 0  # minibatches in those
         self._warned: set[str] = set()
 
@@ -92,27 +97,34 @@ class ReplayFeed:
         for shard, names, own in zip(self.replays, checkpoint.segments, state["shards"], strict=True):
             for name in names:
                 try:
-                    get(shard.call("load_segment", self._checkpoints.segments.read(name)))
+                    get(shard.call(ReplayShard.load_segment, self._checkpoints.segments.read(name)))
                 except Damaged as damage:
                     raise RunError(f"the saved replay changed while it was being read: {damage}") from None
-            get(shard.call("load", own))
+            get(shard.call(ReplayShard.load, own))
         self._writer = SegmentWriter(self._checkpoints, checkpoint.segments)
         self._rate_limiter = RateLimiter(**state["pace"])
         self._feedback = state["feedback"] and Feedback(**state["feedback"])
-        self._draw(checkpoint.policy.weights.version, state["drawn"], [shard.call("stats") for shard in self.replays])
+        self._draw(
+            checkpoint.policy.weights.version, state["drawn"], [shard.call(ReplayShard.stats) for shard in self.replays]
+        )
         return []
 
-    def learn(self, number: int, fragments: Fragments, upcoming: Fragments = ()) -> tuple[list[Future], Future]:
+    def learn(
+        self, number: int, fragments: Fragments, upcoming: Fragments = ()
+    ) -> tuple[list[Future[Report]], Future[Weights]]:
+        single = cast(Sequence[tuple[int, Future[Fragment]]], fragments)  # A replay has one agent.
         self._added = [
-            shard.call_for_two("add", self._feedback, *(f for i, f in fragments if p.envs_of(i)))
+            shard.call_for_two(ReplayShard.add, self._feedback, *(awaited(f) for i, f in single if p.envs_of(i)))
             for shard, p in zip(self.replays, self._shard_plans, strict=True)
         ]
         all_stats = [stats for stats, _ in self._added]
         steps = sum(self._sizes[shard] for shard, _ in fragments) * self._plan.job.rollout.length
         if not self._draws:  # The replay was empty, so nothing could be drawn ahead.
             self._draw(number, self._rate_limiter.owed(steps), all_stats)
-        results = self._learners.learn(lambda rank: (self._rate_limiter, *self._draws), fragments)
-        self._feedback = self._learners.first.call("feedback") if self._settings.prioritized else None
+        results = self._learners.learn(lambda rank: ((), self._rate_limiter, *self._draws), fragments)
+        if self._settings.prioritized:
+            self._coming_feedback = self._learners.single_agent[0].call(SingleAgentWorker.feedback)
+            self._feedback = awaited(self._coming_feedback)
         self._draw(number + 1, self._rate_limiter.to_prefetch(self._drawn, steps, self._plan.round_steps), all_stats)
         return results
 
@@ -131,8 +143,8 @@ class ReplayFeed:
         if not self._settings.save:
             return {}, None
         get = self._runtime.get
-        shards = [shard.call("state") for shard in self.replays]
-        feedback = get(self._feedback) if self._settings.prioritized else None
+        shards = [shard.call(ReplayShard.state) for shard in self.replays]
+        feedback = get(self._coming_feedback) if self._coming_feedback else self._feedback
         state = {
             "shards": [get(shard) for shard in shards],
             "stacks": self._plan.stacks.model_dump(),
@@ -148,25 +160,24 @@ class ReplayFeed:
     def _warn_of_losses(self, report: Report, size: int) -> None:
         """Once each: what would otherwise make a run learn badly with no sign of why."""
         warnings, due = {}, min(self._rate_limiter.steps, self._settings.capacity * 2 / 3)
-        if (lanes := self._plan.lanes) and not lanes.online:
-            due = lanes.steps if report.env_steps else 0
+        if (dataset := self._plan.dataset) and not dataset.online:
+            due = dataset.steps if report.env_steps else 0
         if size < due:
             warnings["rows"] = (
                 f"the replay is dropping steps at {size:,}, for lack of room. Short episodes, broken frame "
                 "stacks and uneven shards take rows too; raise the capacity, or set replay.share_frames: false"
             )
-        if (outside := report.totals.get("outside_support", [0])[0]) > 0.25:
-            warnings["support"] = (
-                f"{outside:.0%} of the targets lie outside the distributional head's range, and are clipped; "
-                "widen algorithm.distributional's low and high"
-            )
+        warnings |= self._plan.job.algorithm.warnings({name: total[0] for name, total in report.totals.items()})
         for kind in sorted(warnings.keys() - self._warned):
             log.warning(warnings[kind])
             self._warned.add(kind)
 
-    def _draw(self, number: int, minibatches: int, all_stats: Sequence[Future]) -> None:
+    def _draw(self, number: int, minibatches: int, all_stats: Sequence[Future[ShardStats]]) -> None:
         self._drawn = minibatches
-        self._draws = [shard.call("draw", number, minibatches * self._batch_size, *all_stats) for shard in self.replays]
+        self._draws = [
+            shard.call(ReplayShard.draw, number, minibatches * self._batch_size, *map(awaited, all_stats))
+            for shard in self.replays
+        ]
 
 
 def _refilling(warmup_steps: int) -> str:
@@ -174,6 +185,6 @@ def _refilling(warmup_steps: int) -> str:
 
 
 def start_feed(plan: Plan, runtime: Runtime, learners: Learners, checkpoints: Checkpoints) -> DirectFeed | ReplayFeed:
-    if isinstance(algorithm := plan.job.algorithm, OffPolicySettings) and plan.replay_shards:
+    if isinstance(algorithm := plan.job.algorithm, OffPolicyConfig) and plan.replay_shards:
         return ReplayFeed(plan, algorithm, runtime, learners, checkpoints)
     return DirectFeed(plan, runtime, learners)

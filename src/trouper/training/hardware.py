@@ -40,8 +40,8 @@ def with_devices(job: Job, capacity: Capacity) -> Job:
     cuda, precision, graphs = bool(key) or device == "cuda", resources.precision, resources.graphs
     if precision in ("auto", "tf32"):
         precision = "tf32" if cuda else "fp32"
-    if graphs == "auto":  # The user's code may not be capturable, and a capture with NCCL in it is fragile.
-        graphs = resources.learners == 1 and not job.has_own_learner_code
+    if graphs == "auto":  # The user's network may not be capturable, and a capture with NCCL in it is fragile.
+        graphs = resources.learners == 1 and not job.network.own_modules
     return changed(job, "resources", device=device, precision=precision, graphs=graphs and cuda)
 
 

@@ -1,23 +1,31 @@
 """The processes that step a run's shards. A lost actor is replaced here, and no one else sees more than a delay."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from trouper.arrays import State
 from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
 from trouper.errors import EnvFault, EvaluationFailed, RetryableError, RunError, WorkerLost
-from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker
+from trouper.learner.worker import SingleAgentWorker
+from trouper.rollout.actor import Actor
+from trouper.rollout.evaluation import Score, Trial
+from trouper.rollout.journal import Journal
+from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker, awaited
 from trouper.training.incidents import Incidents
+from trouper.training.learners import Collected
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
 from trouper.training.spreading import Seat
 from trouper.training.starting import come_up
-from trouper.workers.evaluation import Score, Trial
-from trouper.workers.journal import Journal
+from trouper.weights import Weights
 
-_ACTOR = "trouper.workers.actor:Actor"
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _FEW = 4
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
 
@@ -33,9 +41,9 @@ class Request:
 
     shard: int
     version: int
-    weights: Future
-    fragment: Future = None
-    receipt: Future = None  # of the changes to the shard's snapshot
+    weights: Future[Weights]
+    fragment: Collected = field(init=False)
+    receipt: Future[State | None] = field(init=False)  # of the changes to the shard's snapshot
     changes: State | None = None
     arrived: bool = False
 
@@ -44,13 +52,18 @@ class Hosts:
     """They are the first actors, the learners, whose shards are lost with them, and any later actors."""
 
     def __init__(
-        self, plan: Plan, placement: Placement, runtime: Runtime, learners: Sequence[Worker], incidents: Incidents
+        self,
+        plan: Plan,
+        placement: Placement,
+        runtime: Runtime,
+        learners: Sequence[Worker[SingleAgentWorker]],
+        incidents: Incidents,
     ) -> None:
         self._plan, self._placement, self._runtime, self._incidents = plan, placement, runtime, incidents
-        self._workers = dict(enumerate(learners, placement.actors))
-        self._learners = set(self._workers)
-        self.of_shards = list(placement.hosts)
-        self._numbers, self._recruits = count(placement.actors + len(learners)), dict[Worker, int]()
+        self._learners = dict(enumerate(learners, placement.actors))
+        self._workers: dict[int, Worker[Any]] = dict(self._learners)  # and the actors
+        self.by_shard = list(placement.hosts)
+        self._numbers, self._recruits = count(placement.actors + len(learners)), dict[Worker[Actor], int]()
         self._timeout = plan.job.rollout.timeout_s
         self._journals: list[Journal] = []  # each shard as it was after `learned` fragments
         self.learned: list[int] = []  # how many of each shard's fragments the learner has been given
@@ -58,7 +71,7 @@ class Hosts:
         self._cold: set[int] = set()  # hosts that have yet to build their policy
         self._cpus = 0.0
 
-    def start(self, cpus: float) -> list[Worker]:
+    def start(self, cpus: float) -> list[Worker[Actor]]:
         self._cpus = cpus
         return [self._start(actor) for actor in range(self._placement.actors)]
 
@@ -69,7 +82,7 @@ class Hosts:
     @property
     def has_residents(self) -> bool:
         """Whether any shard lives in a learner's process."""
-        return not self._learners.isdisjoint(self.of_shards)
+        return not self._learners.keys().isdisjoint(self.by_shard)
 
     def seats(self) -> list[Seat]:
         """Only the shards of actors with no GPU can move, and not all of those."""
@@ -80,18 +93,17 @@ class Hosts:
             seats.append(Seat(self._runtime.get(worker.ready).node_id, worker.reserved, () if fixed else shards))
         return seats
 
-    def recruit(self, node: str) -> Worker:
+    def recruit(self, node: str) -> Worker[Actor]:
         """An actor to `move` shards to."""
         host = next(self._numbers)
-        self._recruits[actor := self._runtime.start(f"actor {host}", _ACTOR, self._plan.setup, cpus=1, node=node)] = (
-            host
-        )
+        actor = self._runtime.start(f"actor {host}", partial(Actor, self._plan.setup), cpus=1, node=node)
+        self._recruits[actor] = host
         return actor
 
-    def move(self, shards: Sequence[int], actor: Worker) -> str:
+    def move(self, shards: Sequence[int], actor: Worker[Actor]) -> str:
         """Raises, or gives a reason, if they can't be rebuilt exactly. Their hosts then keep them."""
         host, process = self._recruits.pop(actor), self._runtime.get(actor.ready)
-        building = {actor.call("host", self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
+        building = {actor.call(Actor.host, self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
         if reason := next(filter(None, self._reasons(building)), ""):
             return reason
         self._incidents.started("actor", process)
@@ -99,21 +111,21 @@ class Hosts:
         self._workers[host], leaving = actor, {self._host(shard) for shard in shards}
         self._cold.add(host)
         for shard in shards:
-            self._call(shard, "drop", shard)
-            self.of_shards[shard] = host
+            self._call(shard, Actor.drop, shard)
+            self.by_shard[shard] = host
         self._runtime.stop([self._workers.pop(old) for old in leaving if not self._shards_of(old)])
         self._send_again(shards)
         return ""
 
-    def build(self, snapshots: Sequence[State | None], learned: Sequence[int]) -> dict[Future, int]:
+    def build(self, snapshots: Sequence[State | None], learned: Sequence[int]) -> dict[Future[str], int]:
         """Starts on every shard. Pass the result to `built`."""
         self._journals, self.learned = [Journal(snapshot) for snapshot in snapshots], list(learned)
         return self._build(range(self._plan.shards))
 
-    def built(self, building: dict[Future, int]) -> None:
+    def built(self, building: dict[Future[str], int]) -> None:
         self._incidents.rebuilt(self._reasons(building))
 
-    def _reasons(self, building: dict[Future, int]) -> list[str]:
+    def _reasons(self, building: dict[Future[str], int]) -> list[str]:
         # A replay takes no longer than the run has, but it may be on a slower node. This is for a frozen process only.
         reasons, patience = [], 3 * self._incidents.seconds + 2 * (self._timeout + SECONDS_TO_BUILD)
         for future, shard in building.items():
@@ -122,12 +134,12 @@ class Hosts:
             reasons.append(self._runtime.get(future))
         return reasons
 
-    def ask(self, shard: int, version: int, weights: Future) -> Request:
+    def ask(self, shard: int, version: int, weights: Future[Weights]) -> Request:
         self._open.append(request := Request(shard, version, weights))
         self._send(request)
         return request
 
-    def wait(self, requests: Sequence[Request], count: int, unless: Sequence[Future] = ()) -> bool:
+    def wait(self, requests: Sequence[Request], count: int, unless: Sequence[Future[Any]] = ()) -> bool:
         """Until `count` of them have arrived, or else one of the other futures is done. Says whether they have."""
         while len(requests) - len(flying := {r.receipt: r for r in requests if not r.arrived}) < count:
             cold = self._cold and any(self._host(request.shard) in self._cold for request in flying.values())
@@ -159,10 +171,10 @@ class Hosts:
         """Of each shard, where the learner has got to."""
         residents = [shard for shard in range(self._plan.shards) if self._is_resident(shard)]
         self._drain({self._host(shard) for shard in residents})
-        asked = {shard: self._call(shard, "snapshot", shard, self.learned[shard]) for shard in residents}
+        asked = {shard: self._call(shard, Actor.snapshot, shard, self.learned[shard]) for shard in residents}
         return [self._runtime.get(asked[i]) if i in asked else own.snapshot() for i, own in enumerate(self._journals)]
 
-    def evaluate(self, trial: Trial, weights: Future) -> Score:
+    def evaluate(self, trial: Trial, weights: Future[Weights]) -> Score:
         """It has no time limit here, but each of its steps has."""
         shard = next((i for i, source in enumerate(self._plan.sources.by_shard) if source is trial.source), 0)
         while True:
@@ -175,13 +187,12 @@ class Hosts:
             except RunError as error:
                 raise EvaluationFailed(str(error)) from error.__cause__
 
-    def _try_to_evaluate(self, shard: int, trial: Trial, weights: Future) -> Score | None:
+    def _try_to_evaluate(self, shard: int, trial: Trial, weights: Future[Weights]) -> Score | None:
         try:
-            score: Score = self._runtime.get(self._call(shard, "evaluate", trial, weights))
+            return self._runtime.get(self._call(shard, Actor.evaluate, trial, awaited(weights)))
         except EnvFault as fault:
             self._incidents.record_retry(fault, "evaluating again")
             return None
-        return score
 
     def _receive(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -219,22 +230,27 @@ class Hosts:
             if request.shard in shards:
                 self._send(request)
 
-    def _start(self, actor: int) -> Worker:
+    def _start(self, actor: int) -> Worker[Actor]:
         """Spread out, fewer are lost with a node. Those with a share of a GPU are packed."""
         node = ANY_NODE if (gpus := self._gpus(actor)) else EACH_NODE
         self._workers[actor] = self._runtime.start(
-            f"actor {actor}", _ACTOR, self._plan.setup, cpus=self._cpus, gpus=gpus, node=node
+            f"actor {actor}", partial(Actor, self._plan.setup), cpus=self._cpus, gpus=gpus, node=node
         )
         return self._workers[actor]
 
-    def _build(self, shards: Sequence[int]) -> dict[Future, int]:
+    def _build(self, shards: Sequence[int]) -> dict[Future[str], int]:
         self._cold |= set(map(self._host, shards))
-        return {self._call(i, "host", self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
+        return {self._call(i, Actor.host, self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
 
     def _send(self, request: Request) -> None:
-        shard, worker = request.shard, self._workers[self._host(request.shard)]
-        kept = [self.learned[shard]] * self._is_resident(shard)
-        request.fragment, request.receipt = worker.call_for_two("deliver", shard, request.weights, *kept)
+        shard, host, weights = request.shard, self._host(request.shard), awaited(request.weights)
+        if learner := self._learners.get(host):
+            request.fragment, request.receipt = learner.call_for_two(
+                SingleAgentWorker.keep, shard, weights, self.learned[shard]
+            )
+        else:
+            actor: Worker[Actor] = self._workers[host]
+            request.fragment, request.receipt = actor.call_for_two(Actor.deliver, shard, weights)
         request.changes, request.arrived = None, False
 
     def _drain(self, hosts: set[int]) -> None:
@@ -252,10 +268,10 @@ class Hosts:
         return f"shard {shard} ({self._plan.sources.by_shard[shard].settings.name}, seed {self._plan.job.seed})"
 
     def _host(self, shard: int) -> int:
-        return self.of_shards[shard]
+        return self.by_shard[shard]
 
     def _shards_of(self, host: int) -> tuple[int, ...]:
-        return tuple(shard for shard, own in enumerate(self.of_shards) if own == host)
+        return tuple(shard for shard, own in enumerate(self.by_shard) if own == host)
 
     def _gpus(self, actor: int) -> float:
         return self._placement.actor_gpus[actor] if actor < self._placement.actors else 0
@@ -263,6 +279,10 @@ class Hosts:
     def _is_resident(self, shard: int) -> bool:
         return self._host(shard) in self._learners
 
-    def _call(self, shard: int, method: str, *args: object) -> Future:
+    def _call(
+        self, shard: int, method: Callable[Concatenate[Actor, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> Future[T]:
         """Calls the `Actor` that has a shard, which may be the one inside a learner."""
-        return self._workers[self._host(shard)].call("residents." * self._is_resident(shard) + method, *args)
+        if learner := self._learners.get(self._host(shard)):
+            return learner.call(SingleAgentWorker.call_residents, method, *args, **kwargs)
+        return self._workers[self._host(shard)].call(method, *args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.errors import JobError
 from trouper.machine import usable_memory
 from trouper.replay.layout import Layout
@@ -36,13 +36,13 @@ def _check_sizes(plan: Plan) -> None:
     job = plan.job
     # The learner holds a batch's features and activations in float32, besides what is in flight.
     samples, keys = plan.round_steps, "rollout.envs_per_shard, rollout.length"
-    if isinstance(job.algorithm, OffPolicySettings):
+    if isinstance(job.algorithm, OffPolicyConfig):
         samples, keys = job.algorithm.batch_size, f"{keys}, algorithm.batch_size, algorithm.updates_per_step"
     samples *= job.resources.device == "cpu"
     needed = (
         plan.bytes_in_flight
         + 5 * plan.weights_bytes
-        + 4 * samples * (2 * plan.spaces.features + sum(job.network.hidden))
+        + 4 * samples * (2 * plan.spaces.features + sum(job.network.critic_body.hidden))
     )
     if needed > usable_memory():
         raise JobError(

@@ -4,6 +4,7 @@ import logging
 import time
 
 from trouper.errors import RunError
+from trouper.rollout.actor import Actor
 from trouper.runtime.base import Runtime, Worker
 from trouper.training.hosts import Hosts
 from trouper.training.spreading import Seat, moves
@@ -16,7 +17,7 @@ _LOOK_SECONDS, _SECONDS_TO_START = 3, 120
 class Mover:
     def __init__(self, hosts: Hosts, runtime: Runtime, most_actors: int) -> None:
         self._hosts, self._runtime, self._most_actors = hosts, runtime, most_actors
-        self._starting: dict[Worker, Seat] = {}
+        self._starting: dict[Worker[Actor], Seat] = {}
         self._shunned: set[str] = set()  # nodes on which a move has failed
         self._since, self._given_up = time.monotonic(), False
 
@@ -39,7 +40,7 @@ class Mover:
                 self._runtime.stop([worker])
         self._starting, self._since = {}, time.monotonic()
 
-    def _move(self, worker: Worker, seat: Seat) -> bool:
+    def _move(self, worker: Worker[Actor], seat: Seat) -> bool:
         try:
             reason = self._hosts.move(seat.shards, worker)
         except RunError as error:

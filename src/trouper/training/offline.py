@@ -4,10 +4,9 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from trouper.algorithms.settings.off_policy import OffPolicySettings
-from trouper.algorithms.settings.offline import ImitationSettings
-from trouper.datasets.lanes import Lanes
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.datasets.reading import KEY, Dataset, locate
+from trouper.datasets.split import DatasetSplit
 from trouper.envs.registry import find_registration
 from trouper.envs.settings import EnvSettings
 from trouper.errors import JobError
@@ -23,7 +22,9 @@ _NOT_THE_TASK = ("render_mode",)
 def is_online(job: Job) -> bool:
     """Whether it steps its env."""
     online = job.dataset.online if job.dataset else True
-    return not isinstance(job.algorithm, ImitationSettings) if online == "auto" else online
+    if online == "auto":
+        return not isinstance(job.algorithm, OffPolicyConfig) or job.algorithm.online_by_default
+    return online
 
 
 def with_dataset(job: Job, folder: Path | None) -> Job:
@@ -35,8 +36,9 @@ def with_dataset(job: Job, folder: Path | None) -> Job:
                 ("env",),
             )
         return job
-    if not isinstance(job.algorithm, OffPolicySettings):
+    if not isinstance(job.algorithm, OffPolicyConfig):
         raise JobError(f"{job.algorithm.name} can't learn from a dataset; use bc or iql, or sac, td3 or dqn", KEY)
+    imitates = job.algorithm.only_imitates
     names, online = tuple(locate(name, folder) for name in job.dataset.names), is_online(job)
     if empty := next((name for name in names if not any(Dataset(name).lengths)), None):
         raise JobError(f"the dataset {empty} holds no steps", KEY)
@@ -46,7 +48,7 @@ def with_dataset(job: Job, folder: Path | None) -> Job:
     assert job.replay
     played = "which the dataset doesn't name; name it, as in env=Hopper-v5"
     for key, wrong, why in (
-        (("dataset", "online"), online and job.algorithm.name == "bc", "would have bc copy itself; use iql"),
+        (("dataset", "online"), online and imitates, f"would have {job.algorithm.name} copy itself; use iql"),
         (("dataset", "online"), online and job.env.source == "minari", f"needs the real env, {played}"),
         (("evaluation",), job.evaluation and job.env.source == "minari", f"needs the real env, {played}"),
         (
@@ -80,7 +82,7 @@ def _with_recorded_env(job: Job, dataset: Dataset) -> Job:
     return changed(job, "env", id=dataset.name)
 
 
-def deal(job: Job, spaces: Spaces) -> Lanes | None:
+def split_dataset(job: Job, spaces: Spaces) -> DatasetSplit | None:
     """It reads an episode of each dataset, so that one of another env is refused now."""
     if not job.dataset:
         return None
@@ -92,4 +94,4 @@ def deal(job: Job, spaces: Spaces) -> Lanes | None:
                 f"{first.clipped:.0%} of the first episode's actions in {dataset.name} lie outside the env's bounds, "
                 "and are clipped to them; check that it is a dataset of this env"
             )
-    return Lanes.deal(datasets, sum(job.rollout.sizes), spaces.observation_bytes, bool(job.dataset.online))
+    return DatasetSplit.among(datasets, sum(job.rollout.sizes), spaces.observation_bytes, bool(job.dataset.online))

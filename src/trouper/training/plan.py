@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from trouper.algorithms.settings import OWN, kind_of
-from trouper.algorithms.settings.off_policy import OffPolicySettings
-from trouper.algorithms.settings.on_policy import ActorCriticSettings
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.algorithms.configs.on_policy import OnPolicyConfig
+from trouper.algorithms.loading import AlgorithmSpec
 from trouper.arrays import State
-from trouper.datasets.lanes import Lanes
+from trouper.datasets.split import DatasetSplit
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError
 from trouper.league.league import learning_players
+from trouper.learner.plan import LearnerPlan
 from trouper.machine import one_thread, usable_cpus
-from trouper.networks.blueprint import Blueprint
 from trouper.networks.inputs import route
 from trouper.replay.layout import Layout
+from trouper.replay.shard import SEGMENT_BYTES, ReplayPlan
+from trouper.rollout.evaluation import Trial
+from trouper.rollout.setup import Setup, ShardPlan
 from trouper.spaces import Spaces, Stacks
 from trouper.spec import reach
 from trouper.spec.data_paths import with_absolute_paths
@@ -26,19 +29,16 @@ from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
 from trouper.storage.run_folder import RunFolder
 from trouper.storage.segment_writer import MOST_WAITING
+from trouper.training.configuring import SHIPPED, configured, with_module_paths
 from trouper.training.hardware import Capacity, device_settings, with_devices
-from trouper.training.offline import deal, with_dataset
+from trouper.training.offline import split_dataset, with_dataset
 from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
-from trouper.training.resolving import masked_as_trained, require_normalised_keys, resolve
+from trouper.training.resolving import masked_as_trained, model_config_for, require_normalised_keys, resolve
 from trouper.training.sources import Sources, try_envs
+from trouper.user_code import UserCode
+from trouper.variables import value_of
 from trouper.weights import Weights
-from trouper.workers.evaluation import Trial
-from trouper.workers.replay_shard import SEGMENT_BYTES, ReplayPlan
-from trouper.workers.setup import LearnerPlan, Setup, ShardPlan
-
-SHIPPED = Path()
-"""The folder of a job that came with its code. That is every process's working folder, so its paths stay relative."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Plan:
     origin: Origin | None = None
     policy_mapping: PolicyMapping | None = None  # where the env has several agents
     parent: Parent | None = None
-    lanes: Lanes | None = None  # of its dataset
+    dataset: DatasetSplit | None = None
     inputs: Inputs | None = None  # like the next, once its envs have been examined
     inexact: tuple[str, ...] = ()  # why a run of it would not repeat
 
@@ -77,36 +77,42 @@ class Plan:
     def setup(self) -> Setup:
         if self.policy_mapping:
             agent_spec = self.policy_mapping.agent_spec
-            first = next(role.blueprint for role in agent_spec.roles if role.learns and role.blueprint)
+            first = next(role.model_config for role in agent_spec.roles if role.learns and role.model_config)
             return Setup(self.job.seed, first, agent_spec, self.job.rollout.timeout_s)
-        job, head = self.job, self.job.algorithm.head(self.spaces.action)
-        code, bf16 = self.sources.own.code, job.resources.precision == "bf16"
-        return Setup(
-            job.seed, Blueprint(self.spaces, job.network, job.normalize, head, code, bf16), None, job.rollout.timeout_s
-        )
+        config = model_config_for(self.job, self.spaces, self.sources.own.code)
+        return Setup(self.job.seed, config, None, self.job.rollout.timeout_s)
 
     @property
     def learner(self) -> LearnerPlan:
         job, algorithm, resources = self.job, self.job.algorithm, self.job.resources
-        by_env = isinstance(algorithm, ActorCriticSettings) and algorithm.splits_by_env(job.network)
         return LearnerPlan(
             setup=self.setup,
-            algorithm=algorithm,
+            algorithm=AlgorithmSpec.of(algorithm, UserCode(job.module_paths)),
             total_steps=job.steps,
             threads=int(resources.threads),
             device=device_settings(job, resources.device),
             replay=job.replay,
             shard_sizes=job.rollout.sizes,
             learners=resources.learners,
-            unit=getattr(algorithm, "minibatches", 1) if by_env else 1,
-            has_dataset=bool(self.lanes),
+            unit=self._least_envs,
+            has_dataset=bool(self.dataset),
         )
 
     @property
+    def _least_envs(self) -> int:
+        algorithm = self.job.algorithm
+        return algorithm.least_envs(self.job.network) if isinstance(algorithm, OnPolicyConfig) else 1
+
+    @property
     def weights_bytes(self) -> int:
-        one, league = self.measured_bytes or self.setup.blueprint.rough_bytes, self.job.league
+        one, league = self.measured_bytes or self.setup.model_config.rough_bytes, self.job.league
         players = len(learning_players(league)) * (1 + league.opponents) if league else 1
         return one * players * len(self.saved_roles or [one])
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The values of the environment variables that the job names, which its workers need."""
+        return {name: value_of(name) for _, name in reach.variables(self.job)}
 
     @property
     def saved_roles(self) -> dict[str, SavedRole] | None:
@@ -138,11 +144,11 @@ class Plan:
         """At most, of fragments, weights, and samples and segments from the replay."""
         rollout, spaces, algorithm = self.job.rollout, self.spaces, self.job.algorithm
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
-        steps = sum(rollout.sizes) * max(rollout.length, self.lanes.length if self.lanes else 0)
+        steps = sum(rollout.sizes) * max(rollout.length, self.dataset.length if self.dataset else 0)
         fragments = steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
         fragments *= len(self.policy_mapping.agent_spec.sides) if self.policy_mapping else 1
         total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
-        if isinstance(algorithm, OffPolicySettings) and self.replay_shards:
+        if isinstance(algorithm, OffPolicyConfig) and self.replay_shards:
             samples = math.ceil(self.round_steps * algorithm.updates_per_step) * algorithm.batch_size
             total += 2 * samples * Layout(spaces, self.stacks).sample_bytes
             total += (len(self.replay_shards) + MOST_WAITING) * SEGMENT_BYTES
@@ -150,8 +156,8 @@ class Plan:
 
     def shard(self, index: int) -> ShardPlan:
         job, algorithm, source = self.job, self.job.algorithm, self.sources.by_shard[index]
-        minibatches = getattr(algorithm, "minibatches", 1)
-        needs_returns = job.normalize.rewards is True or any(self.setup.blueprint.head.follows)
+        least_steps = algorithm.least_steps() if isinstance(algorithm, OnPolicyConfig) else 1
+        needs_returns = job.normalize.rewards is True or any(self.setup.model_config.head.follows)
         return ShardPlan(
             index=index,
             source=source,
@@ -159,12 +165,12 @@ class Plan:
             length=job.rollout.length,
             info_keys=job.tracking.info,
             epsilon_power=algorithm.epsilon_power(index, self.shards)
-            if isinstance(algorithm, OffPolicySettings)
+            if isinstance(algorithm, OffPolicyConfig)
             else 1.0,
             reward_clip=job.normalize.reward_clip,
             return_gamma=algorithm.gamma if needs_returns else None,
-            least_columns=job.resources.learners * max(self.learner.unit, math.ceil(minibatches / job.rollout.length)),
-            lanes=self.lanes and self.lanes.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
+            least_columns=job.resources.learners * max(self._least_envs, math.ceil(least_steps / job.rollout.length)),
+            dataset=self.dataset and self.dataset.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
         )
 
     def require_spaces(self, trained: SavedPolicy) -> None:
@@ -208,24 +214,19 @@ def make_plan(
     holds its own frozen policies. Observations reach the networks as they did in that run, or in the `origin_policy`
     that a new one starts from.
     """
-    if job.replay and not isinstance(job.algorithm, OffPolicySettings):
-        raise JobError(f"{job.algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
-    if job.algorithm.name == "bc" and not (job.dataset or trained):
-        raise JobError("bc copies a dataset's actions; name one, as in dataset=pendulum/expert-v0", ("algorithm",))
     for key, name in reach.variables(job):
         if name not in os.environ:
             raise JobError(f"{dotted(key)} names the environment variable {name}, which is not set; set it", key)
-    job = with_dataset(job if folder == SHIPPED else with_absolute_paths(job, folder), folder)
-    if job.names_modules:
-        bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
-        resolved = os.path.normpath if folder == SHIPPED else os.path.abspath
-        folders = dict.fromkeys(resolved(path) for path in (*filter(None, [folder]), *bases, Path()))
-        job = job.model_copy(update={"module_paths": tuple(folders)})
-    if job.resources.learners > 1 and kind_of(job.algorithm) == OWN:
-        message = (
-            f"{job.algorithm.name} takes its own gradient steps, which learners can't share; set resources.learners=1"
-        )
-        raise JobError(message, ("resources", "learners"))
+    job = configured(job, folder)
+    algorithm = job.algorithm
+    if job.replay and not isinstance(algorithm, OffPolicyConfig):
+        raise JobError(f"{algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
+    if isinstance(algorithm, OffPolicyConfig) and algorithm.only_imitates and not (job.dataset or trained):
+        message = f"{algorithm.name} copies a dataset's actions; name one, as in dataset=pendulum/expert-v0"
+        raise JobError(message, ("algorithm",))
+    job = with_module_paths(
+        with_dataset(job if folder == SHIPPED else with_absolute_paths(job, folder), folder), folder
+    )
     graphs, job = job.resources.graphs, with_devices(job, capacity or Capacity.here(job))
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
@@ -248,10 +249,10 @@ def make_plan(
     else:
         refuse_without_agents(job)
         spaces = route(spaces, job.network, start.spaces if start else None)
-    job = resolve(job, sources, Layout(spaces, stacks), lanes := deal(job, spaces))
-    plan = Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping, lanes=lanes)
+    job = resolve(job, sources, Layout(spaces, stacks), dataset := split_dataset(job, spaces))
+    plan = Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping, dataset=dataset)
     if not job.has_own_learner_code:
         return plan
-    from trouper.workers.rehearsal import rehearse
+    from trouper.learner.rehearsal import rehearse
 
-    return replace(plan, measured_bytes=rehearse(plan.setup.blueprint, plan.job.algorithm))
+    return replace(plan, measured_bytes=rehearse(plan.learner))

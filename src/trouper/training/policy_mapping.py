@@ -6,20 +6,21 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from trouper.agents import MAIN, Agents, prefix
-from trouper.algorithms.settings.off_policy import OffPolicySettings
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import Tree
 from trouper.envs.source import EnvSource
 from trouper.errors import JobError, Key, RunError
 from trouper.league.settings import FrozenSettings, PolicySettings
-from trouper.networks.blueprint import Blueprint
 from trouper.networks.inputs import route
+from trouper.networks.model_config import ModelConfig
+from trouper.rollout.agent_spec import AgentSpec, Role, Scripted
 from trouper.spaces import Spaces
 from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
-from trouper.training.saved_runs import SavedRun
+from trouper.training.resolving import model_config_for
+from trouper.training.saved_runs import SavedRun, head_of
 from trouper.user_code import UserCode, suggest
-from trouper.workers.agent_spec import AgentSpec, Role, Scripted
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def cast(
     """A run that has been `trained` holds its own frozen policies. `start` has the weights that it begins with."""
     agents = source.agents
     assert agents
-    if isinstance(job.algorithm, OffPolicySettings):
+    if isinstance(job.algorithm, OffPolicyConfig):
         raise JobError(
             f"{job.env.name} has several agents, which {job.algorithm.name} can't train; use ppo, mappo or impala",
             ("algorithm",),
@@ -60,22 +61,25 @@ def cast(
         job = job.model_copy(update={"evaluation": EvaluationSettings(deterministic=False)})
     policies, roles, saved, frozen = _complete(job, agents), [], {}, Tree()
     for name, policy in policies.items():
-        members, blueprint, text = tuple(map(agents.names.index, policy.agents)), None, None
+        members, model_config, text = tuple(map(agents.names.index, policy.agents)), None, None
         if policy.scripted:
             Scripted(policy.scripted, policy.kwargs, source.code)
         elif policy.frozen:
             settings, origin = _origin(name, policy, folder, trained)
             policies[name], text = policy.model_copy(update={"frozen": settings}), origin.job
-            blueprint = _frozen_blueprint(name, origin, agents.spaces[members[0]], source.code)
+            model_config = _frozen_model_config(
+                name, origin, agents.spaces[members[0]], source.code, job.resources.kernels
+            )
             frozen |= {prefix(MAIN, name) + key: array for key, array in origin.weights.unpack().items()}
         else:
             spaces = agents.with_central_critic(members[0]) if job.network.central_critic else agents.spaces[members[0]]
-            head, bf16 = job.algorithm.head(spaces.action), job.resources.precision == "bf16"
             spaces = route(spaces, job.network, _spaces_of(start, policy.agents[0]) if start else None)
-            blueprint = Blueprint(spaces, job.network, job.normalize, head, source.code, bf16)
-        roles.append(Role(name, members, blueprint, policy.learns, policy.scripted or "", policy.kwargs))
-        if blueprint:
-            saved[name] = SavedRole(agents=policy.agents, spaces=blueprint.spaces, frozen_job=text)
+            model_config = model_config_for(job, spaces, source.code)
+        roles.append(Role(name, members, model_config, policy.learns, policy.scripted or "", policy.kwargs))
+        if model_config:
+            saved[name] = SavedRole(
+                agents=policy.agents, spaces=model_config.spaces, frozen_job=text, head=model_config.head
+            )
     job, sides = job.model_copy(update={"policies": policies}), (0,) * len(agents.names)
     if job.league:
         job, sides = _with_sides(job, agents)
@@ -170,14 +174,14 @@ def _origin(
     return wanted.model_copy(update={"run": run.name, "checkpoint": saved.env_steps}), chosen
 
 
-def _frozen_blueprint(name: str, origin: SavedPolicy, spaces: Spaces, code: UserCode) -> Blueprint:
+def _frozen_model_config(name: str, origin: SavedPolicy, spaces: Spaces, code: UserCode, kernels: bool) -> ModelConfig:
     if not origin.spaces.can_act_in(spaces):
         raise JobError(
             f"policies.{name} was trained on other spaces than its agents have", ("policies", name, "frozen")
         )
     old = Draft.from_text(origin.job, f"the job of policies.{name}").job()
-    code = UserCode(old.module_paths) if old.network.own_encoder else code
-    return Blueprint(origin.spaces, old.network, old.normalize, old.algorithm.head(spaces.action), code)
+    code = UserCode(old.module_paths) if old.network.own_modules else code
+    return ModelConfig(origin.spaces, old.network, old.normalize, head_of(origin, old), code, kernels=kernels)
 
 
 def _with_sides(job: Job, agents: Agents) -> tuple[Job, tuple[int, ...]]:

@@ -2,8 +2,8 @@
 
 import logging
 
-from trouper.algorithms.settings.off_policy import OffPolicySettings
-from trouper.datasets.lanes import Lanes
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.datasets.split import DatasetSplit
 from trouper.errors import JobError
 from trouper.replay.layout import Layout
 from trouper.replay.rate_limiter import RateLimiter
@@ -15,9 +15,12 @@ log = logging.getLogger(__name__)
 _MOST_DEFAULT_BYTES = 4 * 2**30
 
 
-def fit_replay(job: Job, algorithm: OffPolicySettings, layout: Layout, all_on_gpu: bool, lanes: Lanes | None) -> Job:
+def fit_replay(
+    job: Job, algorithm: OffPolicyConfig, layout: Layout, all_on_gpu: bool, dataset: DatasetSplit | None
+) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    replay = _fit_storage(job, _fit_place(job, job.replay or ReplaySettings(), all_on_gpu), layout, lanes)
+    replay = _fit_place(job, job.replay or ReplaySettings(), all_on_gpu)
+    replay = _fit_storage(job, replay, algorithm.batch_size, layout, dataset)
     replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
     usual = ReplaySettings()
     if not replay.prioritized and (replay.alpha, replay.beta) != (usual.alpha, usual.beta):
@@ -37,12 +40,14 @@ def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySett
     return replay
 
 
-def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout, lanes: Lanes | None) -> ReplaySettings:
-    envs, batch_size = sum(job.rollout.sizes), getattr(job.algorithm, "batch_size", 0)
+def _fit_storage(
+    job: Job, replay: ReplaySettings, batch_size: int, layout: Layout, dataset: DatasetSplit | None
+) -> ReplaySettings:
+    envs = sum(job.rollout.sizes)
     row_bytes = layout.device_row_bytes if replay.on_device else layout.row_bytes
     least = envs * (job.rollout.length + 2 * layout.stacks.depth)
-    recorded = lanes.rows(layout.stacks.depth) if lanes else 0
-    usual = min(replay.capacity, _MOST_DEFAULT_BYTES // row_bytes) if not lanes or lanes.online else batch_size
+    recorded = dataset.rows(layout.stacks.depth) if dataset else 0
+    usual = min(replay.capacity, _MOST_DEFAULT_BYTES // row_bytes) if not dataset or dataset.online else batch_size
     replay = replay.defaulting(capacity=max(least, recorded + usual))
     if replay.capacity < recorded:
         message = f"replay.capacity is {replay.capacity:,}, and the dataset needs {recorded:,}; raise it, or remove it"
@@ -58,7 +63,7 @@ def _fit_storage(job: Job, replay: ReplaySettings, layout: Layout, lanes: Lanes 
     return replay.model_copy(update={"shards": min(replay.shards, envs)})
 
 
-def _fit_pace(job: Job, algorithm: OffPolicySettings, replay: ReplaySettings) -> OffPolicySettings:
+def _fit_pace(job: Job, algorithm: OffPolicyConfig, replay: ReplaySettings) -> OffPolicyConfig:
     usual = algorithm.warmup_steps
     algorithm = algorithm.defaulting(
         warmup_steps=min(usual if usual < job.steps else job.steps // 2, replay.capacity),

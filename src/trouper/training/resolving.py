@@ -4,20 +4,28 @@ import logging
 from collections.abc import Sequence
 
 from trouper.agents import Agents
-from trouper.algorithms.settings.off_policy import OffPolicySettings
-from trouper.algorithms.settings.on_policy import ActorCriticSettings
-from trouper.datasets.lanes import Lanes
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.algorithms.configs.on_policy import OnPolicyConfig
+from trouper.datasets.split import DatasetSplit
 from trouper.errors import JobError
 from trouper.machine import usable_cpus
 from trouper.networks.inputs import under
+from trouper.networks.model_config import ModelConfig
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.training.replay_sizes import fit_replay
 from trouper.training.sources import Sources, with_findings
+from trouper.user_code import UserCode
 
 log = logging.getLogger(__name__)
+
+
+def model_config_for(job: Job, spaces: Spaces, code: UserCode) -> ModelConfig:
+    """Describes a model that this job trains."""
+    head, resources = job.algorithm.head(spaces.action), job.resources
+    return ModelConfig(spaces, job.network, job.normalize, head, code, resources.precision == "bf16", resources.kernels)
 
 
 def masked_as_trained(sources: Sources, trained: SavedPolicy) -> Spaces:
@@ -41,7 +49,7 @@ def require_normalised_keys(job: Job, each: Sequence[Spaces]) -> None:
             raise JobError(message, place)
 
 
-def resolve(job: Job, sources: Sources, layout: Layout, lanes: Lanes | None) -> Job:
+def resolve(job: Job, sources: Sources, layout: Layout, dataset: DatasetSplit | None) -> Job:
     """Fills in every default that depends on the env or the machine."""
     job = with_findings(job, sources)
     if sources.own.builder.clips_rewards:
@@ -51,19 +59,18 @@ def resolve(job: Job, sources: Sources, layout: Layout, lanes: Lanes | None) -> 
             f"normalize.rewards: auto is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
         )
         raise JobError(message, ("normalize", "rewards"))
-    if getattr(job.algorithm, "temperature", None) == "auto":  # A fixed one is in the units of the env's rewards.
-        job = job.model_copy(update={"normalize": job.normalize.defaulting(rewards="auto")})
+    job = job.model_copy(update={"normalize": job.normalize.defaulting(**job.algorithm.normalize_defaults())})
     algorithm = job.algorithm.fitted(layout.spaces.action)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
-    if getattr(algorithm, "bounds_weight", 0) and sum(layout.spaces.action.sizes) == layout.spaces.action.size:
-        log.warning("algorithm.bounds_weight has no effect without Box actions")
     _require_envs_for_each_learner(job)
-    if isinstance(algorithm, ActorCriticSettings):
-        job = _fit_minibatches(job, algorithm)
-    elif job.normalize.values:
+    if job.normalize.values and not algorithm.normalizes_values:
         job = _without_value_normaliser(job)
-    if isinstance(algorithm, OffPolicySettings):
-        job = fit_replay(job, algorithm, layout, all(s.tensors and s.on_gpu for s in sources.by_shard), lanes)
+    if isinstance(algorithm, OnPolicyConfig):
+        learners = job.resources.learners
+        fitted = algorithm.fitted_to_round(_fewest_envs(job) // learners, job.rollout.length, job.network, learners)
+        job = job.model_copy(update={"algorithm": fitted})
+    if isinstance(algorithm, OffPolicyConfig):
+        job = fit_replay(job, algorithm, layout, all(s.tensors and s.on_gpu for s in sources.by_shard), dataset)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
     if threads > usable_cpus():
         log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")
@@ -73,8 +80,8 @@ def resolve(job: Job, sources: Sources, layout: Layout, lanes: Lanes | None) -> 
 def _without_value_normaliser(job: Job) -> Job:
     if "values" in job.normalize.model_fields_set:
         raise JobError(
-            f"normalize.values is for ppo and impala; remove it. For {job.algorithm.name}, normalize.rewards evens "
-            "out the scale of the rewards",
+            "normalize.values is for ppo, impala and algorithms with their configs; remove it. For "
+            f"{job.algorithm.name}, normalize.rewards evens out the scale of the rewards",
             ("normalize", "values"),
         )
     return changed(job, "normalize", values=False)
@@ -93,17 +100,3 @@ def _require_envs_for_each_learner(job: Job) -> None:
             "resources.learners, or enlarge the rollout",
             ("resources", "learners"),
         )
-
-
-def _fit_minibatches(job: Job, algorithm: ActorCriticSettings) -> Job:
-    """The default gives way to a small round. A number that the user chose doesn't."""
-    envs = _fewest_envs(job) // job.resources.learners
-    most, unit = (envs, "envs") if algorithm.splits_by_env(job.network) else (envs * job.rollout.length, "steps")
-    if algorithm.minibatches > most and "minibatches" in algorithm.model_fields_set:
-        each = " for each learner" * (job.resources.learners > 1)
-        raise JobError(
-            f"algorithm.minibatches is {algorithm.minibatches}, but a round has only {most} {unit}{each} to "
-            "split; lower it, or enlarge the rollout",
-            ("algorithm", "minibatches"),
-        )
-    return job.model_copy(update={"algorithm": algorithm.defaulting(minibatches=min(algorithm.minibatches, most))})

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trouper.algorithms.settings import OWN, kind_of
 from trouper.errors import JobError, Key
 from trouper.spaces import Stacks
 from trouper.spec.explain import dotted
@@ -31,20 +30,9 @@ MAY_CHANGE = (
 )
 
 
-# What no saved state overrules or is shaped by, so that a run that continues from another may change it.
-_RETUNABLE = {
-    *("lr", "gamma", "max_grad_norm", "entropy_weight", "value_weight", "minibatches", "epochs", "gae_lambda", "clip"),
-    *("value_clip", "normalize_advantages", "target_kl", "bounds_weight", "barrier_weight", "vtrace_lambda"),
-    *("rho_clip", "c_clip", "batch_size", "tau", "target_interval", "target_entropy", "policy_delay", "epsilon"),
-    *("exploration_noise", "target_noise", "target_noise_clip", "expectile", "advantage_scale", "max_weight"),
-}
-
-
 def retunable(job: Job) -> list[str]:
-    """Keys of the job's algorithm. An adaptive rate is state, and so may be anything of the user's own algorithm."""
-    keys = () if kind_of(job.algorithm) == OWN else type(job.algorithm).model_fields
-    adaptive = getattr(job.algorithm, "adaptive_kl", None)
-    return [f"algorithm.{key}" for key in keys if key in _RETUNABLE and not (adaptive and key == "lr")]
+    """Gives the keys that a run which continues from this `configured` job may change."""
+    return [f"algorithm.{key}" for key in job.algorithm.retunable_keys()]
 
 
 def starting_point(folder: RunFolder, job: Job) -> Checkpoint | None:
@@ -106,7 +94,7 @@ def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
 
 def _what_rounds(job: Job) -> dict[str, Any]:
     """The keys that may change, and yet change how sums are rounded."""
-    resources = job.resources.model_dump(include={"threads", "device", "precision", "graphs", "learners"})
+    resources = job.resources.model_dump(include={"threads", "device", "precision", "graphs", "kernels", "learners"})
     groups = {i: {"device": group.device} for i, group in enumerate(job.rollout.groups)}
     return {"resources": resources, "rollout": {"shards": groups}}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from trouper.errors import EvaluationFailed, RetryableError, RunError
 from trouper.experience import RECENT_EPISODES
+from trouper.rollout.evaluation import describe_cuts
 from trouper.runtime.base import Process, Runtime
 from trouper.secrecy import Secrets
 from trouper.spec.draft import job_text
@@ -28,7 +29,6 @@ from trouper.training.saver import Saver
 from trouper.training.signals import StopRequest
 from trouper.training.summary import Result, write_summary
 from trouper.training.worker_group import WorkerGroup
-from trouper.workers.evaluation import describe_cuts
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ class Runner:
             with self._stop.interruptible():
                 report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            self._meter.add(counters.add(report, clock - previous, warm, workers.hosts.of_shards), clock - previous)
+            self._meter.add(counters.add(report, clock - previous, warm, workers.hosts.by_shard), clock - previous)
             self._incidents.at(counters.env_steps, counters.seconds)
             warm, self._meter.ratings = warm or report.updates > 0, report.ratings or self._meter.ratings
             if not counters.env_steps:  # A large dataset takes many rounds, and there is nothing to save yet.

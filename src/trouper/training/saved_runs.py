@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trouper.errors import JobError, Key
-from trouper.networks.settings import InitSettings
+from trouper.networks.settings import HeadSettings, InitSettings
 from trouper.spec import reach
 from trouper.spec.draft import Draft, relocated_text
 from trouper.spec.explain import dotted
@@ -23,6 +23,11 @@ JOB_SCHEME = "job:"  # before the id of a job on the same job service
 
 def is_on_the_hub(run: RunLike) -> bool:
     return os.fspath(run).startswith(hub.SCHEME)
+
+
+def head_of(saved: SavedPolicy, job: Job) -> HeadSettings:
+    """Gives the action head of a saved policy, whose `job` this is."""
+    return saved.head or job.algorithm.head(saved.spaces.action)
 
 
 def with_jobs(saved: SavedPolicy, change: Callable[[str], str]) -> SavedPolicy:

@@ -48,7 +48,14 @@ class Saver:
         (weights, state, segments), counts = copy.deepcopy((workers.state(), vars(counters)))
         place = os.path.abspath(self._folder.path)
         policy = SavedPolicy(
-            counters.env_steps, self._job_text, plan.spaces, weights, counters.best_step, plan.saved_roles, place
+            counters.env_steps,
+            self._job_text,
+            plan.spaces,
+            weights,
+            counters.best_step,
+            plan.saved_roles,
+            place,
+            plan.setup.model_config.head,
         )
         self._folder.checkpoints.pinned = segments or []
         self.newest = Checkpoint(policy, {**state, "tally": counts}, segments)

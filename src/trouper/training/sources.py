@@ -82,7 +82,7 @@ def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Source
         return source_for(env, group, EVALUATION, key), group.envs or 1
 
     firsts = accumulate((group.count for group in groups), initial=0)
-    of_groups = [
+    by_group = [
         source_for(group.env or job.env, group, shard, ("rollout", "shards", i, "env") if group.env else ("env",))
         for i, (group, shard) in enumerate(zip(groups, firsts, strict=False))
     ]
@@ -91,7 +91,7 @@ def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Source
     if own.tensors:
         job = job.model_copy(update={"rollout": job.rollout.defaulting(shards=1)})
     by_shard = tuple(
-        source for source, group in zip(of_groups, job.rollout.groups, strict=False) for _ in range(group.count)
+        source for source, group in zip(by_group, job.rollout.groups, strict=False) for _ in range(group.count)
     )
     sources = Sources(own, evaluated, size, by_shard, tuple(tried.values()))
     for source in sources.distinct:

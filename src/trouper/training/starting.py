@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from typing import Any
 
 from trouper.errors import WorkerLost
 from trouper.runtime.base import Runtime, Worker
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 15
 
 
-def come_up(runtime: Runtime, roles: Mapping[Worker, str], incidents: Incidents) -> None:
+def come_up(runtime: Runtime, roles: Mapping[Worker[Any], str], incidents: Incidents) -> None:
     """Records each worker's process as it starts."""
     waiting = {worker.ready: worker for worker in roles}
     started, warned = time.monotonic(), False

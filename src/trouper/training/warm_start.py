@@ -8,28 +8,19 @@ from typing import Any
 from trouper.agents import MAIN, prefix
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
+from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import SavedPolicy
+from trouper.training.configuring import configured
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Origin, Plan, make_plan
-from trouper.training.saved_runs import SavedRun
+from trouper.training.saved_runs import SavedRun, head_of
 from trouper.weights import Weights
 
 _KEY = ("network", "init_from")
-_FAMILIES = dict.fromkeys(("bc", "iql", "sac"), "bc, iql or sac")  # which have the same policy and critics
 _NORMALISERS = {"observations", "pixels", "rewards"}
-_SHAPING = (
-    "hidden",
-    "activation",
-    "encoder",
-    "encoder_kwargs",
-    "channels",
-    "memory",
-    "memory_size",
-    "central_critic",
-    "critic_only",
-)
+_SHAPING = [key for key in NetworkSettings.model_fields if key not in ("log_std", "init_from")]
 
 
 def shaped_like(job: Job, old: Job) -> Job:
@@ -38,7 +29,7 @@ def shaped_like(job: Job, old: Job) -> Job:
     inherited = {
         "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
         "normalize": job.normalize.model_copy(update={key: getattr(old.normalize, key) for key in left_out}),
-        "module_paths": job.module_paths + old.module_paths * bool(old.network.own_encoder),
+        "module_paths": job.module_paths + old.module_paths * bool(old.network.own_modules),
     }
     return job.model_copy(update=inherited)
 
@@ -46,6 +37,7 @@ def shaped_like(job: Job, old: Job) -> Job:
 def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> Plan:
     wanted = job.network.init_from
     assert wanted
+    job = configured(job, folder)
     try:
         saved = (run := SavedRun.named_by(wanted, folder)).policy(wanted.checkpoint)
         state = run.folder.checkpoints.state(saved.env_steps)["learner"]["algorithm"] if job.replay else None
@@ -58,13 +50,14 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     plan = make_plan(job, folder, purpose, capacity=capacity, origin_policy=saved)
     arrays = {} if plan.origin is None else plan.origin.weights.unpack()
     for start, spaces, source in _takers(plan, saved):
-        theirs = _shape(old, source.spaces)
-        for name, own in _shape(plan.job, spaces).items():
+        keys = plan.job.algorithm.shaping_keys()
+        theirs = _shape(old, source.spaces, head_of(source, old), keys)
+        for name, own in _shape(plan.job, spaces, plan.job.algorithm.head(spaces.action), keys).items():
             if own != theirs.get(name, own):
                 message = f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}"
                 raise JobError(message, _KEY)
         arrays |= {start + name: array for name, array in source.weights.unpack().items()}
-    return replace(plan, origin=Origin(Weights.pack(0, arrays), _without_optimisers(state)))
+    return replace(plan, origin=Origin(Weights.pack(0, arrays), state))
 
 
 def _takers(plan: Plan, saved: SavedPolicy) -> Iterator[tuple[str, Spaces, SavedPolicy]]:
@@ -79,22 +72,17 @@ def _takers(plan: Plan, saved: SavedPolicy) -> Iterator[tuple[str, Spaces, Saved
         raise JobError(f"network.init_from: {error}", _KEY) from None
 
 
-def _shape(job: Job, spaces: Spaces) -> dict[str, Any]:
-    """What must be equal for weights to carry over. The env and its bounds may differ."""
-    algorithm = job.algorithm
-    shape = {
-        "the algorithm": _FAMILIES.get(algorithm.name, algorithm.name if job.replay else "an on-policy one"),
-        **{f"network.{key}": getattr(job.network, key) for key in _SHAPING},
+def _shape(job: Job, spaces: Spaces, head: HeadSettings, algorithm_keys: list[str]) -> dict[str, Any]:
+    """Gives what must be equal for weights to carry over. The env and its bounds may differ."""
+    given = job.algorithm.model_dump(mode="json")
+    return {
+        "the algorithm": f"an off-policy one with a {head.kind} policy" if head.from_replay else "an on-policy one",
+        **{f"network.{key}": getattr(job.network, key) for key in _SHAPING if key != "critic"},
         "normalize.observations": job.normalize.observations,
         "normalize.pixels": job.normalize.pixels,
         "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
+        **{f"algorithm.{key}": given[key] for key in algorithm_keys if key in given},
+        # An off-policy algorithm has critics if it has the keys that shape them.
+        **({"network.critic": job.network.critic} if given.keys() & algorithm_keys or not head.from_replay else {}),
     }
-    keys = ("critics", "layer_norm", "duelling", "distributional") if job.replay and algorithm.name != "bc" else ()
-    return shape | {f"algorithm.{key}": algorithm.model_dump().get(key) for key in keys}
-
-
-def _without_optimisers(state: Any) -> Any:
-    if not isinstance(state, dict):
-        return state
-    return {key: {} if key == "optimiser" else _without_optimisers(inner) for key, inner in state.items()}

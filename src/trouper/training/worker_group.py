@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from trouper.arrays import State
 from trouper.experience import Report
-from trouper.runtime.base import Future, Runtime
-from trouper.spec import reach
+from trouper.learner.parameter_server import ParameterServer
+from trouper.learner.worker import LearnerWorker
+from trouper.rollout.evaluation import Score, Trial
+from trouper.runtime.base import Future, Runtime, Worker, awaited
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.training.feeds import start_feed
 from trouper.training.hosts import Hosts, Request
@@ -17,9 +20,7 @@ from trouper.training.mover import Mover
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
 from trouper.training.starting import come_up
-from trouper.variables import value_of
 from trouper.weights import Weights
-from trouper.workers.evaluation import Score, Trial
 
 
 class WorkerGroup:
@@ -30,27 +31,25 @@ class WorkerGroup:
     ) -> None:
         job, workers = plan.job, placement.actors + plan.job.resources.learners
         self._runtime, self._plan, self._placement, self._incidents = runtime, plan, placement, incidents
-        runtime.prepare(job.rollout.timeout_s, {name: value_of(name) for _, name in reach.variables(job)})
+        runtime.prepare(job.rollout.timeout_s, plan.variables)
         # Each worker reserves a CPU, or an equal fraction of one where the cluster would never have that many.
         self._cpus = math.floor(1000 / math.ceil(workers / max(1, runtime.cpus()))) / 1000
         self._learners = Learners(plan, runtime, self._cpus, placement.learner_gpus)
         self._feed = start_feed(plan, runtime, self._learners, checkpoints)
-        self.hosts = Hosts(plan, placement, runtime, self._learners.workers, incidents)
+        self.hosts = Hosts(plan, placement, runtime, self._learners.single_agent, incidents)
         self._server = runtime.start(
             "the parameter server",
-            "trouper.workers.parameter_server:ParameterServer",
-            job.rollout.lag,
-            bool(job.league),
+            partial(ParameterServer, job.rollout.lag, bool(job.league)),
             cpus=0,
         )
         self._mover = Mover(self.hosts, runtime, placement.most_actors) if placement.most_actors else None
-        self._published: dict[int, Future] = {}
+        self._published: dict[int, Future[Weights]] = {}
         self.version = 0  # the newest, which the learner may still be making
         self._is_learning = False
 
     def assemble(self) -> None:
         """Starts the actors, and waits for every worker."""
-        roles = dict.fromkeys(self._learners.workers, "learner")
+        roles: dict[Worker[Any], str] = dict.fromkeys(self._learners.workers, "learner")
         if any(self._placement.actor_gpus):  # Or Ray could spread the actors' fractions over the learners' GPUs.
             come_up(self._runtime, roles, self._incidents)
             roles = {}
@@ -64,23 +63,23 @@ class WorkerGroup:
         if checkpoint is None:
             building = self.hosts.build([None] * self._plan.shards, [0] * self._plan.shards)
             if origin := self._plan.origin:
-                self._learners.tell("warm_start", origin.weights, origin.algorithm)
-            self._publish(0, self._learners.first.call("weights"))
+                self._learners.tell(LearnerWorker.warm_start, origin.weights, origin.algorithm)
+            self._publish(0, awaited(self._learners.first.call(LearnerWorker.weights)))
         else:
             state, newest = checkpoint.state, checkpoint.policy.weights
             building = self.hosts.build(state["shards"], state["learned"])
-            self._learners.tell("load", state["learner"], newest)
+            self._learners.tell(LearnerWorker.load, state["learner"], newest)
             for older in state["older_weights"]:
                 self._publish(older["version"], Weights.pack(older["version"], older["arrays"]))
             self._publish(newest.version, newest)
-            self._runtime.get(self._server.call("load_pool", state["pool"]))
+            self._runtime.get(self._server.call(ParameterServer.load_pool, state["pool"]))
             self._incidents.rebuilt(self._feed.restore(checkpoint))
         self.hosts.built(building)
 
     def collect(self, shard: int, version: int) -> Request:
         return self.hosts.ask(shard, version, self._published[version])
 
-    def learn(self, requests: Sequence[Request], upcoming: Sequence[Request]) -> list[Future]:
+    def learn(self, requests: Sequence[Request], upcoming: Sequence[Request]) -> list[Future[Report]]:
         """Starts a round, and gives the learners' reports to come. Pass them to `finish` before the next.
 
         It first waits for the fragments, since one that failed would leave some workers a round ahead of the others.
@@ -89,11 +88,11 @@ class WorkerGroup:
         self._is_learning = True
         now, later = ([(request.shard, request.fragment) for request in some] for some in (requests, upcoming))
         reports, weights = self._feed.learn(self.version, now, later)
-        self._publish(self.version + 1, weights)
+        self._publish(self.version + 1, awaited(weights))
         self.hosts.hand_over(requests)
         return reports
 
-    def finish(self, reports: Sequence[Future]) -> Report:
+    def finish(self, reports: Sequence[Future[Report]]) -> Report:
         report = self._feed.finish(self._learners.report(reports))
         self._is_learning = False
         return report
@@ -113,20 +112,20 @@ class WorkerGroup:
 
     def state(self) -> tuple[Weights, State, list[list[str]] | None]:
         """The newest weights, all else that `begin` needs, and the replay's segments. Call it between rounds."""
-        learner, versions = self._learners.first.call("state"), self._server.call("versions")
+        learner, versions = self._learners.first.call(LearnerWorker.state), self._server.call(ParameterServer.versions)
         shards = self.hosts.snapshots()
         *older, newest = self._runtime.get(versions)
         older = older if self._plan.job.rollout.order == "fixed" else []
         self._learners.compare()
-        of_feed, segments = self._feed.state()
+        feed_state, segments = self._feed.state()
         state = {
             "learner": self._runtime.get(learner),
             "older_weights": [{"version": weights.version, "arrays": weights.unpack()} for weights in older],
             "shards": shards,
-            "pool": self._runtime.get(self._server.call("pool")),
+            "pool": self._runtime.get(self._server.call(ParameterServer.pool)),
             "learned": list(self.hosts.learned),
         }
-        return newest, state | of_feed, segments
+        return newest, state | feed_state, segments
 
     def close(self) -> None:
         self._feed.close()
@@ -135,7 +134,7 @@ class WorkerGroup:
     def has_one_learner(self) -> bool:
         return self._plan.job.resources.learners == 1
 
-    def _publish(self, version: int, weights: Any) -> None:
-        self._published[version] = self._server.call("publish", weights)
+    def _publish(self, version: int, weights: Weights) -> None:
+        self._published[version] = self._server.call(ParameterServer.publish, weights)
         self._published.pop(version - self._plan.job.rollout.lag - 1, None)
         self.version = version

@@ -40,7 +40,7 @@ class Hall:
 
 
 class Games(ABC):
-    """B envs of A agents. Agent a of env b is lane b * A + a.
+    """B envs of A agents. Agent a of env b is slot b * A + a.
 
     A step leaves the final observations in place, and the envs that are over then wait for `start`.
     """
@@ -88,22 +88,22 @@ class Games(ABC):
             )
         return actions
 
-    def view(self, lanes: Array, for_critic: bool, final: bool = False) -> Tree:
+    def view(self, slots: Array, for_critic: bool, final: bool = False) -> Tree:
         """Copies of what agents of one kind see. Raises `BadValue` for what must not be acted on or learned from."""
-        kind = self.agents.kinds[lanes[0] % self.count]
-        spaces, seen = self.agents.spaces[kind], {n: v.take(lanes, 0) for n, v in self._observations[kind].items()}
+        kind = self.agents.kinds[slots[0] % self.count]
+        spaces, seen = self.agents.spaces[kind], {n: v.take(slots, 0) for n, v in self._observations[kind].items()}
         fault = spaces.find_fault(seen)
         if not (fault or final) and MASK in seen and (stuck := spaces.stuck(seen[MASK])).any():
             fault = int(stuck.argmax()), "action_mask allows no action, but it is this agent's turn"
         if for_critic and self._central:
-            envs = lanes // self.count
+            envs = slots // self.count
             seen |= {name: values.take(envs, 0) for name, values in self._states.items()}
             for leaf in self.agents.state:
                 fault = fault or leaf.find_fault(seen[leaf.name])
             for name, (agent, leaf) in () if self._states else self.agents.joined.items():
                 seen[name] = self._observations[self.agents.kinds[agent]][leaf.name].take(envs * self.count + agent, 0)
         if fault:
-            raise self._bad(lanes[fault[0]], fault[1])
+            raise self._bad(slots[fault[0]], fault[1])
         return seen
 
     def check(self, turn: Turn) -> None:
@@ -117,8 +117,8 @@ class Games(ABC):
     def _new_seed(self) -> int:
         return int(self._seeds.integers(SEED_LIMIT))
 
-    def _bad(self, lane: Any, problem: str) -> BadValue:
-        return BadValue(int(lane) // self.count, f"{self.agents.names[int(lane) % self.count]}'s {problem}")
+    def _bad(self, slot: Any, problem: str) -> BadValue:
+        return BadValue(int(slot) // self.count, f"{self.agents.names[int(slot) % self.count]}'s {problem}")
 
     @staticmethod
     def _blank(leaves: Sequence[Leaf], rows: int) -> Tree:

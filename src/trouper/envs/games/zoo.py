@@ -110,7 +110,7 @@ class ZooGames(Games):
                 raise
 
     def _for_envs(self, actions: Actions) -> list[Sequence[Any]]:
-        """For each agent, by lane."""
+        """For each agent, by slot."""
         by_kind = {kind: self.agents.spaces[kind].action.for_each_env(rows) for kind, rows in actions.items()}
         return [by_kind[kind] for kind in self.agents.kinds]
 
@@ -204,15 +204,15 @@ class ZooGames(Games):
         """No action follows a `final` observation, so it needs no mask, and a turn-based env may give None for it."""
         if final and observation is None:
             return
-        lane, rows, spaces = i * self.count + a, self._observations[self.agents.kinds[a]], self.agents.spaces[a]
+        slot, rows, spaces = i * self.count + a, self._observations[self.agents.kinds[a]], self.agents.spaces[a]
         mask = None if final or not spaces.action.sizes else self._mask(i, a, info)
         for leaf in spaces.inputs if final else spaces.leaves:
             try:
                 unmasked = leaf.in_info and mask is None  # Only some agents may need one.
-                rows[leaf.name][lane] = True if unmasked else leaf.read(observation, {MASK_KEY: mask})
+                rows[leaf.name][slot] = True if unmasked else leaf.read(observation, {MASK_KEY: mask})
             except Mismatch as error:
                 raise Mismatch(f"{self.agents.names[a]}'s {error}") from None
-            self._checksums[i] = crc32(rows[leaf.name][lane : lane + 1].data, self._checksums[i])
+            self._checksums[i] = crc32(rows[leaf.name][slot : slot + 1].data, self._checksums[i])
         if self._meter and counted and self.counted[i]:
             self._meter.add(info, bool(final))
 

@@ -1,0 +1,48 @@
+"""The job's `algorithm` section. It stands apart from the algorithms so that reading a job needs no torch."""
+
+from typing import Annotated, Any
+
+from pydantic import Discriminator, PlainSerializer, SerializationInfo, Tag
+
+from trouper.algorithms.configs.base import AlgorithmConfig
+from trouper.algorithms.configs.off_policy import DqnConfig, SacConfig, Td3Config
+from trouper.algorithms.configs.offline import BcConfig, IqlConfig
+from trouper.algorithms.configs.on_policy import ImpalaConfig, OwnConfig, PpoConfig
+
+OWN = "module:name"  # the kind of every algorithm of the user's
+ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
+    "ppo": PpoConfig,
+    "impala": ImpalaConfig,
+    "sac": SacConfig,
+    "td3": Td3Config,
+    "dqn": DqnConfig,
+    "bc": BcConfig,
+    "iql": IqlConfig,
+}
+KINDS: dict[str, type[AlgorithmConfig]] = {**ALGORITHMS, OWN: OwnConfig}
+
+
+def kind_of(section: Any) -> str | None:
+    if not isinstance(section, dict | AlgorithmConfig):
+        return None
+    name = section.get("name") if isinstance(section, dict) else section.name
+    return OWN if isinstance(name, str) and ":" in name else str(name)
+
+
+def _as_data(config: AlgorithmConfig, info: SerializationInfo) -> Any:
+    """Once a job has been resolved, its config may be of a class of the user's."""
+    return config.model_dump(mode=info.mode)
+
+
+AlgorithmSettings = Annotated[
+    Annotated[PpoConfig, Tag("ppo")]
+    | Annotated[ImpalaConfig, Tag("impala")]
+    | Annotated[SacConfig, Tag("sac")]
+    | Annotated[Td3Config, Tag("td3")]
+    | Annotated[DqnConfig, Tag("dqn")]
+    | Annotated[BcConfig, Tag("bc")]
+    | Annotated[IqlConfig, Tag("iql")]
+    | Annotated[OwnConfig, Tag(OWN)],
+    Discriminator(kind_of),
+    PlainSerializer(_as_data),
+]

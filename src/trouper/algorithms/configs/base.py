@@ -1,0 +1,99 @@
+"""What the config of every algorithm has."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from trouper.actions import Action
+from trouper.networks.settings import HeadSettings, NetworkSettings
+from trouper.settings import Fraction, NonNegative, Positive, Real, Schedule, Section, constant
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Mark:
+    name: str
+
+
+_RETUNABLE, _SHAPES_NETWORKS = _Mark("retunable"), _Mark("shapes networks")
+
+Retunable = Annotated[T, _RETUNABLE]
+"""The type of a key that a run which continues from another may change. No saved state may depend on it."""
+ShapesNetworks = Annotated[T, _SHAPES_NETWORKS]
+"""The type of a key that must match for `network.init_from` to take an earlier run's networks."""
+
+_Decay = Annotated[Real, Field(ge=0, lt=1)]
+
+
+class AlgorithmConfig(Section):
+    """The job's `algorithm` section. It is all that the rest of Trouper knows of an algorithm, and needs no torch."""
+
+    model_config = ConfigDict(validate_default=True)
+    implementation: ClassVar[str]  # of a built-in one, as module:name
+    section_defaults: ClassVar[dict[str, dict[str, Any]]]  # for the job's other sections
+    normalizes_values: ClassVar[bool] = False  # whether `normalize.values` has any effect
+
+    name: str
+    gamma: Retunable[Fraction] = 0.99
+    """The discount factor."""
+
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        """Gives the defaults that differ for this network. It refuses one that it can't train."""
+        return {}
+
+    def fitted(self, action: Action) -> Self:
+        """Fills in the defaults that follow the action space or another key. It refuses a space it can't learn."""
+        return self
+
+    @abstractmethod
+    def head(self, action: Action) -> HeadSettings:
+        """Says how the policy network's outputs become actions."""
+
+    def normalize_defaults(self) -> dict[str, Any]:
+        """Gives the defaults of the job's `normalize` section that follow from this one's keys."""
+        return {}
+
+    def warnings(self, metrics: Mapping[str, float]) -> dict[str, str]:
+        """Gives, by kind, what a round's metrics show to be going wrong."""
+        return {}
+
+    def retunable_keys(self) -> list[str]:
+        return self._marked(_RETUNABLE)
+
+    def shaping_keys(self) -> list[str]:
+        return self._marked(_SHAPES_NETWORKS)
+
+    @classmethod
+    def _marked(cls, mark: _Mark) -> list[str]:
+        """A subclass that gives a key another default need not repeat its mark."""
+        fields = [kind.model_fields for kind in cls.__mro__ if issubclass(kind, AlgorithmConfig)]
+        return [name for name in cls.model_fields if any(mark in own[name].metadata for own in fields if name in own)]
+
+
+class OptimizerConfig(AlgorithmConfig):
+    """The keys of an algorithm that learns with `trouper.optim.Adam`."""
+
+    lr: Retunable[Schedule] = constant(1e-3)
+    """The learning rate. With pictures the default is 5e-4 for PPO and IMPALA, and 3e-4 for SAC and TD3."""
+    max_grad_norm: Retunable[Positive | None] = None
+    """The limit of the gradients' norm. `null` turns clipping off."""
+    weight_decay: Retunable[NonNegative] = 0.0
+    """AdamW's decoupled weight decay. Biases don't decay."""
+    adam_betas: Retunable[tuple[_Decay, _Decay]] = (0.9, 0.999)
+    """The decay rates of Adam's two moments."""
+    adam_epsilon: Retunable[Positive] = 1e-8
+    """The number that Adam adds to its denominator."""
+
+    @property
+    def adam(self) -> dict[str, Any]:
+        """The keyword arguments of `trouper.optim.Adam`."""
+        return {
+            "max_grad_norm": self.max_grad_norm,
+            "weight_decay": self.weight_decay,
+            "betas": self.adam_betas,
+            "eps": self.adam_epsilon,
+        }

@@ -1,0 +1,1 @@
+"""The learner, its sources of data, and the parameter server."""

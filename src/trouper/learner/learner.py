@@ -1,0 +1,207 @@
+"""The learner: it holds the model and the algorithm, and turns each round into the next version of the weights."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.arrays import State, Tree, on_host
+from trouper.batches.metrics import Metrics
+from trouper.devices.base import Device
+from trouper.devices.context import UpdateContext
+from trouper.devices.opening import open_device
+from trouper.devices.team import Link, Team
+from trouper.envs.faults import failing_the_run
+from trouper.errors import RunError
+from trouper.experience import Episodes, Fragment, Kept, Part, Report, Totals, Upcoming, add_totals
+from trouper.learner.algorithm_state import AlgorithmState
+from trouper.learner.intake import Intake, Portion
+from trouper.learner.plan import LearnerPlan
+from trouper.learner.replay_sources import DeviceReplaySource, ReplayServiceSource
+from trouper.learner.sources import RolloutSource, Source, Update
+from trouper.learner.team_member import TeamMember
+from trouper.machine import keep_freed_memory, use_one_thread
+from trouper.networks.torch_policy import new_model, probe_outputs
+from trouper.randomness import GlobalGenerators, derive_seed
+from trouper.replay.messages import Feedback, FromReplay
+from trouper.rollout.actor import Actor
+from trouper.weights import Probe, Weights
+
+_PROBE_ROWS = 4
+
+
+class Learner(TeamMember):
+    """One of a job's learners, which all hold the same model. That is made on the CPU, so every device starts alike."""
+
+    def __init__(self, plan: LearnerPlan) -> None:
+        keep_freed_memory()
+        use_one_thread()
+        super().__init__(plan)
+        self._device, setup = open_device(plan.device), plan.setup
+        self._source = _new_source(plan, self._device)
+        self._team = Team(plan.rank, plan.learners, self._source.weight)
+        self._context = UpdateContext(self._device, self._team, plan.total_steps, setup.model_config.kernels)
+        self.residents = Actor(setup, keep_tensors=True)  # the shards that live in this process
+        self._intake = Intake(plan, self._device, self._source.leaves)
+        with (
+            self._context.active(),
+            GlobalGenerators(setup.seed, "network").active(),
+            self._device.seeded(derive_seed(setup.seed, "globals", "network")),
+        ):
+            self.model = new_model(setup.model_config).to(self._device.place)
+            self.algorithm = plan.algorithm.build(self.model)
+        self._algorithm_state = AlgorithmState(self.algorithm, self.model, self._device)
+        self._tensors = dict(self.model.state_dict())
+        # An encoder may hold infinities on purpose, as an attention mask does.
+        self._finite = [name for name, array in self._arrays().items() if np.isfinite(array).all()]
+        self._own_code = plan.own_code
+        self._probe: Probe | None = None
+        self._version = self._env_steps = 0
+
+    def use(self, link: Link) -> None:
+        self._team.link = link
+
+    def seek(self, version: int, env_steps: int) -> None:
+        """Moves the schedules of a policy among several, which follow the whole run."""
+        self._version, self._env_steps = version, env_steps
+
+    def keep(self, index: int, weights: Weights, learned: int) -> tuple[Kept, None]:
+        """Does what `Actor.deliver` does, for a resident shard, whose fragment and snapshots stay here."""
+        fragment = self.residents.collect(index, learned, weights)
+        assert isinstance(fragment, Fragment)
+        return self._intake.stage(fragment), None
+
+    def call_residents(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Calls a method of the `Actor` that has the resident shards."""
+        return method(self.residents, *args)
+
+    def learn(self, upcoming: Sequence[Upcoming], *given: Part | FromReplay) -> tuple[Report, Weights]:
+        """Learns from a round's fragments. A GPU uploads the `upcoming` ones of the next round meanwhile."""
+        started, plan = time.perf_counter(), self._plan
+        with self._computing():
+            portion = self._intake.take([own for own in given if isinstance(own, Part)])
+            env_steps = int(self._team.sum(torch.tensor([sum(fragment.steps for fragment in portion.counted)])))
+            update = Update(0, {})
+            if env_steps or plan.has_dataset:
+                from_replay = [own for own in given if isinstance(own, FromReplay)]
+                update = self._source.learn(self.model, self.algorithm.update, portion, env_steps, from_replay)
+            if self._own_code:  # which may have replaced tensors, or changed the policy in ways that actors can't see
+                self._tensors = dict(self.model.state_dict())
+                self._probe = self._new_probe(portion)
+        self._intake.stage_while_busy(upcoming)
+        metrics, arrays = self._read(update.metrics), self._arrays()
+        self._env_steps += env_steps
+        self._refuse_non_finite(metrics, arrays)
+        lags = [self._version - fragment.version for fragment in portion.counted]
+        self._version += 1
+
+        totals: Totals = {name: [value, 1] for name, value in metrics.items() if plan.rank == 0}
+        totals["policy_lag"] = [sum(lags), len(lags)]
+        for fragment in portion.counted:
+            add_totals(totals, fragment.info)
+        weights = Weights.pack(self._version, arrays, {"": self._probe} if self._probe else None)
+        return Report(
+            env_steps=env_steps,
+            updates=int(update.gradient_steps),
+            episodes=Episodes.latest([fragment.episodes for fragment in portion.counted]),
+            totals=totals,
+            most_lag=max(lags, default=0),
+            collect_seconds=[(fragment.shard, fragment.seconds) for fragment in portion.counted],
+            replay=self._source.report(int(update.gradient_steps)),
+            learn_seconds=time.perf_counter() - started,
+        ), weights
+
+    def feedback(self) -> Feedback | None:
+        """Gives the last round's priorities, once."""
+        return self._source.feedback()
+
+    def weights(self) -> Weights:
+        return Weights.pack(self._version, self._arrays())
+
+    def state(self) -> State:
+        """Gives everything but the weights."""
+        with failing_the_run(self._plan.algorithm.name, lambda: f"step {self._env_steps:,}", "saving its state"):
+            return {"env_steps": self._env_steps, "algorithm": self._algorithm_state.save(), **self._source.state()}
+
+    def load(self, state: State, weights: Weights) -> None:
+        with failing_the_run("the checkpoint", lambda: f"step {state['env_steps']:,}", "the algorithm"):
+            self.model.take(weights.unpack())
+            self._algorithm_state.load(state["algorithm"])
+        self._source.load(state)
+        self._version, self._env_steps = weights.version, state["env_steps"]
+
+    def warm_start(self, weights: Weights, algorithm: State | None) -> None:
+        """Takes another run's weights, and any networks that its algorithm kept."""
+        own = self._arrays()
+        # The two runs may scale their rewards in different ways.
+        arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
+        arrays |= {n: array for n, array in weights.unpack().items() if n in own or not n.startswith("reward_size.")}
+        if self.model.config.normalize.rewards is not True:
+            arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
+        with failing_the_run("network.init_from", lambda: "loading", "taking its networks"):
+            self.model.take(arrays)
+            if algorithm:
+                self._algorithm_state.load_networks(algorithm)
+
+    def close(self) -> None:
+        self.residents.close()
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Every learner seeds the global generators alike for each round, so drawing from them is repeatable."""
+        seed = self._plan.setup.seed
+        with self._context.active(), self._device.computing(), ExitStack() as exits:
+            torch.set_num_threads(self._plan.threads)
+            exits.callback(torch.set_num_threads, 1)  # what an env that shares this process must see
+            if self._own_code:
+                exits.enter_context(failing_the_run(self._own_code, lambda: f"step {self._env_steps:,}", "the update"))
+                exits.enter_context(GlobalGenerators(seed, "learner", self._version).active())
+            exits.enter_context(self._device.seeded(derive_seed(seed, "globals", "learner", self._version)))
+            self._context.begin_round(self._env_steps)
+            yield
+
+    def _new_probe(self, portion: Portion) -> Probe | None:
+        """Takes a few of the round's first observations, or else those of the last probe."""
+        observations, memory = (self._probe.observations, self._probe.memory) if self._probe else (None, None)
+        for fragment in portion.counted[:1]:
+            valid, memories = on_host((fragment.valid[0], fragment.memory))
+            if len(envs := np.flatnonzero(valid)[:_PROBE_ROWS]):
+                names = [leaf.name for leaf in self.model.spaces.leaves if not leaf.critic_only]
+                observations = {name: on_host(fragment.observations[name][0])[envs] for name in names}
+                memory = memories[envs]
+        if observations is None or memory is None:
+            return None
+        return Probe(observations, memory, probe_outputs(self.model, self._device, observations, memory))
+
+    def _arrays(self) -> Tree:
+        """They may be views of the model."""
+        return {name: x.numpy() if x.is_cpu else on_host(x) for name, x in self._tensors.items()}
+
+    def _read(self, metrics: Metrics) -> dict[str, float]:
+        """Gives the means over the learners, in one transfer."""
+        place = self._device.place
+        tensors = {name: x.float() for name, x in metrics.items() if isinstance(x, Tensor) and x.device == place}
+        means = self._team.mean(torch.stack(list(tensors.values()))).cpu().tolist() if tensors else []
+        return {name: float(value) for name, value in (metrics | dict(zip(tensors, means, strict=True))).items()}
+
+    def _refuse_non_finite(self, metrics: dict[str, float], arrays: Tree) -> None:
+        broken = [name for name, value in metrics.items() if not math.isfinite(value)]
+        broken = broken or [name for name in self._finite if not np.isfinite(arrays[name]).all()]
+        if broken:
+            raise RunError(
+                f"non-finite {', '.join(broken)} in the update at step {self._env_steps:,}; "
+                "lower algorithm.lr, or bring the env's rewards and observations to a smaller scale"
+            )
+
+
+def _new_source(plan: LearnerPlan, device: Device) -> Source:
+    config = plan.algorithm.config()
+    if not (plan.replay and isinstance(config, OffPolicyConfig)):
+        return RolloutSource()
+    return (DeviceReplaySource if plan.replay.on_device else ReplayServiceSource)(plan, config, device)

@@ -1,0 +1,184 @@
+"""The learner of a job with several agents: a `Learner` for each policy, and any league."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from trouper.agents import MAIN, prefix
+from trouper.arrays import Array, State, Tree
+from trouper.devices.team import Link
+from trouper.experience import Episodes, Fragment, Play, Report, Totals, Upcoming, add_totals
+from trouper.league.league import Changes, League, learning_players
+from trouper.learner.learner import Learner
+from trouper.learner.plan import LearnerPlan
+from trouper.learner.team_member import TeamMember
+from trouper.randomness import derive_seed
+from trouper.rollout.setup import Setup
+from trouper.weights import Probe, Weights
+
+
+class MultiAgentLearner(TeamMember):
+    """Trains each policy that learns. Data-parallel learners are each given the whole round, and take their part."""
+
+    def __init__(self, plan: LearnerPlan) -> None:
+        super().__init__(plan)
+        agent_spec = plan.setup.agent_spec
+        assert agent_spec
+        self._learners = {
+            (player, role.name): Learner(
+                replace(plan, setup=Setup(derive_seed(plan.setup.seed, player, role.name), role.model_config))
+            )
+            for player in learning_players(agent_spec.league)
+            for role in agent_spec.roles
+            if role.learns and role.model_config
+        }
+        self._first = {key: (own.state(), own.weights()) for key, own in self._learners.items() if key[0] != MAIN}
+        self._latest = {key: own.weights().unpack() for key, own in self._learners.items()}
+        self._league = League(agent_spec.league, plan.setup.seed, sum(plan.shard_sizes)) if agent_spec.league else None
+        self._frozen: Tree = {}
+        self._snapshots: Tree = {}  # that the parameter server hasn't had yet
+        self._version = self._env_steps = 0
+        self._ratings_due = 0.0
+        self._reset: set[str] = set()  # the policies that the last round sent back to their first weights
+        self._begin_league()
+
+    def use(self, link: Link) -> None:
+        for learner in self._learners.values():
+            learner.use(link)
+
+    def learn(self, upcoming: Sequence[Upcoming], *plays: Play) -> tuple[Report, Weights]:
+        started, updates, totals, probes = time.perf_counter(), 0, Totals(), dict[str, Probe]()
+        for key, learner in self._learners.items():
+            if fragments := [play.fragments[key] for play in plays if key in play.fragments]:
+                learner.seek(self._version, self._env_steps)
+                report, weights = learner.learn((), *fragments, *_filler(fragments))
+                probes |= {prefix(*key): probe for probe in weights.probes.values()}
+                self._latest[key], updates = weights.unpack(), updates + report.updates
+                totals |= {
+                    self._label(*key) + name: total for name, total in report.totals.items() if name != "policy_lag"
+                }
+        lags, env_steps = [self._version - play.version for play in plays], sum(play.steps for play in plays)
+        self._version, self._env_steps = self._version + 1, self._env_steps + env_steps
+        if self._league:
+            self._apply(self._league.advance([each for play in plays for each in play.results], self._env_steps))
+            totals |= {name: [float(value), 1] for name, value in self._league.metrics().items()}
+        totals["policy_lag"] = [sum(lags), len(lags)]
+        counted = plays if self._plan.rank == 0 else ()
+        for play in counted:
+            add_totals(totals, play.info)
+        return Report(
+            env_steps=env_steps,
+            updates=updates,
+            episodes=Episodes.latest([play.episodes for play in counted]),
+            totals=totals if counted else {},
+            most_lag=max(lags),
+            collect_seconds=[(play.shard, play.seconds) for play in counted],
+            ratings=self._ratings_if_due(),
+            learn_seconds=time.perf_counter() - started,
+        ), replace(self.weights(), probes={name: own for name, own in probes.items() if name not in self._reset})
+
+    def weights(self) -> Weights:
+        arrays = {prefix(*key) + name: array for key, own in self._latest.items() for name, array in own.items()}
+        lineup = self._league.lineup.as_arrays() if self._league else {}
+        return Weights.pack(self._version, arrays | self._frozen | self._snapshots | lineup)
+
+    def state(self) -> State:
+        return {
+            "env_steps": self._env_steps,
+            "policies": {prefix(*key): learner.state() for key, learner in self._learners.items()},
+            "first": {prefix(*key): weights.unpack() for key, (_, weights) in self._first.items()},
+            "league": self._league and self._league.state(),
+        }
+
+    def load(self, state: State, weights: Weights) -> None:
+        for key, learner in self._learners.items():
+            learner.load(state["policies"][prefix(*key)], weights.part(prefix(*key)))
+            self._latest[key] = learner.weights().unpack()
+        for key, (blank, _) in self._first.items():
+            self._first[key] = blank, Weights.pack(0, state["first"][prefix(*key)])
+        self._take_frozen(weights)
+        self._version, self._env_steps, self._snapshots = weights.version, state["env_steps"], {}
+        if self._league:
+            self._league.load(state["league"])
+
+    def warm_start(self, weights: Weights, algorithm: State | None) -> None:
+        """Takes the frozen policies, and any that learn from an earlier run's. Exploiters start from those too."""
+        for key, learner in self._learners.items():
+            if (given := weights.part(prefix(MAIN, key[1]))).layout:
+                learner.warm_start(given, None)
+                self._latest[key] = learner.weights().unpack()
+                if key in self._first:
+                    self._first[key] = learner.state(), learner.weights()
+        self._take_frozen(weights)
+        self._apply(Changes({name.partition("/")[0]: MAIN for name in self._snapshots}, []))
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+    def _ratings_if_due(self) -> dict[str, float] | None:
+        """They are only shown, so they get a hundredth of the time at most."""
+        if not self._league or (started := time.monotonic()) < self._ratings_due:
+            return None
+        ratings = self._league.headline_ratings()
+        self._ratings_due = started + max(1, 100 * (time.monotonic() - started))
+        return ratings
+
+    def _begin_league(self) -> None:
+        if self._league:
+            self._apply(self._league.advance([], 0))
+
+    def _apply(self, changes: Changes) -> None:
+        self._snapshots = {
+            prefix(snapshot, role) + name: array
+            for snapshot, taken_from in changes.snapshots.items()
+            for (player, role), own in self._latest.items()
+            for name, array in (own.items() if player == taken_from else ())
+        }
+        self._reset = {prefix(*key) for key in self._learners if key[0] in changes.resets}
+        for key, learner in self._learners.items():
+            if key[0] in changes.resets:
+                learner.load(*self._first[key])
+                self._latest[key] = learner.weights().unpack()
+
+    def _take_frozen(self, weights: Weights) -> None:
+        assert self._plan.setup.agent_spec
+        starts = tuple(prefix(MAIN, role.name) for role in self._plan.setup.agent_spec.roles if not role.learns)
+        self._frozen = {name: array for name, array in weights.unpack().items() if name.startswith(starts)}
+
+    def _label(self, player: str, role: str) -> str:
+        """A metric's name says only what is needed to tell whose it is."""
+        several = sum(own == player for own, _ in self._learners) > 1
+        return f"{player}/" * (player != MAIN) + f"{role}/" * several
+
+
+def _filler(fragments: Sequence[Fragment]) -> list[Fragment]:
+    """Gives columns of invalid steps that round a policy's number up, by an eighth at most.
+
+    That number varies from round to round, and a compiled update is recorded again for each new one.
+    """
+    first, columns = fragments[0], sum(len(fragment.memory) for fragment in fragments)
+    if not (count := -columns % 2 ** max(0, columns.bit_length() - 4)):
+        return []
+
+    def repeated(values: Array) -> Array:
+        return values[:, :1].repeat(count, 1)
+
+    nothing = np.zeros_like(repeated(first.valid))
+    filler = replace(
+        first,
+        observations={name: repeated(values) for name, values in first.observations.items()},
+        actions=repeated(first.actions),
+        log_probs=repeated(first.log_probs),
+        running_returns=repeated(first.running_returns),
+        rewards=np.zeros_like(repeated(first.rewards)),
+        terminated=nothing,
+        truncated=nothing,
+        valid=nothing,
+        steps=0,
+        memory=first.memory[:1].repeat(count, 0),
+        final_observations={name: values[:0] for name, values in first.final_observations.items()},
+        info={},
+    )
+    return [filler]

@@ -1,0 +1,136 @@
+"""Building the user's own networks and algorithm once, so that a mistake in them refuses the job."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trouper.arrays import Tree, on_host
+from trouper.devices.base import Device
+from trouper.devices.context import UpdateContext
+from trouper.envs.faults import refusing_the_job
+from trouper.errors import JobError
+from trouper.learner.algorithm_state import AlgorithmState
+from trouper.learner.plan import LearnerPlan
+from trouper.networks.bodies import BatchNorm
+from trouper.networks.encoder import Inputs
+from trouper.networks.model import Model
+from trouper.networks.settings import OwnModule
+from trouper.networks.torch_policy import new_model
+from trouper.optim import Adam
+from trouper.randomness import GlobalGenerators
+
+_ROWS = 5
+
+Stage = Callable[[Model, slice], Tensor]
+"""One part of a model's policy, applied to some rows of fixed random inputs."""
+
+
+def rehearse(plan: LearnerPlan) -> int:
+    """Gives the size of the weights, in bytes."""
+    config, device = plan.setup.model_config, Device()
+    modules = config.network.own_modules
+    with GlobalGenerators(0, "rehearsal").active(), UpdateContext(device, kernels=False).active():
+        names, key = " with ".join(dict.fromkeys(own.name for own in modules)), modules[0].key if modules else ()
+        with refusing_the_job(names, "build and run", key if len(modules) == 1 else ("network",)):
+            model = new_model(config)
+            for own, stage in _stages(model):
+                if fault := _impurity(stage, model, new_model(config)):
+                    raise JobError(f"{own.name} would differ between the learner and actors: {fault}", own.key)
+            _require_one_recurrence(model)
+        with refusing_the_job(plan.algorithm.name, "start", ("algorithm",)):
+            shapes = _policy_shapes(model)
+            algorithm = plan.algorithm.build(model)
+            if changed := sorted(shapes ^ _policy_shapes(model)):
+                raise JobError(
+                    f"{plan.algorithm.name} changes the model's {changed[0][0]}, so the actors and the learner would "
+                    "compute different policies. Actors build the policy from the job: name your layers under `network`"
+                )
+            state = AlgorithmState(algorithm, model, device)
+            state.load(state.save())
+    if plan.learners > 1:
+        _require_shared_steps(plan.algorithm.name, algorithm)
+    return sum(array.nbytes for array in _arrays(model).values())
+
+
+def _stages(model: Model) -> Iterator[tuple[OwnModule, Stage]]:
+    """Gives each module of the user's that actors run."""
+    network, features = model.config.network, torch.rand(_ROWS, model.feature_size)
+    if own := network.own("encoder"):
+        inputs = Inputs({leaf.name: torch.rand(_ROWS, *leaf.input_shape) for leaf in model.spaces.visible})
+        yield own, lambda model, rows: model.encoder(inputs.rows(rows))
+    if (own := network.own("memory")) and model.memory:
+        x, state = torch.rand(_ROWS, model.encoder.width), torch.zeros(_ROWS, model.memory.width)
+        yield own, lambda model, rows: torch.cat(model.memory.step(x[rows], state[rows]), 1)  # type: ignore[union-attr]
+    if own := network.actor_body.own:
+        yield own, lambda model, rows: model.policy(features[rows])
+    if own := network.own("head"):
+        outputs = model.policy(features).detach()
+        yield own, lambda model, rows: model.to_distribution(outputs[rows], None).mode().float()
+
+
+@torch.no_grad()
+def _impurity(stage: Stage, model: Model, other: Model) -> str:
+    """Says why a row's outputs don't follow from its inputs and the broadcast weights alone, if they don't."""
+    before, outputs = _arrays(model), stage(model, slice(None))
+    if changed := [name for name, array in _arrays(model).items() if array.tobytes() != before[name].tobytes()]:
+        return f"its forward pass changes {changed[0].partition('module.')[2]}; leave running statistics to `normalize`"
+    if not _are_close(outputs, stage(model, slice(None))):
+        return "it gives other outputs for the same inputs; draw no random numbers, and keep no state, in forward"
+    if not _are_close(outputs[:2], stage(model, slice(2))):
+        return "one observation's features depend on the others in its batch; use LayerNorm for batch statistics"
+    other.take(before)
+    if not _are_close(outputs, stage(other, slice(None))):
+        return "it holds random values outside its state_dict; keep them with register_buffer"
+    return ""
+
+
+@torch.no_grad()
+def _require_one_recurrence(model: Model) -> None:
+    """Actors call a core's `step`, and the learner its `unroll`."""
+    own, core = model.config.network.own("memory"), model.memory
+    if not (own and core and core.can_unroll):
+        return
+    x, first = torch.rand(4, _ROWS, model.encoder.width), torch.zeros(_ROWS, core.width)
+    state, stepped = first, []
+    for row in x:
+        features, state = core.step(row, state)
+        stepped.append(features[:, model.encoder.width :])
+    if not _are_close(torch.stack(stepped), core.unroll(x, first)):
+        message = "its unroll gives other outputs than its step; correct it, or remove it"
+        raise JobError(f"{own.name} would differ between the learner and actors: {message}", own.key)
+
+
+def _require_shared_steps(name: str, algorithm: Any) -> None:
+    """Only Trouper's optimiser and its batch normalisation keep several learners the same."""
+    parts = [part for own in vars(algorithm).values() for part in _members(own)]
+    layers = [layer for part in parts if isinstance(part, nn.Module) for layer in part.modules() if layer.training]
+    if any(isinstance(part, torch.optim.Optimizer) for part in parts) or not any(
+        isinstance(own, Adam) for own in parts
+    ):
+        problem = "takes its own gradient steps, which learners can't share; use trouper.optim.Adam"
+    elif any(getattr(layer, "track_running_stats", False) and not isinstance(layer, BatchNorm) for layer in layers):
+        problem = "keeps batch statistics that learners can't share; use trouper.networks.BatchNorm"
+    else:
+        return
+    raise JobError(f"{name} {problem}, or set resources.learners=1", ("resources", "learners"))
+
+
+def _policy_shapes(model: Model) -> set[tuple[str, torch.Size]]:
+    parts = ("encoder", "memory", "policy", "head", "log_std")
+    return {(name, own.shape) for name, own in model.state_dict().items() if name.partition(".")[0] in parts}
+
+
+def _members(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return list(value.values())
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _are_close(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, rtol=1e-3, atol=1e-4, equal_nan=True)
+
+
+def _arrays(model: Model) -> Tree:
+    return dict(on_host(model.state_dict()))

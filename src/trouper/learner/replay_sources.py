@@ -1,0 +1,192 @@
+"""The sources that give an off-policy algorithm transitions: from the replay service, or from the learner's device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.arrays import Array, State, aligned_empty, on_host
+from trouper.batches.metrics import Metrics, mean_metrics
+from trouper.batches.trajectories import Trajectories
+from trouper.batches.transitions import Samples, minibatches
+from trouper.devices.base import Device
+from trouper.devices.context import current
+from trouper.errors import JobError
+from trouper.experience import ReplayReport, share_out
+from trouper.learner.intake import Portion
+from trouper.learner.plan import LearnerPlan
+from trouper.learner.sources import Source, Update, UpdateMethod, checked_metrics, fit_observations
+from trouper.networks.model import Model
+from trouper.networks.policy_model import PolicyModel
+from trouper.replay.device_replay import DeviceReplay
+from trouper.replay.messages import Feedback, FromReplay, SampleBatch
+from trouper.replay.rate_limiter import RateLimiter
+
+_FEATURES_AT_ONCE = 2**20
+_ERRORS = "td_errors"
+
+
+def fit_normalisers(model: Model, steps: Trajectories, gamma: float) -> None:
+    """Counts each step once, as it arrives. A replay buffer holds raw values, so none goes stale."""
+    assert isinstance(model, PolicyModel)
+    model.fit_rewards(steps.running_returns, steps.valid)
+    fit_observations(model, steps)
+    rewards, valid = steps.rewards.flatten(), steps.valid.flatten()
+    if model.reward_size:
+        model.reward_size.update(rewards, valid)
+    if model.return_range:
+        endings = steps.terminated.flatten(), steps.truncated.flatten()
+        model.return_range.update(rewards, steps.running_returns.flatten(), *endings, valid, gamma)
+        model.fit_support()
+
+
+class _TransitionSource(Source):
+    """Each of several learners takes its own rows of every minibatch."""
+
+    def __init__(self, plan: LearnerPlan, config: OffPolicyConfig, device: Device) -> None:
+        assert plan.replay
+        self._config, self._replay, self._device = config, plan.replay, device
+        self._rows = share_out(config.batch_size, plan.learners, 1)[plan.rank]
+        self.weight, self._updates = len(self._rows) / config.batch_size, 0
+
+    def state(self) -> State:
+        return {"updates": self._updates}
+
+    def load(self, state: State) -> None:
+        self._updates = state["updates"]
+
+    def _learn_from(
+        self, model: Model, update: UpdateMethod, fetch: Callable[[range], Samples], count: int
+    ) -> tuple[Update, Tensor | None]:
+        """Makes `count` updates. With prioritised replay, it also gives the absolute error of each of their samples."""
+        assert isinstance(model, PolicyModel)
+        context, size, rows = current(), self._config.batch_size, self._rows
+        now = context.env_steps, context.total_steps
+        errors, steps = list[Tensor](), list[Metrics]()
+        for places in _windows(model, count, size):
+            for batch in minibatches(fetch(places), model, size, rows, self._replay.beta.at(*now)):
+                context.updates = self._updates = self._updates + 1
+                steps.append(metrics := checked_metrics(update(batch), [_ERRORS]))
+                own = metrics.pop(_ERRORS, None)
+                if self._replay.prioritized:
+                    errors.append(_required_errors(own, len(rows)))
+        # Until the first update, epsilon stays at 1: the warm-up's actions are uniformly random.
+        model.explore(*(schedule.at(*now) for schedule in self._config.exploration()))
+        done = Update(count, {name: mean for name, mean in mean_metrics(steps).items() if name != "updates"})
+        if not errors:
+            return done, None
+        every = torch.nn.functional.pad(torch.stack(errors).abs(), (rows.start, size - rows.stop))
+        return done, context.team.sum(every).flatten()
+
+
+class ReplayServiceSource(_TransitionSource):
+    """The replay shards have drawn its samples. The round's fragments are only counted and measured here."""
+
+    def __init__(self, plan: LearnerPlan, config: OffPolicyConfig, device: Device) -> None:
+        super().__init__(plan, config, device)
+        standardised = filter(plan.setup.model_config.normalize.standardises, plan.setup.spaces.inputs)
+        self.leaves = [leaf.name for leaf in standardised]
+        self._pending: tuple[Sequence[SampleBatch], Tensor] | None = None  # the round's draws, and their errors
+
+    def learn(
+        self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
+    ) -> Update:
+        (rate_limiter,) = (own for own in given if isinstance(own, RateLimiter))
+        draws = [own for own in given if isinstance(own, SampleBatch)]
+        fit_normalisers(model, portion.steps(), self._config.gamma)
+        count = min(rate_limiter.owed(new_steps), sum(len(draw.places) for draw in draws) // self._config.batch_size)
+        if not count:
+            return Update(0, {})
+        done, errors = self._learn_from(model, update, lambda places: gather(draws, places, self._device), count)
+        self._pending = None if errors is None else (draws, errors)
+        return done
+
+    def feedback(self) -> Feedback | None:
+        if not self._pending:
+            return None
+        (draws, errors), self._pending = self._pending, None
+        return _by_shard(draws, on_host(errors))
+
+
+class DeviceReplaySource(_TransitionSource):
+    """It stores each round's steps on the learner's device, and then samples there."""
+
+    def __init__(self, plan: LearnerPlan, config: OffPolicyConfig, device: Device) -> None:
+        super().__init__(plan, config, device)
+        with device.computing():  # which explains a lack of memory
+            self._store = DeviceReplay(plan.setup.spaces, self._replay, plan.shard_sizes, config.gamma, device)
+        self._rate_limiter = RateLimiter(config.warmup_steps, config.updates_per_step)
+
+    def learn(
+        self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
+    ) -> Update:
+        fit_normalisers(model, portion.steps(), self._config.gamma)
+        for shard, piece in portion.pieces:
+            self._store.add(shard, piece)
+        count = self._rate_limiter.owed(new_steps)
+        self._rate_limiter = self._rate_limiter.after(new_steps, count)
+        if not count:
+            return Update(0, {})
+        rows = self._store.draw(count * self._config.batch_size)
+        done, errors = self._learn_from(model, update, lambda at: self._store.samples(rows[at.start : at.stop]), count)
+        if errors is not None:
+            self._store.prioritise(rows, errors)
+        return done
+
+    def report(self, updates: int) -> ReplayReport:
+        return ReplayReport(self._store.size(), updates * self._config.batch_size, 0.0)
+
+    def state(self) -> State:
+        saved = {"rows": self._store.state(), "pace": asdict(self._rate_limiter)} if self._replay.save else None
+        return {**super().state(), "replay": saved}
+
+    def load(self, state: State) -> None:
+        super().load(state)
+        if saved := state["replay"]:
+            self._store.load(saved["rows"])
+            self._rate_limiter = RateLimiter(**saved["pace"])
+
+
+def gather(draws: Sequence[SampleBatch], places: range, device: Device) -> Samples:
+    """Gives the replay shards' samples at some of a round's places."""
+    rows = [slice(*np.searchsorted(draw.places, (places.start, places.stop))) for draw in draws]
+
+    def join(arrays: Sequence[Array]) -> Array:
+        joined = aligned_empty((len(places), *arrays[0].shape[1:]), arrays[0].dtype)
+        for draw, some, array in zip(draws, rows, arrays, strict=True):
+            joined[draw.places[some] - places.start] = array[some]
+        return joined
+
+    parts = [draw.transitions for draw in draws]
+    now, later = (
+        {name: join([getattr(part, field)[name] for part in parts]) for name in parts[0].observations}
+        for field in ("observations", "next_observations")
+    )
+    columns = (join([getattr(part, field) for part in parts]) for field in ("actions", "rewards", "discounts"))
+    return Samples(*device.upload((now, *columns, later, join([draw.priorities for draw in draws]))))
+
+
+def _windows(model: Model, count: int, size: int) -> Iterator[range]:
+    """Splits `count` minibatches' samples. Normalising several at a time is quick, and a few keep the memory small."""
+    at_once = size * max(1, _FEATURES_AT_ONCE // (size * model.spaces.features))
+    return (range(start, min(start + at_once, count * size)) for start in range(0, count * size, at_once))
+
+
+def _required_errors(errors: Tensor | float | None, rows: int) -> Tensor:
+    if not isinstance(errors, Tensor) or errors.shape != (rows,):
+        raise JobError(
+            f"with replay.prioritized, update() must return {_ERRORS!r}: a tensor [N] with each transition's error"
+        )
+    return errors.float()
+
+
+def _by_shard(draws: Sequence[SampleBatch], errors: Array) -> Feedback:
+    """`errors` are of the round's first places. The learner may have left the last ones unused."""
+    used = [np.searchsorted(draw.places, len(errors)) for draw in draws]
+    return Feedback(
+        [draw.ids[:count].copy() for draw, count in zip(draws, used, strict=True)],
+        [errors[draw.places[:count]] for draw, count in zip(draws, used, strict=True)],
+    )

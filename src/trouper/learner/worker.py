@@ -1,0 +1,54 @@
+"""What the runner may ask of a learner, and how one is built. The runner imports this module, and so no torch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from trouper.arrays import State
+from trouper.devices.settings import Place
+from trouper.experience import Kept, Report, Upcoming
+from trouper.learner.plan import LearnerPlan
+from trouper.replay.messages import Feedback
+from trouper.weights import Weights
+
+
+class LearnerWorker(Protocol):
+    """A `Learner`, a `MultiAgentLearner` that has one for each policy, or several of either as `LocalLearners`."""
+
+    def learn(self, upcoming: Sequence[Upcoming], *given: Any) -> tuple[Report, Weights]: ...
+
+    def weights(self) -> Weights: ...
+
+    def state(self) -> State: ...
+
+    def load(self, state: State, weights: Weights) -> None: ...
+
+    def warm_start(self, weights: Weights, algorithm: State | None) -> None: ...
+
+    def listen(self, address: str, folder: str | None) -> Place | None: ...
+
+    def meet(self, place: Place) -> None: ...
+
+    def digest(self) -> str: ...
+
+
+class SingleAgentWorker(LearnerWorker, Protocol):
+    """What only the learner of a single agent does: it can learn from replay, and host shards."""
+
+    def feedback(self) -> Feedback | None: ...
+
+    def keep(self, index: int, weights: Weights, learned: int) -> tuple[Kept, None]: ...
+
+    def call_residents(self, method: Callable[..., Any], *args: Any) -> Any: ...
+
+
+def new_learner(plan: LearnerPlan) -> LearnerWorker:
+    from trouper.learner.learner import Learner
+    from trouper.learner.multi_agent import MultiAgentLearner
+
+    return MultiAgentLearner(plan) if plan.setup.agent_spec else Learner(plan)
+
+
+def new_local_learners(plan: LearnerPlan) -> LearnerWorker:
+    from trouper.learner.local import LocalLearners
+
+    return LocalLearners(plan)

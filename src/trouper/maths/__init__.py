@@ -1,1 +1,0 @@
-"""Pure functions and running statistics."""

@@ -1,0 +1,75 @@
+"""Critics for off-policy algorithms. Each has an encoder of its own, which sees what the policy doesn't too."""
+
+import torch
+from torch import Tensor, nn
+
+from trouper.networks.bodies import new_network
+from trouper.networks.encoder import Encoder, Inputs
+from trouper.networks.model import Model
+
+
+class Critics(nn.Module):
+    """An ensemble of action-value networks, with the layers that the job's `network` gives a critic.
+
+    Args:
+        members: The number of networks.
+        outputs: The number of values for each action, such as quantiles. They make a further, last axis.
+        layer_norm: Standardises each hidden layer of an MLP.
+    """
+
+    def __init__(self, model: Model, members: int = 2, outputs: int | None = None, layer_norm: bool = False) -> None:
+        super().__init__()
+        config, action = model.config, model.spaces.action
+        self._discrete, self._sizes, self._outputs = model.is_discrete, action.sizes, outputs
+        self.encoder = Encoder(model.spaces.inputs, config)
+        inputs, values = self.encoder.width, outputs or 1
+        inputs, values = (inputs, values * action.size) if self._discrete else (inputs + action.size, values)
+        self.body = new_network(
+            config, config.network.critic_body, inputs, values, members=members, layer_norm=layer_norm, may_train=True
+        )
+        self.to(model.device)
+
+    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Tensor:
+        """Gives the actions' values, as [members, N]. Without Discrete actions, it gives [members, N, options]."""
+        features = self.encoder(inputs)
+        if self._discrete:
+            values: Tensor = self.body(features).unflatten(2, (-1, self._outputs or 1))
+            if actions is not None:
+                values = values.gather(2, actions[:, None, None].expand(len(values), -1, 1, values.shape[3])).squeeze(2)
+        elif actions is None:
+            raise ValueError("these critics need actions, because the action space is not Discrete")
+        else:
+            values = self.body(torch.cat([features, self._one_hot_choices(actions)], 1))
+        return values if self._outputs else values.squeeze(-1)
+
+    def evaluate(self, inputs: Inputs, actions: Tensor | None = None) -> Tensor:
+        """Calls it in eval mode, as a policy's loss should: with no dropout, and with the running batch statistics."""
+        was_training = self.training
+        try:
+            values: Tensor = self.eval()(inputs, actions)
+        finally:
+            self.train(was_training)
+        return values
+
+    def _one_hot_choices(self, actions: Tensor) -> Tensor:
+        if not self._sizes:
+            return actions
+        ones = [actions[:, i, None] == torch.arange(size, device=actions.device) for i, size in enumerate(self._sizes)]
+        return torch.cat([*ones, actions[:, len(ones) :]], 1)
+
+
+class ValueNetwork(nn.Module):
+    """A state-value network, with the layers that the job's `network` gives a critic. It maps `Inputs` to [N]."""
+
+    def __init__(self, model: Model, layer_norm: bool = False) -> None:
+        super().__init__()
+        config = model.config
+        self.encoder = Encoder(model.spaces.inputs, config)
+        self.body = new_network(
+            config, config.network.critic_body, self.encoder.width, 1, layer_norm=layer_norm, may_train=True
+        )
+        self.to(model.device)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        values: Tensor = self.body(self.encoder(inputs))
+        return values.squeeze(1)

@@ -1,0 +1,48 @@
+"""The model of an off-policy algorithm: a policy and its normalisers. Any critics stay with the learner."""
+
+import torch
+from torch import Tensor
+
+from trouper.distributions import Distribution
+from trouper.networks.encoder import Inputs
+from trouper.networks.model import Model
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.reward_ranges import ReturnRange, RewardSize
+
+
+class PolicyModel(Model):
+    """Calling it on `Inputs` gives the policy's distribution."""
+
+    epsilon: Tensor
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self._add_policy(last_gain=None)
+        self.register_buffer("epsilon", torch.ones(()))
+        self.register_buffer("action_noise", torch.zeros(()))
+        self.register_buffer("support", torch.tensor(config.head.support), persistent=any(config.head.follows))
+        self.reward_size = RewardSize() if config.normalize.rewards == "auto" else None
+        self.return_range = ReturnRange() if any(config.head.follows) else None
+
+    def forward(self, inputs: Inputs) -> Distribution:
+        return self.distribution(inputs)
+
+    def explore(self, epsilon: float, noise: float = 0.0) -> None:
+        """Sets the share of random actions, and the deviation of the noise on a deterministic policy's others."""
+        self.epsilon.fill_(epsilon)
+        self.action_noise.fill_(noise)
+
+    @property
+    def reward_divisor(self) -> Tensor:
+        if self.reward_size:
+            return self.reward_size.divisor / self.config.normalize.reward_scale
+        return super().reward_divisor
+
+    def fit_support(self) -> None:
+        """Moves the ends of a distributional head's support that follow the returns."""
+        assert self.return_range
+        head, (low, high) = self.config.head, self.return_range.bounds / self.reward_divisor
+        low = low if head.follows[0] else torch.full_like(low, head.support[0])
+        high = high if head.follows[1] else torch.full_like(high, head.support[-1])
+        fitted = low + (high - low) * torch.linspace(0, 1, len(self.support), device=low.device)
+        self.support.copy_(torch.where(high > low, fitted, self.support))  # It has no width until a reward comes.

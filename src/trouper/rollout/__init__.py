@@ -1,0 +1,1 @@
+"""Acting in envs: shards, the actors that host them, and evaluation."""

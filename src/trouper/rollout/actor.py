@@ -1,0 +1,108 @@
+"""The actor: a host for shards. Nothing that it computes depends on which shards it has."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from trouper.arrays import State, is_tensor, mapped, on_host
+from trouper.devices.settings import DeviceSettings
+from trouper.envs.watchdog import SECONDS_TO_BUILD, Hang, watchdog
+from trouper.errors import RunError
+from trouper.experience import Fragment, Play
+from trouper.machine import keep_freed_memory, use_one_thread
+from trouper.networks.acting import ActingPolicy
+from trouper.networks.policies import acting_policy
+from trouper.rollout.agent_spec import PolicyCache
+from trouper.rollout.apart import evaluate_anywhere
+from trouper.rollout.evaluation import Score, Trial
+from trouper.rollout.journal import changes
+from trouper.rollout.setup import Setup, ShardPlan
+from trouper.rollout.shard import Shard
+from trouper.rollout.shard_kinds import open_shard
+from trouper.weights import Weights
+
+
+class Actor:
+    def __init__(self, setup: Setup, keep_tensors: bool = False) -> None:
+        """Unless it is to `keep_tensors` on their device, its fragments hold NumPy arrays."""
+        self._setup, self._keep_tensors = setup, keep_tensors
+        self._shards: dict[int, Shard] = {}
+        self._plans: dict[int, ShardPlan] = {}
+        self._snapshots: dict[int, dict[int, State]] = {}  # by shard, then by fragments collected
+        self._policies: dict[DeviceSettings | None, ActingPolicy | PolicyCache] = {}
+        self._delivered: set[int] = set()
+        self._failure: RunError | None = None
+        use_one_thread()
+
+    def host(self, plan: ShardPlan, snapshot: State | None) -> str:
+        """Builds or rebuilds a shard. Gives the reason why a rebuild is inexact, if it is."""
+        if plan.source.tensors:  # Each step makes and frees large arrays.
+            keep_freed_memory()
+        self._plans[plan.index] = plan
+        with self._calling_envs(plan.index, SECONDS_TO_BUILD):
+            shard = self._shards[plan.index] = open_shard(self._setup, plan, snapshot)
+            self._snapshots[plan.index] = {shard.fragments: shard.snapshot()}
+        use_one_thread()  # again, for the libraries that the env has loaded
+        return shard.inexact
+
+    def deliver(self, index: int, weights: Weights) -> tuple[Fragment | Play, State]:
+        """`collect` for a runner that keeps the shard's `Journal`. It also gives what to add to that."""
+        count = self._shards[index].fragments
+        fragment, snapshots = self.collect(index, count, weights), self._snapshots[index]
+        before = snapshots[count] if index in self._delivered else None
+        self._delivered.add(index)
+        return fragment, changes(snapshots[count + 1], before)
+
+    def collect(self, index: int, learned: int, weights: Weights) -> Fragment | Play:
+        """The shard's next fragment. The learner has had `learned` of those before it.
+
+        A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
+        """
+        if self._failure:  # The calls that were queued behind it must not step a broken env.
+            raise self._failure
+        shard, plan = self._shards[index], self._plans[index]
+        agent_spec, model_config = self._setup.agent_spec, self._setup.model_config
+        if (policy := self._policies.get(plan.acts_on)) is None:
+            policy = self._policies[plan.acts_on] = (
+                PolicyCache(agent_spec, model_config.code, weights)
+                if agent_spec
+                else acting_policy(model_config, weights, plan.acts_on)
+            )
+            use_one_thread()
+        elif policy.version != weights.version:
+            policy.load(weights)
+        try:
+            with self._calling_envs(index):
+                fragment = shard.collect(policy)
+                snapshot = shard.snapshot()
+        except RunError as error:
+            self._failure = error
+            raise
+        if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
+            fragment = replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
+        kept = {count: older for count, older in self._snapshots[index].items() if count >= learned}
+        self._snapshots[index] = kept | {shard.fragments: snapshot}
+        return fragment
+
+    def snapshot(self, index: int, learned: int) -> State:
+        """The shard as it was after `learned` fragments."""
+        return dict(on_host(self._snapshots[index][learned]))
+
+    def evaluate(self, trial: Trial, weights: Weights) -> Score:
+        return evaluate_anywhere(self._setup, trial, weights)
+
+    def drop(self, index: int) -> None:
+        """Another actor has the shard now."""
+        self._snapshots.pop(index, None)
+        # A broken env may fail to close, which must not hide what broke it.
+        with suppress(Exception, SystemExit, Hang), self._calling_envs(index):
+            self._shards.pop(index).close()
+
+    def close(self) -> None:
+        for index in list(self._shards):
+            self.drop(index)
+
+    @contextmanager
+    def _calling_envs(self, index: int, more_seconds: float = 0) -> Iterator[None]:
+        with watchdog(self._setup.timeout_s + more_seconds), self._plans[index].source.builder.process_state.active():
+            yield

@@ -1,0 +1,125 @@
+"""A shard of envs that have one agent and give NumPy's arrays."""
+
+import time
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from trouper.arrays import Array, State, Tree
+from trouper.envs.batch import ShardBatch
+from trouper.envs.faults import blaming_a_shard
+from trouper.envs.info_meter import InfoMeter
+from trouper.envs.quirks import refuse_unforeseen
+from trouper.experience import Fragment
+from trouper.networks.acting import ActingPolicy
+from trouper.randomness import GlobalGenerators, stream
+from trouper.rollout import opening
+from trouper.rollout.episodes import EpisodeCounter, RunningReturns
+from trouper.rollout.setup import Setup, ShardPlan
+
+
+class EnvShard:
+    def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
+        self._setup, self._plan = setup, plan
+        self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
+        self._episodes = EpisodeCounter(plan.envs)
+        self._meter = InfoMeter(plan.info_keys)
+        self._step: int = snapshot["step"] if snapshot else 0
+        self._memory: Array | None = None  # replaced, never changed
+        self._returns = RunningReturns(plan.envs, plan.return_gamma)
+        self.inexact = ""  # why a restore may differ from the shard that was saved
+        with self._blame():
+            if snapshot is None:
+                self._envs = opening.started(self._open, lambda envs: envs.reset(), self._globals)
+            else:
+                self._restore(snapshot)
+
+    @property
+    def fragments(self) -> int:
+        """How many it has collected."""
+        return self._step // self._plan.length
+
+    def collect(self, policy: ActingPolicy) -> Fragment:
+        started = time.perf_counter()
+        envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
+        shape, head = (length, envs.size), policy.head(self._plan.epsilon_power)
+        noise = head.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
+        observations, scores, chosen = spaces.allocate(length + 1, envs.size), [], []
+        rewards = np.empty(shape)
+        terminated, truncated, valid, continues = np.empty((4, *shape), bool)
+        first_memory = memory = policy.blank_memory(envs.size) if self._memory is None else self._memory
+        finals: list[Tree] = [spaces.allocate(0)]
+        with self._blame(), self._globals.active():
+            envs.check()
+            self._record(observations, 0)
+            for t in range(length):
+                valid[t] = envs.live
+                score, memory = policy.step(envs.observations, memory)
+                scores.append(score)
+                chosen.append(head.sample(score, noise[t]))
+                self._step += 1
+                outcome = envs.step(chosen[t])
+                envs.check(outcome)
+                rewards[t], terminated[t], truncated[t], ended, continues[t] = outcome
+                if memory.size:
+                    memory[terminated[t] | truncated[t] | ~valid[t]] = 0
+                if ended:
+                    finals.append(ended)
+                self._record(observations, t + 1)
+            refuse_unforeseen(envs.quirks, self._plan.source.known_quirks)
+        actions, self._memory, clip = np.array(chosen), memory, self._plan.reward_clip
+        clipped = (rewards.clip(-clip, clip) if clip else rewards).astype(np.float32)
+        return Fragment(
+            shard=self._plan.index,
+            number=self.fragments - 1,
+            version=policy.version,
+            observations=observations,
+            actions=actions,
+            log_probs=head.log_probs(np.array(scores), actions),
+            rewards=clipped,
+            terminated=terminated,
+            truncated=truncated,
+            valid=valid,
+            steps=int(np.count_nonzero(valid)),
+            running_returns=self._returns.add(clipped, terminated | truncated),
+            memory=first_memory,
+            final_observations={name: np.concatenate([rows[name] for rows in finals]) for name in observations},
+            episodes=self._episodes.add(rewards, valid, (terminated | truncated) & ~continues),
+            info=self._meter.take(),
+            seconds=time.perf_counter() - started,
+        )
+
+    def snapshot(self) -> State:
+        return {
+            "step": self._step,
+            "envs": self._envs.snapshot(),
+            "episodes": self._episodes.state(),
+            "memory": self._memory,
+            "running": self._returns.open,
+            "globals": self._globals.state(),
+        }
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _record(self, observations: Tree, t: int) -> None:
+        for name, values in self._envs.observations.items():
+            observations[name][t] = values
+
+    def _open(self) -> ShardBatch:
+        plan, seed = self._plan, self._setup.seed
+        seeds = stream(seed, "episodes", plan.index)
+        return plan.source.open(plan.envs, self._setup.spaces, seeds, self._meter, seed, plan.index)
+
+    def _restore(self, snapshot: State) -> None:
+        self._envs, rebuild = opening.rebuilt(
+            self._open, snapshot["envs"], self._globals, snapshot["globals"], self._plan.source
+        )
+        self._episodes.load(snapshot["episodes"], rebuild.restarted)
+        self._returns.open = np.where(rebuild.restarted, 0.0, snapshot["running"])
+        if (memory := snapshot.get("memory")) is not None:
+            self._memory = np.where(rebuild.restarted[:, None], np.float32(0), memory)
+        self.inexact = rebuild.reason
+
+    def _blame(self) -> AbstractContextManager[None]:
+        return blaming_a_shard(self._plan.source.settings.name, self._setup.seed, self._plan.index, lambda: self._step)

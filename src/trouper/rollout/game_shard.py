@@ -1,0 +1,192 @@
+"""A shard of envs with several agents. It gives a fragment for each policy that learns."""
+
+import time
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from trouper.arrays import Array, State
+from trouper.envs.faults import blaming_a_shard
+from trouper.envs.games.base import Games, Hall, Turn
+from trouper.envs.info_meter import InfoMeter
+from trouper.envs.quirks import refuse_unforeseen
+from trouper.experience import Episodes, Fragment, Play, Results, Totals, add_totals
+from trouper.league.league import learning_players
+from trouper.league.lineup import is_snapshot
+from trouper.randomness import GlobalGenerators, stream
+from trouper.rollout import opening
+from trouper.rollout.agent_spec import PolicyCache, Team
+from trouper.rollout.setup import Setup, ShardPlan
+from trouper.rollout.table import Table
+from trouper.rollout.trajectory_builder import Shape, TrajectoryBuilder
+from trouper.weights import Weights
+
+
+class GameShard:
+    """In a league, a game's players are drawn as it starts. The home player learns, and changes sides each game."""
+
+    def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
+        assert setup.agent_spec
+        self._seed, self._agent_spec, self._plan = setup.seed, (agent_spec := setup.agent_spec), plan
+        self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
+        self._meter = InfoMeter(plan.info_keys)
+        self._step: int = snapshot["step"] if snapshot else 0
+        self._names = learning_players(agent_spec.league)  # of the table's players; any snapshots in play come after
+        self._held: dict[str, Weights] = {}  # those snapshots, which the pool may have dropped by now
+        self._home_sides = np.arange(plan.envs) % 2 if agent_spec.league else np.zeros(plan.envs, np.int64)
+        shape = Shape(plan.length, plan.least_columns, plan.return_gamma)
+        self._builders = {
+            (player, index): TrajectoryBuilder(plan.envs * len(agent_spec.agents.names), shape)
+            for player in range(len(self._names))
+            for index, role in enumerate(agent_spec.roles)
+            if role.learns
+        }
+        self.inexact = ""
+        with self._blame():
+            if snapshot is None:
+                games = opening.started(self._open, lambda games: games.start(np.arange(plan.envs)), self._globals)
+                self._table = Table(games, agent_spec)
+            else:
+                self._restore(snapshot)
+        self._learns = np.array([agent_spec.roles[role].learns for role in self._table.roles[: len(agent_spec.sides)]])
+
+    @property
+    def fragments(self) -> int:
+        return self._step // self._plan.length
+
+    def collect(self, policy_cache: PolicyCache) -> Play:
+        started, table, number = time.perf_counter(), self._table, self.fragments
+        generator, clip = stream(self._seed, "actions", self._plan.index, number), self._plan.reward_clip
+        self._episodes, self._results, self._totals = list[Episodes](), list[tuple[Array, Array, Array]](), Totals()
+        with self._blame(), self._globals.active():
+            self._policy_cache, self._teams = policy_cache, [self._team(policy_cache, name) for name in self._names]
+            if not self._step:
+                self._seat(np.arange(self._plan.envs), generator)
+            for t in range(self._plan.length):
+                self._step += 1
+                moves, turn = table.play(self._teams, generator)
+                for move in moves:
+                    self._builders[move.player, move.role].add(move)
+                rewards = (turn.rewards.clip(-clip, clip) if clip else turn.rewards).ravel()
+                ended = turn.terminated | turn.truncated | turn.over[:, None]
+                for builder in self._builders.values():
+                    builder.pay(rewards)
+                    self._close(builder, ended, turn)
+                if len(over := np.flatnonzero(turn.over)):
+                    self._count(over, t)
+                    self._seat(over, generator)
+                    table.start(over)
+            for builder in self._builders.values():
+                self._close(builder, table.games.acting, None)
+            refuse_unforeseen(table.games.quirks, self._plan.source.known_quirks)
+        results = self._take_results()
+        self._release_snapshots()
+        episodes, fragments = Episodes.latest(self._episodes), {}
+        for (player, role), builder in self._builders.items():
+            if arrays := builder.take():
+                empty = Episodes.latest([])
+                fragment = Fragment(
+                    self._plan.index, number, policy_cache.version, episodes=empty, info={}, seconds=0, **arrays
+                )
+                fragments[self._names[player], self._agent_spec.roles[role].name] = fragment
+        add_totals(self._totals, self._meter.take())
+        steps, seconds = self._plan.length * self._plan.envs, time.perf_counter() - started
+        return Play(self._plan.index, policy_cache.version, steps, fragments, results, episodes, self._totals, seconds)
+
+    def snapshot(self) -> State:
+        return {
+            "step": self._step,
+            "games": self._table.games.snapshot(),
+            "table": self._table.state(),
+            "ledgers": [builder.state() for builder in self._builders.values()],
+            "names": list(self._names),
+            "held": {name: {"layout": weights.layout, "data": weights.data} for name, weights in self._held.items()},
+            "home_sides": self._home_sides.copy(),
+            "globals": self._globals.state(),
+        }
+
+    def close(self) -> None:
+        self._table.games.close()
+
+    def _close(self, builder: TrajectoryBuilder, flags: Array, turn: Turn | None) -> None:
+        """Shows their outcomes to these agents' open moves. An agent left over at its game's end is terminated."""
+        if len(slots := np.flatnonzero(flags.ravel() & builder.waiting)):
+            outcomes = self._table.games.view(slots, for_critic=True, final=True)
+            if turn is None:
+                builder.close(slots, outcomes, False, False)
+            else:
+                truncated = turn.truncated.take(slots)
+                builder.close(slots, outcomes, turn.terminated.take(slots) | ~truncated, truncated)
+
+    def _seat(self, envs: Array, generator: np.random.Generator) -> None:
+        table, lineup = self._table, self._policy_cache.lineup
+        if lineup is None:
+            table.learning[envs] = self._learns
+            return
+        homes, aways, chances = zip(*lineup.matches, strict=True)
+        drawn = np.searchsorted(totals := np.cumsum(chances), generator.random(len(envs)) * totals[-1], side="right")
+        home, away = (np.array([self._admit(name) for name in names])[drawn, None] for names in (homes, aways))
+        self._home_sides[envs] ^= 1
+        at_home = table.sides == self._home_sides[envs, None]
+        table.players[envs], table.learning[envs] = np.where(at_home, home, away), at_home | (home == away)
+
+    def _admit(self, name: str) -> int:
+        if name not in self._names:
+            self._names.append(name)
+            self._held[name] = self._policy_cache.weights_of(name)
+            self._teams.append(self._team(self._policy_cache, name))
+        return self._names.index(name)
+
+    def _team(self, policy_cache: PolicyCache, name: str) -> Team:
+        return policy_cache.snapshot(name, self._held[name]) if is_snapshot(name) else policy_cache.live(name)
+
+    def _release_snapshots(self) -> None:
+        playing = set(np.unique(self._table.players).tolist())
+        kept = [index for index, name in enumerate(self._names) if index in playing or not is_snapshot(name)]
+        self._table.players = np.searchsorted(kept, self._table.players)
+        self._names = [self._names[index] for index in kept]
+        self._held = {name: weights for name, weights in self._held.items() if name in self._names}
+
+    def _count(self, envs: Array, t: int) -> None:
+        """An episode's return is the learning agents' mean. In a league, only the main player's games count."""
+        table, returns = self._table, self._table.returns[envs]
+        at_home = table.sides == self._home_sides[envs, None]
+        home, away = (table.players[envs, side.argmax(1)] for side in (at_home, ~at_home))
+        counted = (at_home & self._learns)[home == 0]
+        means = (returns[home == 0] * counted).sum(1) / counted.sum(1)
+        self._episodes.append(Episodes(np.full(len(means), t), means, table.lengths[envs][home == 0]))
+        if self._agent_spec.league:
+            self._results.append((home, away, table.margins(envs) * (1 - 2 * self._home_sides[envs])))
+        elif len(self._agent_spec.roles) > 1:
+            by_role = {f"{role.name}/return": returns[:, role.agents].mean(1).sum() for role in self._agent_spec.roles}
+            add_totals(self._totals, {name: [float(total), len(envs)] for name, total in by_role.items()})
+
+    def _take_results(self) -> list[Results]:
+        if not self._results:
+            return []
+        homes, aways, margins = map(np.concatenate, zip(*self._results, strict=True))
+        pairs = np.unique(keys := homes * len(self._names) + aways).tolist()
+        names = self._names
+        return [Results(names[pair // len(names)], names[pair % len(names)], margins[keys == pair]) for pair in pairs]
+
+    def _open(self) -> Games:
+        plan, agent_spec, seeds = self._plan, self._agent_spec, stream(self._seed, "episodes", self._plan.index)
+        hall = Hall(plan.envs, agent_spec.agents, agent_spec.central, seeds, self._meter)
+        return plan.source.open_games(hall, self._seed, plan.index)
+
+    def _restore(self, snapshot: State) -> None:
+        games, rebuild = opening.rebuilt(
+            self._open, snapshot["games"], self._globals, snapshot["globals"], self._plan.source
+        )
+        self._table = Table(games, self._agent_spec)
+        self._table.load(snapshot["table"])
+        self._table.clear(np.flatnonzero(rebuild.restarted))
+        for builder, state in zip(self._builders.values(), snapshot["ledgers"], strict=True):
+            builder.load(state)
+            builder.drop(rebuild.restarted.repeat(self._table.games.count))
+        self._names, self._home_sides = list(snapshot["names"]), np.array(snapshot["home_sides"])
+        self._held = {name: Weights(0, saved["layout"], saved["data"]) for name, saved in snapshot["held"].items()}
+        self.inexact = rebuild.reason
+
+    def _blame(self) -> AbstractContextManager[None]:
+        return blaming_a_shard(self._plan.source.settings.name, self._seed, self._plan.index, lambda: self._step)

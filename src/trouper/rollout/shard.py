@@ -1,0 +1,24 @@
+"""What an actor asks of a shard."""
+
+from typing import Any, Protocol
+
+from trouper.arrays import State
+from trouper.experience import Fragment, Play
+
+
+class Shard(Protocol):
+    """A fixed group of envs with its own random streams, wherever it is hosted."""
+
+    inexact: str  # why it may differ from the shard whose snapshot it was rebuilt from, if it may
+
+    @property
+    def fragments(self) -> int:
+        """How many it has collected."""
+
+    def collect(self, policy: Any, /) -> Fragment | Play:
+        """Steps its envs with an `ActingPolicy`, or with a `PolicyCache` if they have several agents."""
+
+    def snapshot(self) -> State:
+        """Gives enough to rebuild it in another process. Later steps don't change that."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,264 @@
+"""A shard of tensor envs. Its whole rollout stays on its device, and is one graph where the env allows."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trouper.arrays import State, mapped, on_host
+from trouper.devices.opening import open_device
+from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
+from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
+from trouper.envs.faults import blaming_a_shard
+from trouper.envs.quirks import refuse_unforeseen
+from trouper.envs.replaying import replayed
+from trouper.envs.tensor import meter
+from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
+from trouper.experience import RECENT_EPISODES, Episodes, Fragment
+from trouper.machine import use_one_thread
+from trouper.networks.acting import ActingPolicy
+from trouper.networks.tensor_head import TensorHead
+from trouper.networks.torch_policy import TorchPolicy
+from trouper.randomness import GlobalGenerators, derive_seed
+from trouper.rollout.setup import Setup, ShardPlan
+from trouper.spaces import MASK, Spaces
+
+
+class _Carry(NamedTuple):
+    """What one fragment hands to the next. It is replaced, never changed."""
+
+    now: Moment
+    memory: Tensor
+    sums: Tensor  # [3, B]: each open episode's return, length and discounted return
+
+
+class _Rollout(NamedTuple):
+    moments: Moment  # [T + 1, B, ...]
+    steps: Step  # [T, B, ...], like the next three
+    actions: Tensor
+    log_probs: Tensor
+    rewards: Tensor  # to learn from
+    sums: Tensor  # [T, 3, B], with each step counted
+    readings: list[meter.Readings]
+    carry: _Carry
+
+
+class TensorShard:
+    """It seeds torch's global generators for each fragment, so an env that draws from them has no state to save."""
+
+    _carry: _Carry
+
+    def __init__(self, setup: Setup, plan: ShardPlan, snapshot: State | None = None) -> None:
+        use_one_thread()
+        self._setup, self._plan, self._device = setup, plan, open_device(plan.source.device)
+        self._globals = GlobalGenerators(setup.seed, "shard", plan.index)
+        self.fragments: int = snapshot["fragments"] if snapshot else 0
+        self._step = self.fragments * plan.length
+        self.inexact = ""
+        with self._blame():
+            self._envs = TensorEnvs(
+                plan.source.tensor_env(plan.envs, setup.seed, plan.index), setup.spaces, self._device
+            )
+            self._envs.has_state &= plan.source.has_whole_state
+            if snapshot is None:
+                self._begin(0)
+            else:
+                self._restore(snapshot)
+        whole = self._envs.capturable
+        self._launch = self._device.graphed(self._roll_out) if whole else self._roll_out
+        self._choose = self._act if whole else self._device.graphed(self._act)
+
+    def collect(self, policy: ActingPolicy) -> Fragment:
+        """Its arrays are tensors. `policy` must be the same object each time, since a graph holds its addresses."""
+        assert isinstance(policy, TorchPolicy)
+        started, plan, carry = time.perf_counter(), self._plan, self._carry
+        self._model, self._head = policy.model, TensorHead(policy.model, self._device, plan.epsilon_power)
+        if policy.model.memory and not carry.memory.shape[1]:
+            carry = carry._replace(memory=carry.memory.new_zeros(plan.envs, policy.model.memory.width))
+        generator = self._device.generator(derive_seed(self._setup.seed, "actions", plan.index, self.fragments))
+        noise = self._head.noise(generator, plan.length, plan.envs)
+        with self._blame():
+            with self._stepping("steps", self.fragments):
+                rollout = self._launch(carry, noise)
+            refuse_unforeseen(self._envs.quirks, plan.source.known_quirks)
+            fragment = self._sum_up(rollout, carry.memory, policy.version, started)
+        self._carry, self.fragments = rollout.carry, self.fragments + 1
+        self._step = self.fragments * plan.length
+        self._remember(rollout.actions)
+        return fragment
+
+    def snapshot(self) -> State:
+        """Its tensors are still on the device."""
+        with self._blame():
+            state = self._envs.state() if self._envs.has_state else None
+        (observations, live), memory, sums = self._carry
+        return {
+            "fragments": self.fragments,
+            "carry": [observations, live, memory, sums],
+            "globals": self._globals.state(),
+            "env": state,
+            "began": self._began,
+            "history": self._history,
+        }
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _roll_out(self, carry: _Carry, noise: Tensor) -> _Rollout:
+        (now, memory, _), plan = carry, self._plan
+        moments, steps, scores, actions, readings = [now], [], [], [], []
+        for row in noise:
+            action, score, memory = self._choose(now.observations, memory, row)
+            self._step += 1
+            step, now, info = self._envs.step(moments[-1], action)
+            if memory.shape[1]:
+                memory = memory.masked_fill((step.terminated | step.truncated | ~moments[-1].live)[:, None], 0)
+            moments.append(now)
+            steps.append(step)
+            scores.append(score)
+            actions.append(action)
+            readings.append(meter.read(info, plan.info_keys, plan.envs))
+        seen, taken, chosen = _stacked(moments), _stacked(steps), torch.stack(actions)
+        masks = seen.observations[MASK][:-1].flatten(0, 1) if MASK in seen.observations else None
+        log_probs = self._head.log_probs(torch.cat(scores), masks, chosen.flatten(0, 1)).view_as(taken.rewards)
+        rewards = taken.rewards.clamp(-plan.reward_clip, plan.reward_clip) if plan.reward_clip else taken.rewards
+        goes_on = (~(taken.terminated | taken.truncated)).double()
+        sums = torch.stack([taken.rewards, seen.live[:-1].double(), rewards], 1)
+        factors = torch.stack([goes_on, goes_on, goes_on * (plan.return_gamma or 0)], 1)
+        sums[0].add_(carry.sums)
+        for before, factor, row in zip(sums, factors, sums[1:], strict=False):
+            row.addcmul_(before, factor)
+        after = _Carry(now, memory, sums[-1] * factors[-1])
+        return _Rollout(seen, taken, chosen, log_probs, rewards.float(), sums, readings, after)
+
+    def _act(self, observations: Tensors, memory: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        model = self._model
+        with self._device.computing():  # and not around the env, whose physics TF32 would change
+            inputs = model.normalize({leaf.name: observations[leaf.name] for leaf in model.spaces.visible})
+            features, memory = model.advance(inputs, memory)
+            scores = model.policy(features)
+        return self._head.sample(scores, observations.get(MASK), noise), scores, memory
+
+    def _sum_up(self, rollout: _Rollout, memory: Tensor, version: int, started: float) -> Fragment:
+        """Waits for the device. Only counts, the latest episodes and `info` come to the host."""
+        (observations, live), steps, sums = rollout.moments, rollout.steps, rollout.sums
+        valid, ended = live[:-1], steps.terminated | steps.truncated
+        times, envs = ended.nonzero().unbind(1)
+        finals = {name: values[times, envs] for name, values in steps.finals.items()}
+        if not _looks_sound(self._setup.spaces, rollout, finals):
+            self._find_fault(rollout)
+        latest = times[-RECENT_EPISODES:], envs[-RECENT_EPISODES:]
+        returns, lengths = on_host(sums[latest[0], :2, latest[1]]).T
+        arrays: dict[str, Any] = {
+            "observations": observations,
+            "actions": rollout.actions,
+            "log_probs": rollout.log_probs,
+            "rewards": rollout.rewards,
+            "terminated": steps.terminated,
+            "truncated": steps.truncated,
+            "valid": valid,
+            "running_returns": sums[: 0 if self._plan.return_gamma is None else None, 2].clone(),
+            "memory": memory,
+            "final_observations": finals,
+        }
+        return Fragment(
+            shard=self._plan.index,
+            number=self.fragments,
+            version=version,
+            steps=int(valid.sum()),
+            episodes=Episodes(on_host(latest[0]), returns, lengths.astype(np.int64), len(times) - len(returns)),
+            info=meter.totals(rollout.readings, valid, ended),
+            seconds=time.perf_counter() - started,
+            **arrays,
+        )
+
+    def _find_fault(self, rollout: _Rollout) -> None:
+        """Goes through the fragment on the host, to name the first bad value's env and step."""
+        (observations, live), (rewards, terminated, truncated, finals) = on_host((rollout.moments, rollout.steps))
+        for t in range(len(live)):
+            self._step, outcome = self.fragments * self._plan.length + t, None
+            if t:
+                ended = terminated[t - 1] | truncated[t - 1]
+                ends = {name: values[t - 1][ended] for name, values in finals.items()} if ended.any() else None
+                outcome = Outcome(rewards[t - 1], terminated[t - 1], truncated[t - 1], ends)
+            check_step(self._setup.spaces, {name: values[t] for name, values in observations.items()}, live[t], outcome)
+
+    def _begin(self, fragment: int) -> None:
+        """Starts new episodes, as if before this fragment."""
+        with self._stepping("reset", fragment) as seed:
+            now = self._envs.reset(seed % SEED_LIMIT)
+        sums = now.live.new_zeros(3, self._plan.envs, dtype=torch.float64)
+        self._carry = _Carry(now, now.live.new_zeros(self._plan.envs, 0, dtype=torch.float32), sums)
+        self._began = fragment
+        self._history: list[Tensor] | None = None if self._envs.has_state else []  # each fragment's actions since
+
+    def _remember(self, actions: Tensor) -> None:
+        if self._history is not None:
+            count = len(self._history) + 1
+            fits = count * len(actions) <= MOST_STEPS and count * actions.nbytes <= MOST_BYTES
+            self._history = [*self._history, actions] if fits else None
+
+    def _restore(self, snapshot: State) -> None:
+        observations, live, memory, sums = self._device.restore(snapshot["carry"])
+        if snapshot["env"] is not None and self._envs.has_state:
+            self._begin(snapshot["began"])
+            self._envs.env.load_state_dict(self._device.restore(snapshot["env"]))
+        elif snapshot["history"] is None:
+            self.inexact = "the env has no state_dict, and had taken too many steps to replay"
+        else:
+            history = self._device.restore(snapshot["history"])
+            self.inexact = replayed(
+                lambda: self._begin(snapshot["began"]), lambda: self._replays_to(history, observations)
+            )
+        self._globals.load(snapshot["globals"])
+        self._carry = _Carry(Moment(observations, live), memory, sums)
+        if self.inexact:
+            self._begin(self.fragments)
+
+    def _replays_to(self, history: list[Tensor], observations: Tensors) -> bool:
+        now = self._carry.now
+        for fragment, actions in enumerate(history, self._began):
+            with self._stepping("steps", fragment):
+                for row in actions:
+                    _, now, _ = self._envs.step(now, row)
+        self._history = history
+        return all(torch.equal(values, observations[name]) for name, values in now.observations.items())
+
+    @contextmanager
+    def _stepping(self, purpose: str, fragment: int) -> Iterator[int]:
+        seed = derive_seed(self._setup.seed, purpose, self._plan.index, fragment)
+        with torch.no_grad(), self._globals.active(), self._device.seeded(seed):
+            yield seed
+
+    def _blame(self) -> AbstractContextManager[None]:
+        return blaming_a_shard(self._plan.source.settings.name, self._setup.seed, self._plan.index, lambda: self._step)
+
+
+def _stacked(rows: list[Any]) -> Any:
+    """From a list of like nests to one nest of tensors [len(rows), ...]."""
+    columns: list[list[Tensor]] = [[] for _ in rows]
+    for column, row in zip(columns, rows, strict=True):
+        mapped(column.append, row)
+    stacks = map(torch.stack, zip(*columns, strict=True))
+    return mapped(lambda _: next(stacks), rows[0])
+
+
+def _looks_sound(spaces: Spaces, rollout: _Rollout, finals: Tensors) -> bool:
+    """A quick test on the device, which may raise a false alarm."""
+    observations, live = rollout.moments
+    checks = [rollout.steps.rewards.float().sum().isfinite()]
+    for leaf in spaces.inputs:
+        for values in (observations[leaf.name], finals[leaf.name]):
+            if leaf.kind == "category":
+                starts, sizes = torch.tensor([leaf.starts, leaf.sizes]).to(values.device)
+                values = values.reshape(-1, leaf.size) - starts
+                checks.append(((values >= 0) & (values < sizes)).all())
+            elif values.is_floating_point():
+                checks.append(values.sum().isfinite())
+    if MASK in observations:
+        checks += [(options.any(2) | ~live).all() for options in observations[MASK].split(list(spaces.action.sizes), 2)]
+    return bool(torch.stack(checks).all())

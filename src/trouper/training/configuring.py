@@ -1,0 +1,70 @@
+"""Finding a job's modules, and reading its `algorithm` section with the config class of the user's algorithm."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from trouper.algorithms.configs.base import AlgorithmConfig
+from trouper.algorithms.configs.on_policy import OwnConfig
+from trouper.algorithms.loading import KEY, config_class, find_algorithm
+from trouper.envs.faults import refusing_the_job
+from trouper.errors import JobError
+from trouper.replay.settings import ReplaySettings
+from trouper.spec.explain import explain, without_repeats
+from trouper.spec.job import Job
+from trouper.user_code import UserCode
+
+SHIPPED = Path()
+"""The folder of a job that came with its code. That is every process's working folder, so its paths stay relative."""
+
+_MOST_ERRORS = 10
+
+
+def with_module_paths(job: Job, folder: Path | None) -> Job:
+    """Lists every folder to find its modules in, if it names any. `folder` holds the job's file."""
+    if not job.names_modules:
+        return job
+    bases = [(folder or Path()) / os.path.expanduser(path) for path in job.module_paths]
+    resolved = os.path.normpath if folder == SHIPPED else os.path.abspath
+    folders = dict.fromkeys(resolved(path) for path in (*filter(None, [folder]), *bases, Path()))
+    return job.model_copy(update={"module_paths": tuple(folders)})
+
+
+def configured(job: Job, folder: Path | None) -> Job:
+    """Gives the job with its algorithm's own config, and that config's defaults for the other sections.
+
+    It imports the user's algorithm, which merely reading a job never does.
+    """
+    given = job.algorithm
+    if not isinstance(given, OwnConfig):
+        return job
+    with refusing_the_job(given.name, "load", KEY):
+        kind = config_class(find_algorithm(given.name, UserCode(with_module_paths(job, folder).module_paths)))
+        if kind is OwnConfig:
+            return job
+        config = _validated(kind, given)
+    sections: dict[str, Any] = {}
+    for name in OwnConfig.section_defaults | kind.section_defaults:
+        section = getattr(job, name) or ReplaySettings()  # which is the only one that may be absent
+        defaults = type(section).model_validate(kind.section_defaults.get(name, {}))
+        replaced = OwnConfig.section_defaults.get(name, {}) | kind.section_defaults.get(name, {})
+        sections[name] = section.defaulting(**{key: getattr(defaults, key) for key in replaced})
+    return job.model_copy(update={"algorithm": config, **sections})
+
+
+def _validated(kind: type[AlgorithmConfig], given: OwnConfig) -> AlgorithmConfig:
+    keys = {key: value for key, value in given if key in given.model_fields_set or key == "name"}
+    try:
+        config = kind.model_validate(keys)
+    except ValidationError as failure:
+        errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        explained = [explain(error, {"algorithm": keys}, kind) for error in errors[:_MOST_ERRORS]]
+        raise JobError("\n".join(without_repeats(message for _, message in explained)), explained[0][0]) from None
+    # A default that the user has declared is their choice, which none that follows the env may replace.
+    own_classes = (own for own in kind.__mro__ if not own.__module__.startswith("trouper."))
+    declared = {key for own in own_classes for key in inspect.get_annotations(own)}
+    config.model_fields_set.update(declared & kind.model_fields.keys())
+    return config

@@ -1,1 +1,0 @@
-"""Plain classes that take and return data, wherever they are hosted."""

@@ -1,0 +1,95 @@
+"""Algorithms as users write them on the public API."""
+
+import random
+from collections import deque
+
+import numpy as np
+import torch
+from torch import nn
+
+import trouper
+from trouper.algorithms import Count, Fraction, OffPolicyConfig, PpoConfig, Retunable, Schedule
+from trouper.algorithms.ppo import Ppo
+from trouper.algorithms.sac import Sac
+from trouper.optim import Adam
+
+
+class TunedConfig(PpoConfig):
+    epochs: Count = 2
+    mix: Retunable[Fraction] = 0.5
+    fade: Schedule = 0.25
+    note: str = ""
+
+
+class Tuned(Ppo):
+    def __init__(self, model, config: "TunedConfig"):
+        super().__init__(model, config)
+        self.mix = config.mix
+
+    def update(self, rollout):
+        own = {"mix": self.mix, "fade": trouper.scheduled(self.config.fade), "note": len(self.config.note)}
+        return super().update(rollout) | own
+
+
+class Tracker:
+    def __init__(self, owner):
+        self.owner, self.total = owner, 0.0
+
+
+class Hoarder(nn.Module):
+    """Its updates depend on state of many kinds, and it has no state_dict of its own."""
+
+    def __init__(self, model, config: OffPolicyConfig):
+        super().__init__()
+        self.model, self.helper, self.scale = model, nn.Linear(1, 1), nn.Parameter(torch.ones(()))
+        self.optimizers = {"all": torch.optim.Adam([*model.parameters(), *self.helper.parameters(), self.scale], 0.01)}
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizers["all"], 0.99)
+        self.count, self.recent, self.tracker, self.later = 0, deque(maxlen=2), Tracker(self), None
+        self.generators = np.random.default_rng(0), random.Random(0), torch.Generator().manual_seed(0)
+
+    def update(self, batch):
+        self.count += 1
+        self.recent.append(batch.rewards.mean())
+        self.tracker.total += self.generators[0].random() + self.generators[1].random() + np.random.rand()
+        self.later = torch.rand(1, generator=self.generators[2]) + (0 if self.later is None else 0.5 * self.later)
+        target = self.helper(self.later) * self.scale + sum(self.recent) + self.tracker.total / self.count
+        self.optimizers["all"].zero_grad()
+        (self.model(batch.inputs).mode() - target).square().mean().backward()
+        self.optimizers["all"].step()
+        self.schedule.step()
+
+
+class Counting(Sac):
+    """A compiled update that counts in Python, and so can't be replayed."""
+
+    count = 0
+
+    @trouper.compiled
+    def update(self, batch):
+        self.count += 1
+        return super().update(batch._replace(rewards=batch.rewards + self.count % 3))
+
+
+class Meddler:
+    def __init__(self, model, how):
+        self.model, self.how, self.optimizer = model, how, Adam(model, 0.01)
+        if how == "a new layer":
+            model.policy.insert(1, nn.Threshold(9, 9))
+        if how == "an extra head":
+            model.extra = nn.Linear(1, 1)
+
+    def update(self, rollout):
+        self.optimizer.step(-rollout.mean(rollout.evaluate().log_probs * rollout.rewards))
+        if self.how == "an attribute":
+            self.model.policy[0].module.gain = 30.0
+        if self.how == "a hook":
+            self.model.policy[-1].register_forward_hook(lambda layer, inputs, outputs: outputs + 1)
+        return {"vector": rollout.rewards} if self.how == "a vector" else None
+
+
+class Unsaveable:
+    def __init__(self, model):
+        self.lock = __import__("threading").Lock()
+
+    def update(self, rollout):
+        pass
