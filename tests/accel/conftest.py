@@ -1,6 +1,6 @@
 import pytest
 
-from trouper.accel.kernels.code import this_cpu
+from trouper.accel.kernels.compiler import this_cpu
 from trouper.machine import one_thread
 
 

@@ -8,7 +8,7 @@ from guards import guarded_memory
 from rig import Rig, small_job
 
 from trouper.accel.calls import differentiating
-from trouper.accel.kernels.code import this_cpu
+from trouper.accel.kernels.compiler import this_cpu
 from trouper.accel.layers import dense_layers
 from trouper.networks.mlp import Mlp
 from trouper.networks.policies import acting_policy

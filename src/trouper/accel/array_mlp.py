@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trouper.accel.kernels import dense
-from trouper.accel.kernels.code import this_cpu
+from trouper.accel.kernels.compiler import this_cpu
 from trouper.accel.kernels.dense import Dense
 from trouper.arrays import Array
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
-from trouper.accel.kernels.code import Kernel
+from trouper.accel.kernels.compiler import Kernel
 from trouper.devices.recording import Instruction, is_recording, record, unrecorded
 
 SECONDS_PER_MULTIPLICATION = 2e-11  # in a matrix product

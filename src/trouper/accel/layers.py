@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from trouper.accel.calls import are_wanted, launch
 from trouper.accel.kernels import dense, pictures
-from trouper.accel.kernels.code import SLACK, this_cpu
+from trouper.accel.kernels.code import SLACK
+from trouper.accel.kernels.compiler import this_cpu
 from trouper.accel.kernels.dense import Dense
 from trouper.accel.kernels.pictures import Image, Layer, Stack
 from trouper.spaces import Leaf

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trouper.accel.calls import SECONDS_PER_ELEMENT, KernelCall
 from trouper.accel.kernels import loops
-from trouper.accel.kernels.code import Kernel, this_cpu
+from trouper.accel.kernels.compiler import Kernel, this_cpu
 from trouper.devices.recording import Instruction
 
 _KINDS = {torch.float32: loops.FLOAT, torch.bool: 8, torch.uint8: 8, torch.int32: 32, torch.int64: 64}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trouper.accel.calls import KernelCall
 from trouper.accel.kernels import loops
-from trouper.accel.kernels.code import this_cpu
+from trouper.accel.kernels.compiler import this_cpu
 from trouper.accel.lowering import lower
 from trouper.accel.scheduling import Thread, two_threads
 from trouper.devices.recording import Instruction, Operation

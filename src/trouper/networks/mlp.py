@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trouper.accel.calls import suits_kernels
-from trouper.accel.kernels.code import this_cpu
+from trouper.accel.kernels.compiler import this_cpu
 from trouper.accel.kernels.dense import Dense
 from trouper.accel.layers import dense_layers
 from trouper.devices.context import current

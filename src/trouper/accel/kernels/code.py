@@ -4,54 +4,18 @@ Running the Python only writes the function, so a `for` over `Code.range` goes r
 Nothing is reordered or approximated behind the writer's back, and no result depends on an address.
 """
 
-import ctypes
-import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
-from llvmlite import binding, ir
+from llvmlite import ir
 
-from trouper.errors import RunError
+from trouper.accel.kernels.compiler import Cpu, Kernel, machine_code
 
 SLACK = 16  # the further numbers that a buffer needs, to be `Code.aligned`
 _FLOAT, _INT, _INT32, _ADDRESS = ir.FloatType(), ir.IntType(64), ir.IntType(32), ir.PointerType()
 _KERNEL = ir.FunctionType(ir.VoidType(), [_ADDRESS])  # of an array of 64-bit arguments
-
-
-class Cpu(NamedTuple):
-    name: str  # like the features, as LLVM knows it
-    features: str
-    lanes: int  # numbers in a vector
-    registers: int
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """A network that is unpickled on another machine must be compiled for that one."""
-        return this_cpu, ()
-
-
-@cache
-def this_cpu() -> Cpu:
-    features = ""
-    with suppress(RuntimeError):  # Where LLVM can't list them, the name implies them.
-        features = binding.get_host_cpu_features().flatten()
-    lanes = 16 if "+avx512f" in features else 8 if "+avx" in features else 4
-    few = binding.get_process_triple().startswith("x86") and lanes < 16
-    return Cpu(binding.get_host_cpu_name(), features, lanes, 16 if few else 32)
-
-
-@cache
-def _start_llvm() -> None:
-    try:
-        binding.check_jit_execution()
-    except OSError as error:
-        raise RunError(
-            "this process may not make memory executable, which Trouper needs to compile a network for the CPU. "
-            "Allow it (systemd: MemoryDenyWriteExecute=no; SELinux: execmem), or set resources.kernels=false"
-        ) from error
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
 
 
 class Value:
@@ -164,19 +128,6 @@ class Variable:
     @value.setter
     def value(self, value: Value) -> None:
         self._builder.store(value.raw, self._place)
-
-
-class Kernel:
-    """A compiled function of whole numbers and addresses. A call checks nothing, and releases the GIL."""
-
-    def __init__(self, engine: Any, argument_count: int) -> None:
-        self._engine = engine  # which owns the code
-        self.address: int = engine.get_function_address("kernel")
-        self.pack = struct.Struct(f"{argument_count}q").pack
-        self.call_packed = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self.address)
-
-    def __call__(self, *arguments: int) -> None:
-        self.call_packed(self.pack(*arguments))
 
 
 class Code:
@@ -306,17 +257,9 @@ class Code:
             vector = combine(vector, vector.shuffled([lane ^ 1 << bit for lane in range(self.lanes)]))
         return vector
 
-    def compiled(self) -> "Kernel":
+    def compiled(self) -> Kernel:
         self._builder.ret_void()
-        _start_llvm()
-        target = binding.Target.from_triple(binding.get_process_triple())
-        machine = target.create_target_machine(self.cpu.name, self.cpu.features, opt=2, jit=True)
-        module, passes = binding.parse_assembly(str(self._module)), binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
-        engine = binding.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        return Kernel(engine, self._argument_count)
+        return Kernel(machine_code(str(self._module), self.cpu), self._argument_count)
 
     def _arguments(self, kind: Any, count: int) -> list[Value]:
         (array,), first = self._function.args, self._argument_count

@@ -10,7 +10,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from trouper.accel.kernels.activations import ACTIVATIONS, activate, deactivate, standardise, unstandardise
-from trouper.accel.kernels.code import SLACK, Code, Cpu, Kernel, Value, Whole
+from trouper.accel.kernels.caching import cached
+from trouper.accel.kernels.code import SLACK, Code, Value, Whole
+from trouper.accel.kernels.compiler import Cpu, Kernel
 from trouper.accel.kernels.matrices import Matrix, add_columns, clear, multiply, nonzero_rows, padded, transpose
 
 _TILE = 96  # rows
@@ -57,7 +59,7 @@ def room(dense: Dense) -> Room:
     return Room(_weight_starts(dense)[-1] + SLACK, _TILE * sum(_hidden_steps(dense)), gradients + SLACK)
 
 
-@cache
+@cached
 def forward(dense: Dense) -> Kernel:
     """Gives kernel(members, rows, fresh, keep, inputs, outputs, weights, kept, *parameters).
 
@@ -89,7 +91,7 @@ def forward(dense: Dense) -> Kernel:
     return code.compiled()
 
 
-@cache
+@cached
 def backward(dense: Dense, learning: bool, for_inputs: bool) -> Kernel:
     """Gives kernel(members, rows, inputs, kept, gradient, spare, grad_inputs, *parameters, *their gradients).
 

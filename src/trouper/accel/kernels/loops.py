@@ -6,11 +6,12 @@ Sizes and strides are arguments, so a process compiles each formula once, whatev
 import math
 import operator
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 from trouper.accel.kernels import functions
-from trouper.accel.kernels.code import Code, Cpu, Kernel, Value, Whole
+from trouper.accel.kernels.caching import cached
+from trouper.accel.kernels.code import Code, Value, Whole
+from trouper.accel.kernels.compiler import Cpu, Kernel
 
 AXES = 3
 FLOAT = 0
@@ -66,7 +67,7 @@ REDUCTIONS: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
 """Each has its way to combine two numbers, and the number that changes nothing."""
 
 
-@cache
+@cached
 def elementwise(formula: str, kinds: tuple[int, ...], cpu: Cpu) -> Kernel:
     """Gives kernel(*sizes, vectorised, *arrays), where each array is its address and its strides, the result first.
 
@@ -86,7 +87,7 @@ def elementwise(formula: str, kinds: tuple[int, ...], cpu: Cpu) -> Kernel:
     return code.compiled()
 
 
-@cache
+@cached
 def reduction(formula: str, kind: int, cpu: Cpu) -> Kernel:
     """It takes what `elementwise` does, for two arrays, and combines each row of the second into the first."""
     code, (combine, neutral) = Code(cpu), REDUCTIONS[formula]
@@ -107,7 +108,7 @@ def reduction(formula: str, kind: int, cpu: Cpu) -> Kernel:
     return code.compiled()
 
 
-@cache
+@cached
 def sequence(cpu: Cpu) -> Kernel:
     """Gives kernel(count, table), which calls other kernels. Each row holds one's address and that of its arguments."""
     code = Code(cpu)

@@ -4,12 +4,13 @@ One picture at a time goes through all of the layers, so it stays in the cache. 
 whose left side has a row for each patch, read from where it lies.
 """
 
-from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from trouper.accel.kernels.activations import activate, deactivate
-from trouper.accel.kernels.code import SLACK, Code, Cpu, Kernel, Value
+from trouper.accel.kernels.caching import cached
+from trouper.accel.kernels.code import SLACK, Code, Value
+from trouper.accel.kernels.compiler import Cpu, Kernel
 from trouper.accel.kernels.matrices import Matrix, add_columns, clear, multiply, padded, transpose
 
 
@@ -82,7 +83,7 @@ class Stack(NamedTuple):
         return padded(self.layers[0].before.size) + max(weights, 2 * _largest(self)) + SLACK
 
 
-@cache
+@cached
 def forward(stack: Stack) -> Kernel:
     """Gives kernel(count, keep, pictures, outputs, spare, kept, *parameters).
 
@@ -109,7 +110,7 @@ def forward(stack: Stack) -> Kernel:
     return code.compiled()
 
 
-@cache
+@cached
 def backward(stack: Stack) -> Kernel:
     """Gives kernel(count, pictures, outputs, gradient, spare, kept, *weights, *gradients).
 
