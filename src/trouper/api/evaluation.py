@@ -12,7 +12,7 @@ from trouper.datasets.writing import writing
 from trouper.errors import JobError
 from trouper.machine import one_thread
 from trouper.rollout.apart import evaluate_anywhere, record
-from trouper.rollout.evaluation import Score, Trial, describe_cuts
+from trouper.rollout.evaluation import Score, Trial, describe_unfinished
 from trouper.spaces import Stacks
 from trouper.spec.draft import Draft, job_text
 from trouper.spec.job import EvaluationSettings, changed
@@ -61,7 +61,7 @@ def evaluate_run(
         trial = plan.trial(settings, "held-out evaluation")
         score = _record(plan, trial, saved, dataset) if dataset else evaluate_anywhere(plan.setup, trial, saved.weights)
     if score.unfinished:
-        log.warning(describe_cuts(score, settings.max_length))
+        log.warning(describe_unfinished(score, settings.max_length))
     return score
 
 

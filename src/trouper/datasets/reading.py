@@ -45,7 +45,7 @@ class Episode:
     observations: Tree  # [T + 1, ...]
     actions: Array  # [T, ...], as a policy gives them
     rewards: Array
-    terminated: Array  # [T]. Whatever else ended it was a cut.
+    terminated: Array  # [T]. Whatever else ended it was a truncation.
     clipped: float  # the share of the actions that lay outside the bounds
 
 

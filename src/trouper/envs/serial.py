@@ -57,11 +57,11 @@ class SerialBatch(ShardBatch):
         terminated, truncated = np.zeros((2, self.size), bool)
         finals = []
         for i, action in self._acting(actions):
-            terminal, cut, info = self._advance(i, action)
-            if self._meter and (terminal or cut or self._meter.reads_every_step):
-                self._meter.add(info, terminal or cut)
-            if terminal or cut:
-                terminated[i], truncated[i] = terminal, cut
+            terminal, is_truncated, info = self._advance(i, action)
+            if self._meter and (terminal or is_truncated or self._meter.reads_every_step):
+                self._meter.add(info, terminal or is_truncated)
+            if terminal or is_truncated:
+                terminated[i], truncated[i] = terminal, is_truncated
                 finals.append([slot.copy() for _, slot in self._slots[i]])
                 self._after_ending(i)
         by_leaf = zip(self.observations, zip(*finals, strict=True), strict=False)

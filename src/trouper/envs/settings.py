@@ -91,11 +91,11 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
-    """As its `source` [names it](environments.md#naming-an-env)."""
+    """The env's id, as its `source` [names it](environments.md#naming-an-env)."""
     factory: Annotated[str | None, Importable] = None
-    """In place of an id: `module:name` of a class or function that gives the env."""
+    """A class or a function that gives the env, as `module:name`, in place of an id."""
     source: Source = "gymnasium"
-    """Whose id it is: see [tensor envs](tensor-envs.md), [several agents](agents.md) and
+    """The library that the id belongs to. See [tensor envs](tensor-envs.md), [several agents](agents.md) and
     [datasets](offline.md#the-env)."""
     kwargs: Kwargs = Field({})
     """The env's arguments."""

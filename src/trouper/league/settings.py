@@ -23,18 +23,18 @@ Script = Annotated[str, Importable, AfterValidator(_script)]
 
 class FrozenSettings(InitSettings):
     policy: str | None = None
-    """By default the one that played this agent, or the run's only one."""
+    """The policy to take from that run. By default it is the one that played this agent, or the run's only one."""
 
 
 class PolicySettings(Section):
     agents: Names = ()
-    """Names, or patterns with `*`; the policy's own name by default. Their spaces must be equal, unless it is
-    scripted."""
+    """The agents that it plays, as names or patterns with `*`; the policy's own name by default. Their spaces must be
+    equal, unless it is scripted."""
     frozen: FrozenSettings | None = None
     """An earlier run's policy. It samples its actions as it did in training, in evaluations too, with its own network
     and normalisers. Checkpoints hold a copy."""
     scripted: Script | None = None
-    """`module:name`, `random`, or `tracker` for Pong."""
+    """The script that plays: `module:name`, `random`, or `tracker` for Pong."""
     kwargs: Kwargs = Field({})
     """The script's arguments."""
 
@@ -66,28 +66,29 @@ class LeagueSettings(Section):
     """Two lists of agents, or of patterns with `*`. By default, the two agents, or two families such as `red_N` and
     `blue_N`."""
     snapshot_every_steps: Count = 100_000
-    """Between `main`'s snapshots, and at least between an exploiter's. Like `steps`, it counts all players' games."""
+    """The env steps between `main`'s snapshots, and the fewest between an exploiter's. Like `steps`, it counts all
+    players' games."""
     exploiter_timeout_steps: Count = 500_000
-    """At most between an exploiter's snapshots."""
+    """The most env steps between an exploiter's snapshots."""
     pool_size: Annotated[Count, Field(ge=2, le=2000)] = 200
-    """Beyond it, the snapshot that is closest in time to its player's others is dropped, so the pool spans the whole
-    run."""
+    """The most snapshots in the pool. Beyond that, the snapshot that is closest in time to its player's others is
+    dropped, so the pool spans the whole run."""
     opponents: Annotated[Count, Field(le=64)] = 4
     """How many snapshots a player meets at a time. They are drawn anew once it has finished a game for each of its
     envs. Each costs a forward pass a step."""
     score: Annotated[Literal["auto", "wins", "returns"], AnyCase] = "auto"
-    """`auto` changes from `wins` to `returns` once it has seen two sizes of win."""
+    """What a game's score is. `auto` changes from `wins` to `returns` once it has seen two sizes of win."""
     main_share: Annotated[Fraction, Field(gt=0)] = 0.6
-    """Of the games, where there are exploiters. They split the rest."""
+    """The fraction of the games that `main` plays, where there are exploiters. They split the rest."""
     self_play: Fraction = 0.35
     """The share of `main`'s games against itself."""
     weighting: Annotated[Literal["hard", "even", "capped", "uniform"], AnyCase] = "hard"
-    """Of a snapshot against which `main`'s win rate is x: `hard` is (1-x)², `even` x(1-x), and `capped` min(0.5,
-    1-x)."""
+    """The matchmaking weight of a snapshot against which `main`'s win rate is x: `hard` is (1-x)², `even` x(1-x), and
+    `capped` min(0.5, 1-x)."""
     main_exploiters: Annotated[Whole, Field(le=16)] = 1
-    """Players that seek `main`'s weaknesses."""
+    """The number of players that seek `main`'s weaknesses."""
     league_exploiters: Annotated[Whole, Field(le=16)] = 1
-    """Players that seek the whole pool's weaknesses."""
+    """The number of players that seek the whole pool's weaknesses."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

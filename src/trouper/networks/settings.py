@@ -98,7 +98,7 @@ class InitSettings(Section):
     checkpoint: Annotated[str | int, PlainValidator(lambda given: given if type(given) is int else str(given))] = (
         "final"
     )
-    """Or `best`, or a step."""
+    """The checkpoint to use: `final`, `best`, or a step."""
     trust_code: bool = False
     """Lets a run from the Hub [import the code that it names](sharing.md#code)."""
 
@@ -146,7 +146,7 @@ class NetworkSettings(Section):
     central_critic: bool = False
     """With several agents, [the critic sees them all](agents.md#a-central-critic)."""
     log_std: Annotated[Real, Field(ge=-20, le=5)] = 0.0
-    """The first log-deviation of Box actions, except in TD3."""
+    """The initial log standard deviation of Box actions, except in TD3."""
     init_from: InitSettings | None = None
     """A run whose [weights to start from](networks.md#starting-from-an-earlier-run)."""
 

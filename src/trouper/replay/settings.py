@@ -9,14 +9,14 @@ from trouper.settings import BoolOrAuto, Count, Fraction, FractionSchedule, Sect
 
 class ReplaySettings(Section):
     capacity: Count = 1_000_000
-    """Rows, over all shards. The envs share them equally. The default shrinks to fit in 4 GiB, and grows to hold a
-    dataset."""
+    """The size of the replay buffer in steps, over all shards. The envs share them equally. The default shrinks to fit
+    in 4 GiB, and grows to hold a dataset."""
     shards: Annotated[Count, Field(le=4096)] = 1
-    """Processes that hold the replay, each for a range of the envs. Add more for a replay that outgrows one node, or
-    when the display names it as the bottleneck."""
+    """The number of processes that hold the replay buffer, each for a range of the envs. Add more for a replay that
+    outgrows one node, or when the display names it as the bottleneck."""
     n_step: Annotated[Count, Field(le=100)] = 1
-    """Steps of reward before bootstrapping; 3 by default for DQN and discrete SAC. It is fewer at an episode's end and
-    at the newest steps, and has no off-policy correction."""
+    """The number of steps of reward before bootstrapping; 3 by default for DQN and discrete SAC. It is fewer at an
+    episode's end and at the newest steps, and has no off-policy correction."""
     prioritized: bool = False
     """Samples in proportion to (absolute TD error + 1e-6) ^ `alpha`. A new step gets the highest priority of the latest
     round of updates."""
@@ -29,5 +29,5 @@ class ReplaySettings(Section):
     save: bool = True
     """Whether [checkpoints hold the replay](replay.md#checkpoints)."""
     on_device: BoolOrAuto = "auto"
-    """Keeps it [in the learner](gpus.md#a-replay-on-the-device). `auto` does where every shard is a tensor env on the
-    GPU."""
+    """Keeps the replay buffer [in the learner](gpus.md#a-replay-on-the-device). `auto` does where every shard is a
+    tensor env on the GPU."""

@@ -17,9 +17,9 @@ class Visits:
     observations: Tree
     actions: Array
     rewards: Array
-    is_step: Array  # false for the last observation of a cut episode, or of the fragment
+    is_step: Array  # false for the last observation of a truncated episode, or of the fragment
     terminal: Array
-    final: Array  # the last observation of a cut episode
+    final: Array  # the last observation of a truncated episode
 
     @staticmethod
     def of(fragment: Fragment, first_env: int, end_env: int) -> "Visits":

@@ -114,13 +114,13 @@ def evaluate(
 
 
 def info_means(meter: InfoMeter, unfinished: int) -> dict[str, float]:
-    """An episode that was cut is no success."""
+    """An episode that reached the time limit is no success."""
     add_totals(totals := meter.take(), {ENDINGS: [unfinished, 1]})
     means = means_of(totals, SUCCESSES in totals)
     return {name: mean for name, mean in means.items() if math.isfinite(mean)}
 
 
-def describe_cuts(score: Score, max_length: int) -> str:
+def describe_unfinished(score: Score, max_length: int) -> str:
     return (
         f"{score.unfinished} episodes were still going after {max_length:,} steps, and were scored there; "
         "evaluation.max_length=N changes that"

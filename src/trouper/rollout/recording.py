@@ -16,7 +16,7 @@ class Recorder:
         self._sink, self._steps = sink, dict[int, list[tuple[Tree, Array, float]]]()
 
     def add(self, before: Tree, actions: Array, outcome: Outcome, after: Tree, playing: Array, last: bool) -> None:
-        """One step of the envs that are `playing`. After the `last`, their episodes are cut."""
+        """One step of the envs that are `playing`. After the `last`, their episodes are truncated."""
         ended = outcome.terminated | outcome.truncated
         over = ended & ~np.asarray(outcome.continues)
         for env in np.flatnonzero(playing).tolist():

@@ -44,14 +44,14 @@ ARRIVAL_LAG = 16
 
 class ShardGroup(Section):
     count: Annotated[Count, Field(le=4096)] = 1
-    """Shards."""
+    """The number of shards in the group."""
     envs: Annotated[Count, Field(le=2**20)] | None = None
-    """Of each shard; `rollout.envs_per_shard` by default."""
+    """The number of envs in each shard; `rollout.envs_per_shard` by default."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    """Of the policy and of a tensor env. `auto` is the learner's for a tensor env, and otherwise `cpu`."""
+    """The device of the policy and of a tensor env. `auto` is the learner's for a tensor env, and otherwise `cpu`."""
     env: EnvSettings | None = None
-    """The job's by default. It must have the spaces of the job's `env`, whose `action_bounds` and `action_clip` it
-    takes. It is not evaluated."""
+    """The group's env, which is the job's by default. It must have the spaces of the job's `env`, whose `action_bounds`
+    and `action_clip` it takes. It is not evaluated."""
 
 
 _COUNT: TypeAdapter[Any] = TypeAdapter(CountOrAuto)
@@ -89,12 +89,12 @@ class RolloutSettings(Section):
         PlainValidator(_count_or_groups),
         PlainSerializer(_sections_as_data),
     ] = 4
-    """Batches of envs, and so the most actors that can be used. `auto` is one for each CPU here. A list gives
-    [groups](gpus.md#groups-of-shards) of other sizes, devices and envs."""
+    """The number of batches of envs, and so the most actors that can be used. `auto` is one for each CPU here. A list
+    gives [groups](gpus.md#groups-of-shards) of other sizes, devices and envs."""
     envs_per_shard: Annotated[Count, Field(le=2**20)]
-    """Envs that are stepped, and acted for, as one batch."""
+    """The number of envs that are stepped, and acted for, as one batch."""
     length: Annotated[Count, Field(le=2**20)]
-    """Steps of each env in a fragment."""
+    """The number of steps of each env in a fragment."""
     lag: Annotated[Whole, Field(le=256)]
     """How many rounds old the acting weights may be. Above 0, acting overlaps learning. With `order: arrival` the
     default is 16."""
@@ -119,29 +119,29 @@ class RolloutSettings(Section):
 
 class StopSettings(Section):
     mean_return: Real | None = None
-    """When the last 100 training episodes average this."""
+    """Stops when the mean return of the last 100 training episodes reaches this."""
     eval_return: Real | None = None
-    """When an evaluation averages this. It turns `evaluation` on."""
+    """Stops when an evaluation's mean return reaches this. It turns `evaluation` on."""
     minutes: Positive | None = None
-    """After this much training, counted across resumes."""
+    """Stops after this many minutes of training, counted across resumes."""
     at_step: Count | None = None
-    """At this step, with schedules that still span `steps`."""
+    """Stops at this env step, with schedules that still span `steps`."""
 
 
 class EvaluationSettings(Section):
     every_steps: Count = 100_000
-    """The last round is evaluated too."""
+    """The env steps between evaluations. The last round is evaluated too."""
     episodes: Annotated[Count, Field(le=10**6)] = 20
-    """The same starts each time, apart from training's."""
+    """The number of episodes. They have the same starts each time, apart from training's."""
     env: EnvOverlay | None = None
     """For [held-out data](own-envs.md#train-and-test-splits): keys that are laid over the job's `env`."""
     envs: CountOrAuto = "auto"
-    """Copies that play. 1 plays the episodes in turn, as a loop over one env does. `auto` is 1, or a shard's number
-    for a tensor env and for a [stock env](own-envs.md#what-is-examined)."""
+    """The number of copies of the env that play. 1 plays the episodes in turn, as a loop over one env does. `auto` is
+    1, or a shard's number for a tensor env and for a [stock env](own-envs.md#what-is-examined)."""
     deterministic: bool = True
     """Takes the most likely action."""
     max_length: Count = 30_000
-    """Ends an episode that the env doesn't."""
+    """The time limit for an episode that the env doesn't end."""
     opponent: Script = "random"
     """The [script](agents.md#policies) that a league's `main` plays against, on both sides. Training never meets it."""
 
@@ -153,24 +153,24 @@ class EvaluationSettings(Section):
 
 class CheckpointSettings(Section):
     every_steps: Count = 100_000
-    """The last round is saved too."""
+    """The env steps between checkpoints. The last round is saved too."""
     every_minutes: Positive = 5.0
     """A run that has saved nothing for this long saves after its next round. The next checkpoint replaces that one."""
     keep: Count = 3
-    """The newest, besides the best."""
+    """The number of newest checkpoints to keep, besides the best."""
 
 
 class ResourceSettings(Section):
     actors: WholeOrAuto = "auto"
-    """`auto` is one for each CPU, within a container's quota and the number of shards. 0 is one process, without Ray.
-    It never changes the result."""
+    """The number of processes that step envs. `auto` is one for each CPU, within a container's quota and the number of
+    shards. 0 is one process, without Ray. It never changes the result."""
     learners: Annotated[Count, Field(le=256)] = 1
-    """[Data-parallel learners](gpus.md#several-learners)."""
+    """The number of [data-parallel learners](gpus.md#several-learners)."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    """The learner's. `auto` is `cuda` where this machine or the cluster has a GPU that torch can use."""
+    """The learner's device. `auto` is `cuda` where this machine or the cluster has a GPU that torch can use."""
     precision: Annotated[Literal["auto", "fp32", "tf32", "bf16"], AnyCase] = "auto"
-    """`auto` is `tf32` on a GPU and `fp32` on a CPU. `bf16`, on either, is for encoders and hidden layers; weights,
-    last layers and memories stay float32."""
+    """The precision of the networks' arithmetic. `auto` is `tf32` on a GPU and `fp32` on a CPU. `bf16`, on either, is
+    for encoders and hidden layers; weights, last layers and recurrent cores stay float32."""
     graphs: BoolOrAuto = "auto"
     """CUDA graphs for updates and rollouts. `auto` is off with several learners or agents, or with a network of your
     own."""
@@ -180,9 +180,9 @@ class ResourceSettings(Section):
     colocate: BoolOrAuto = "auto"
     """Whether tensor shards [live in the learner's process](gpus.md#placement)."""
     gpus_per_actor: ShareOrAuto = "auto"
-    """Up to 1: what each actor with a GPU shard asks Ray for."""
+    """The fraction of a GPU that each actor with a GPU shard asks Ray for."""
     threads: CountOrAuto = 1
-    """The learner's. `auto` is one for each CPU here."""
+    """The number of torch's threads in the learner. `auto` is one for each CPU here."""
     move_shards: bool = True
     """Whether shards move to [CPUs that join a cluster](runs.md#an-existing-ray-cluster)."""
 
@@ -211,17 +211,17 @@ class Job(Section):
     """A run's whole description. It takes a job file's keys, as in `Job(env="CartPole-v1", steps=1e5)`."""
 
     env: EnvSettings
-    """An id, or a section. With a `dataset`, the default is the env that it names."""
+    """The env, as an id or a section. With a `dataset`, the default is the env that it names."""
     algorithm: AlgorithmSettings
-    """A name, `ppo` by default, or a section with `name`.
-    `mappo` is PPO with a central critic, and `module:name` is [your
-    own](algorithms.md)."""
+    """The algorithm, as a name (`ppo` by default) or a section with `name` and its hyperparameters. `mappo` is PPO with
+    a central critic, and `module:name` is [your own](algorithms.md)."""
     steps: Count = 1_000_000
-    """Env steps, over all envs. A run that only learns from a `dataset` counts them without taking them."""
+    """The number of env steps to train for, over all envs. A run that only learns from a `dataset` counts them without
+    taking them."""
     stop: StopSettings = StopSettings()
     """Ways to end before `steps`."""
     seed: Whole = 0
-    """Of every random choice."""
+    """The seed of every random choice."""
     continue_from: InitSettings | None = None
     """A run to [branch off from](runs.md#branching-off), with its optimiser, envs and replay."""
     network: NetworkSettings = NetworkSettings()
@@ -231,7 +231,7 @@ class Job(Section):
     rollout: RolloutSettings
     """How steps are collected. A round is `shards` x `envs_per_shard` x `length` steps."""
     replay: ReplaySettings | None = None
-    """For every algorithm that [learns from a replay](replay.md)."""
+    """The [replay buffer](replay.md) of an off-policy algorithm."""
     dataset: DatasetSettings | None = None
     """[Recorded episodes](offline.md) to learn from."""
     policies: Annotated[
@@ -250,7 +250,7 @@ class Job(Section):
     checkpoint: CheckpointSettings = CheckpointSettings()
     """How often the run is saved."""
     resources: ResourceSettings = ResourceSettings()
-    """Where it runs."""
+    """The processes and devices that the run uses."""
     module_paths: tuple[str, ...] = ()
     """More folders to find your modules in, relative to the job file."""
 

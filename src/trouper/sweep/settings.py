@@ -26,7 +26,7 @@ class SearchSettings(Section):
     space: Space
     """The job's keys to vary, each with a range or a list."""
     trials: Annotated[Count, Field(le=10_000)] = 20
-    """Candidates to try, each with every seed."""
+    """The number of candidates to try, each with every seed."""
     pruning: bool = True
     """Stops a candidate that falls below the median of the finished ones."""
 
@@ -35,7 +35,7 @@ class PopulationSettings(Section):
     space: Space
     """The algorithm's keys to vary, each with a range or a list."""
     size: Annotated[Count, Field(ge=2, le=1000)] = 4
-    """Members."""
+    """The number of members."""
     every_steps: Count | None = None
     """A generation's length; a tenth of the job's `steps` by default."""
     laggards: Annotated[Fraction, Field(gt=0, le=0.5)] = 0.25
@@ -52,7 +52,7 @@ class SweepSettings(Section):
     job: Any
     """A job's keys, a job file beside the sweep's, or a recipe."""
     seeds: Annotated[tuple[Whole, ...], BeforeValidator(as_list)] = ()
-    """Each setting is trained with each; the job's own seed by default."""
+    """The seeds that each setting is trained with; the job's own seed by default."""
     grid: Annotated[dict[str, tuple[Any, ...]], BeforeValidator(_dotted)] = Field({})
     """The job's keys, each with a list. Every combination is trained, with a search or a population of its own."""
     search: SearchSettings | None = None
@@ -63,7 +63,7 @@ class SweepSettings(Section):
     """The [metric](runs.md#metrics) whose last value is a run's score. By default `episode_return`, or without training
     episodes, `eval_return`."""
     goal: Annotated[Literal["max", "min"], AnyCase] = "max"
-    """Which way is better."""
+    """Whether a higher or a lower score is better."""
 
     @property
     def space(self) -> dict[str, Dimension]:

@@ -21,7 +21,7 @@ class Dimension(Section):
     integer: bool = False
     """Only whole numbers. A key that takes no others has this anyway."""
     values: Annotated[tuple[Any, ...], Field(max_length=1000)] = ()
-    """In place of a range. A bare list is short for this."""
+    """The values to choose from, in place of a range. A bare list is short for this."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:

@@ -25,18 +25,18 @@ class WandbSettings(Section):
     """It has no key for the API key, since the job is written into the run folder."""
 
     project: Annotated[str, AfterValidator(_project)] | None = None
-    """By default `WANDB_PROJECT`, or else `trouper`. `wandb: my-project` is short for this, and
+    """The project. By default it is `WANDB_PROJECT`, or else `trouper`. `wandb: my-project` is short for this, and
     `wandb: true` takes every default."""
     entity: str | None = None
     """As in W&B."""
     name: str | None = None
-    """By default `WANDB_NAME`, or else the run folder's or the submitted job's."""
+    """The run's name. By default it is `WANDB_NAME`, or else the run folder's or the submitted job's."""
     group: str | None = None
     """As in W&B."""
     tags: Names = ()
     """As in W&B, which gets the first 64 characters of each."""
     mode: Annotated[Literal["online", "offline"] | None, AnyCase] = None
-    """By default `WANDB_MODE`, or else `online`."""
+    """W&B's mode. By default it is `WANDB_MODE`, or else `online`."""
     video: bool = True
     """Films an episode at the end, if [the env can](export.md#video)."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from trouper.errors import EvaluationFailed, RetryableError, RunError
 from trouper.experience import RECENT_EPISODES
-from trouper.rollout.evaluation import describe_cuts
+from trouper.rollout.evaluation import describe_unfinished
 from trouper.runtime.base import Process, Runtime
 from trouper.secrecy import Secrets
 from trouper.spec.draft import job_text
@@ -203,11 +203,11 @@ class Runner:
         counters.eval_return = score.mean_return
         if score.unfinished and not self._has_warned_of_cuts:
             self._has_warned_of_cuts = True
-            log.warning(describe_cuts(score, settings.max_length))
+            log.warning(describe_unfinished(score, settings.max_length))
         self._folder.add_event("evaluated", env_steps=counters.env_steps, **score.as_dict())
         details = {name if name == "exploitability" else f"eval_{name}": value for name, value in score.details.items()}
-        cuts = {"eval_unfinished": score.unfinished} if score.unfinished else {}
-        return {"eval_return": score.mean_return, "eval_length": score.mean_length, **cuts, **details}
+        unfinished = {"eval_unfinished": score.unfinished} if score.unfinished else {}
+        return {"eval_return": score.mean_return, "eval_length": score.mean_length, **unfinished, **details}
 
     def _log(self, row: dict[str, Any]) -> None:
         self._silent_info_keys = {key for key in self._silent_info_keys if f"info/{key}" not in row}

@@ -186,7 +186,7 @@ class SupportSettings(Section):
     """The returns that a distributional head can tell apart."""
 
     atoms: Annotated[Count, Field(ge=2, le=1024)] = 101
-    """Evenly spaced returns."""
+    """The number of evenly spaced returns."""
     low: Real | None = None
     """The least of them. By default it [follows the returns](replay.md#the-scale-of-the-rewards). Like `high`, it is in
     normalised units under `normalize.rewards`."""

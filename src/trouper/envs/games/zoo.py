@@ -175,8 +175,8 @@ class ZooGames(Games):
         living = [agent for agent in listed if not (terminated.get(agent) or truncated.get(agent))]
         ended = [agent for agent in chosen if agent not in living]
         for agent in ended:
-            a, cut = self._indices[agent], bool(truncated.get(agent))
-            turn.terminated[i, a], turn.truncated[i, a] = bool(terminated.get(agent)) or not cut, cut
+            a, is_truncated = self._indices[agent], bool(truncated.get(agent))
+            turn.terminated[i, a], turn.truncated[i, a] = bool(terminated.get(agent)) or not is_truncated, is_truncated
             self._has_ended[i, a] = True
             if agent in observations:
                 self._observe(i, a, observations[agent], infos.get(agent, {}), final=True)
