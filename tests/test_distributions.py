@@ -70,3 +70,9 @@ def test_the_squashed_gaussian_matches_torch_and_keeps_its_density_and_gradients
     assert log_probs[:2].tolist() == pytest.approx([17.695, 17.695], abs=1e-3)
     assert actions[:, 0].tolist() == [1, -1, 1]
     assert torch.autograd.grad(actions.sum() + log_probs.sum(), outputs)[0].tolist() == [[2, -1], [-2, -1], [2, 0]]
+
+
+def test_the_mode_of_a_transformed_distribution_is_its_bases_transformed():
+    means = torch.randn(3, 2)
+    squashed = reference.TransformedDistribution(reference.Normal(means, 1), reference.TanhTransform())
+    assert torch.equal(TorchDistribution(squashed).mode(), means.tanh())

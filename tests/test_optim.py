@@ -82,3 +82,14 @@ def test_the_moments_of_a_parameter_that_has_stopped_learning_never_become_subno
         optimizer.step(layer(torch.ones(1)).sum() * (step == 0))
         moments = optimizer.state_dict()["first_moments"].abs()
         assert ((moments == 0) | (moments > torch.finfo().tiny)).all()
+
+
+def test_a_parameter_that_is_frozen_later_keeps_its_value_despite_momentum_and_decay():
+    layer = nn.Linear(2, 2)
+    optimizer = Adam(layer, 0.1, weight_decay=0.5)
+    optimizer.step(layer(torch.ones(2)).sum())
+    layer.weight.requires_grad_(False)
+    before = copy.deepcopy(layer)
+    optimizer.step(layer(torch.ones(2)).sum())
+    assert torch.equal(layer.weight, before.weight)
+    assert not torch.equal(layer.bias, before.bias)

@@ -265,7 +265,13 @@ class TorchDistribution(Distribution):
         self.inner = inner
 
     def mode(self) -> Tensor:
-        return self.inner.mode
+        """A transformed distribution has none of its own, so it gives its base's, transformed."""
+        if type(self.inner).mode is not torch.distributions.Distribution.mode or not hasattr(self.inner, "transforms"):
+            return self.inner.mode
+        mode: Tensor = self.inner.base_dist.mode  # type: ignore[attr-defined]
+        for transform in self.inner.transforms:
+            mode = transform(mode)
+        return mode
 
     def sample(self, noise: Tensor | None = None) -> Tensor:
         return self.inner.sample()

@@ -47,14 +47,14 @@ class Adam:
         names = dict(_parameters_of(networks))
         if not names or any(parameter.dtype != torch.float32 for parameter in names):
             raise ValueError("Adam needs at least one parameter that requires a gradient, and all must be float32")
-        self._parameters, self._lr = list(names), lr
+        self.parameters, self._lr = list(names), lr
         self._max_grad_norm, self._weight_decay, self._betas, self._eps = max_grad_norm, weight_decay, betas, eps
         sizes = [own.numel() + -own.numel() % (ALIGNMENT // own.element_size()) for own in names]
         self._starts = list(accumulate(sizes, initial=0))
-        self._values, self._gradients = (self._parameters[0].new_zeros(sum(sizes)) for _ in range(2))
+        self._values, self._gradients = (self.parameters[0].new_zeros(sum(sizes)) for _ in range(2))
         self._moments, self._steps = self._values.new_zeros(2, sum(sizes)), self._values.new_zeros(())
         self._value_views, self._gradient_views = self._views(self._values), self._views(self._gradients)
-        for parameter, view in zip(self._parameters, self._value_views, strict=True):
+        for parameter, view in zip(self.parameters, self._value_views, strict=True):
             parameter.data = view.copy_(parameter.data)
         self._decays = self._decay_mask(names) if weight_decay else None
         self._groups = list(self._grouped_by_rate(rates or {}))
@@ -63,6 +63,13 @@ class Adam:
     def lr(self) -> Tensor:
         """The rate in this round."""
         return _now(self._lr)
+
+    @lr.setter
+    def lr(self, rate: Rate) -> None:
+        raise AttributeError("to change the rate, give Adam a Schedule, or a tensor that you change in place")
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        raise AttributeError("this Adam needs no zero_grad and no backward; call step(loss)")
 
     def step(self, loss: Tensor, skip: Tensor | None = None) -> Tensor:
         """Takes one step down the loss, unless the flag `skip` is set. Gives the gradients' norm before clipping."""
@@ -75,11 +82,16 @@ class Adam:
             moved = self._moved_parameters()
             for parameter, view in moved:
                 view.copy_(parameter)
+            # Momentum and weight decay would move a parameter that has been frozen since.
+            pairs = zip(self.parameters, self._value_views, strict=True)
+            frozen = [(view, view.clone()) for parameter, view in pairs if not parameter.requires_grad]
             self._apply(excess, None if skip is None else skip.float())
+            for view, before in frozen:
+                view.copy_(before)
             for parameter, view in moved:
                 parameter.copy_(view)
         # Autograd can then refuse to differentiate a loss that was computed before this step.
-        torch.autograd.graph.increment_version(self._parameters)
+        torch.autograd.graph.increment_version(self.parameters)
         return norm
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -92,10 +104,15 @@ class Adam:
     def _differentiate(self, loss: Tensor) -> None:
         if loss.numel() != 1:
             raise ValueError(f"a loss must be one number, not of shape {tuple(loss.shape)}; take its mean")
-        learning = [parameter for parameter in self._parameters if parameter.requires_grad]
-        with differentiating(learning):  # The graph is kept, since another optimiser's loss may share a part of it.
-            found = iter(torch.autograd.grad(loss, learning, retain_graph=True, materialize_grads=True))
-        gradients = [next(found) if own.requires_grad else torch.zeros_like(own) for own in self._parameters]
+        learning = [parameter for parameter in self.parameters if parameter.requires_grad]
+        try:
+            with differentiating(learning):  # The graph is kept, since another optimiser's loss may share a part of it.
+                found = iter(torch.autograd.grad(loss, learning, retain_graph=True, materialize_grads=True))
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                error.add_note("If a network in this loss has been stepped since, compute the loss after that step.")
+            raise
+        gradients = [next(found) if own.requires_grad else torch.zeros_like(own) for own in self.parameters]
         torch._foreach_copy_(self._gradient_views, [gradient.detach() for gradient in gradients])
 
     def _apply(self, excess: Tensor | None, skip: Tensor | None) -> None:
@@ -128,11 +145,11 @@ class Adam:
     def _moved_parameters(self) -> list[tuple[Tensor, Tensor]]:
         """Gives those that another optimiser or an assignment has taken out of the buffer, each with its place."""
         with unrecorded():
-            pairs = zip(self._parameters, self._value_views, strict=True)
+            pairs = zip(self.parameters, self._value_views, strict=True)
             return [(parameter, view) for parameter, view in pairs if parameter.data_ptr() != view.data_ptr()]
 
     def _views(self, flat: Tensor) -> list[Tensor]:
-        places = zip(self._parameters, self._starts, strict=False)
+        places = zip(self.parameters, self._starts, strict=False)
         return [flat[start : start + parameter.numel()].view(parameter.shape) for parameter, start in places]
 
     def _decay_mask(self, names: Mapping[Tensor, str]) -> Tensor:
@@ -143,7 +160,7 @@ class Adam:
 
     def _grouped_by_rate(self, rates: Mapping[Learnable, Rate | None]) -> Iterator[tuple[slice, Rate]]:
         given = {own: rate for network, rate in rates.items() if rate is not None for own, _ in _parameters_of(network)}
-        each = [given.get(parameter, self._lr) for parameter in self._parameters]
+        each = [given.get(parameter, self._lr) for parameter in self.parameters]
         for _, run in groupby(range(len(each)), lambda index: id(each[index])):
             indices = list(run)
             yield slice(self._starts[indices[0]], self._starts[indices[-1] + 1]), each[indices[0]]

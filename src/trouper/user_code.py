@@ -72,6 +72,12 @@ def is_users(module: str | None) -> bool:
     return module == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed(file))
 
 
+def is_third_party(module: str | None) -> bool:
+    """Whether a module is the user's, installed or not, or a library other than those that Trouper computes with."""
+    package = (module or "builtins").partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("numpy", "pydantic", "torch", "trouper")
+
+
 @functools.cache
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python, to Trouper or to an installed library."""

@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import sys
 from collections import deque
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -87,7 +89,33 @@ def swallows_errors(self, loss):
         return 0
 
 
+def infers(self, loss):
+    with torch.inference_mode():
+        doubled = loss.double().float() * 2
+    return doubled.clone()
+
+
+def reseeds(self, loss):
+    torch.manual_seed(1)
+    return torch.rand(())
+
+
+def freezes(self, loss):
+    self.network[0].requires_grad_(self.scale != 2)
+    return 1
+
+
+def imports(self, loss):
+    import counts_of_a_test
+
+    counts_of_a_test.CALLS[0] += 1
+    return counts_of_a_test.CALLS[0]
+
+
 STEADY = {
+    "freezing": freezes,
+    "a literal tensor": lambda self, loss: torch.tensor([1.0]).add_(loss).sum(),
+    "a compiled helper": lambda self, loss: compiled(lambda x: x * 2)(loss),
     "nothing": lambda self, loss: 1,
     "a tensor changed in place": lambda self, loss: self.average.add_(loss).clone(),
     "a schedule": lambda self, loss: scheduled(FADING),
@@ -99,6 +127,8 @@ STEADY = {
 UNSTEADY = {
     **{own.__name__: own for own in (counts, counts_then_reads, counts_in_a_global, counts_in_the_class)},
     **{own.__name__: own for own in (counts_in_an_array, ticks, rebinds_a_tensor, swallows_errors)},
+    **{own.__name__: own for own in (infers, reseeds, imports)},
+    "a tensor of tensors": lambda self, loss: torch.tensor([loss, loss]).sum(),
     "a branch": lambda self, loss: 2 if loss > 0.05 else 1,
     "numpy": lambda self, loss: float(loss.numpy()),
     "a list": lambda self, loss: loss[None].tolist()[0],
@@ -124,7 +154,9 @@ def trained(habit, wrap):
 
 
 @pytest.mark.parametrize("name", STEADY | UNSTEADY)
-def test_it_trains_as_the_plain_function_does_and_says_if_that_needs_python(name, caplog):
+def test_it_trains_as_the_plain_function_does_and_says_if_that_needs_python(name, caplog, monkeypatch):
+    monkeypatch.setitem(sys.modules, "counts_of_a_test", module := ModuleType("counts_of_a_test"))
+    module.CALLS = CALLS
     habit = (STEADY | UNSTEADY)[name]
     torch.testing.assert_close(trained(habit, compiled), trained(habit, lambda own: own), atol=1e-4, rtol=1e-3)
     assert caplog.text.count("Learner.step runs eagerly") == (name in UNSTEADY)
@@ -132,7 +164,7 @@ def test_it_trains_as_the_plain_function_does_and_says_if_that_needs_python(name
 
 def test_python_runs_once_for_each_shape_and_again_after_a_change_that_it_can_reach(monkeypatch):
     recorded, record = [], compiling.recording
-    monkeypatch.setattr(compiling, "recording", lambda device: recorded.append(1) or record(device))
+    monkeypatch.setattr(compiling, "recording", lambda *args: recorded.append(1) or record(*args))
 
     class Scaler:
         def __init__(self, scale):
@@ -164,6 +196,23 @@ def test_a_change_to_an_argument_reaches_the_caller_and_results_are_the_callers_
     with UpdateContext(Device()).active():
         results = [function(values) for _ in range(3)]
     assert (values.tolist(), [own[0] for own in results]) == ([3, 3, 3], [2, 4, 6])
+
+
+def test_an_argument_may_be_a_dict_that_it_fills_or_a_tensor_that_it_also_reaches():
+    kept = torch.zeros(())
+
+    def fill(found):
+        found["sum"] = found["x"] + 1
+
+    def bump(x):
+        kept.add_(1)
+        return x * 1
+
+    fill, bump = compiled(fill), compiled(bump)
+    with UpdateContext(Device()).active():
+        for count in (1, 2, 3):
+            fill(found := {"x": torch.tensor(count)})
+            assert (found["sum"], bump(kept)) == (count + 1, count)
 
 
 def test_an_error_on_either_thread_reaches_the_caller(monkeypatch):

@@ -9,13 +9,14 @@ from trouper.api.training import check
 TUNED = small_job("Pendulum-v1", algorithm={"name": "own_algorithms:Tuned"})
 
 
-def test_a_config_has_its_own_keys_and_defaults_and_job_yaml_records_them(monkeypatch):
+def test_a_config_has_its_own_keys_and_defaults_and_job_yaml_records_them(monkeypatch, caplog):
     monkeypatch.setenv("NOTE", "a secret")
     keys = {"algorithm.fade": {"start": 4, "end": 0}, "algorithm.note": "${env:NOTE}", "steps": 128}
     assert train(TUNED, **keys).updates == 4 * 2 * 4  # The declared epochs hold, where PPO's are 10 for Box actions.
     assert [(row["fade"], row["note"]) for row in rows("run")] == [(4, 8), (3, 8), (2, 8), (1, 8)]
     text = Path("run/job.yaml").read_text()
     assert all(line in text for line in ("mix: 0.5", "lr: 0.0005", "values: true", "${env:NOTE}"))
+    assert "eagerly" not in caplog.text
 
 
 def test_a_branch_may_change_only_the_keys_that_are_marked_and_they_take_effect():
@@ -39,7 +40,7 @@ def test_a_branch_may_change_only_the_keys_that_are_marked_and_they_take_effect(
         ("algorithm=own_algorithms:Tuned replay.n_step=2", "has no replay"),
         ("algorithm=own_algorithms:Hoarder network.memory=gru", "network.memory is for on-policy"),
         ("algorithm=own_algorithms:Hoarder resources.learners=2", "use trouper.optim.Adam"),
-        ("algorithm=own_algorithms:Unsaveable", "lock holds a lock, which a checkpoint can't"),
+        ("algorithm=own_algorithms:Unsaveable", "['lock'] holds a lock, which a checkpoint can't"),
         ("algorithm=own_algorithms:Tracker", "needs a method named update"),
     ],
 )
@@ -56,6 +57,45 @@ def test_state_of_any_kind_resumes_exactly_with_no_state_dict(name, learners):
     train(job, steps=128)
     assert trouper.resume("run", overrides={"steps": 256}, progress=False).weights_sha256 == straight.weights_sha256
     assert timeless_rows("run") == timeless_rows("straight")
+
+
+def changing(how):
+    job = replay_job("own_algorithms:Changing", "Pendulum-v1", network={"hidden": [8], "critic": {"batch_norm": True}})
+    return job | {"algorithm": job["algorithm"] | {"how": how}}
+
+
+@pytest.mark.parametrize("how", ["plain values", "modes", "a reset"])
+def test_a_change_outside_any_state_dict_resumes_exactly(how, caplog):
+    straight = train(changing(how), "straight")
+    assert straight.weights_sha256 != train(changing(""), "unchanged").weights_sha256
+    train(changing(how), steps=128)
+    resumed = trouper.resume("run", overrides={"steps": 256}, progress=False)
+    assert (resumed.weights_sha256, resumed.exact) == (straight.weights_sha256, True)
+    assert "exact" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"),
+    [
+        ("half a reset", "target_critics is no longer built as in its constructor"),
+        ("another rate", "critic_optimizer is no longer built as in its constructor"),
+        ("a late module", "later is no longer built as in its constructor"),
+        ("a closure", "advance holds a function that has changed"),
+        ("no seed", "generator has no seed"),
+    ],
+)
+def test_state_that_a_resume_cannot_rebuild_is_warned_of_at_once_and_makes_it_inexact(how, reason, caplog):
+    train(changing(how), steps=128)
+    assert reason in caplog.text
+    resumed = trouper.resume("run", overrides={"steps": 256}, progress=False)
+    assert not resumed.exact
+    assert [reason in own for own in resumed.inexact_reasons] == [True]
+
+
+def test_a_network_that_no_optimiser_trains_is_warned_of(caplog):
+    check(changing("no optimiser"))
+    assert caplog.text.count("no optimiser of own_algorithms:Changing trains its") == 1
+    assert "its dynamics" in caplog.text
 
 
 @pytest.mark.parametrize(

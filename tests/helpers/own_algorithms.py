@@ -1,16 +1,21 @@
 """Algorithms as users write them on the public API."""
 
 import random
+import threading
 from collections import deque
+from enum import Enum
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import nn
 
 import trouper
-from trouper.algorithms import Count, Fraction, OffPolicyConfig, PpoConfig, Retunable, Schedule
+from trouper.algorithms import Count, Fraction, OffPolicyConfig, PpoConfig, Retunable, SacConfig, Schedule
 from trouper.algorithms.ppo import Ppo
 from trouper.algorithms.sac import Sac
+from trouper.networks import Critics, Target
 from trouper.optim import Adam
 
 
@@ -89,7 +94,82 @@ class Meddler:
 
 class Unsaveable:
     def __init__(self, model):
-        self.lock = __import__("threading").Lock()
+        self.lock = threading.Lock()
 
     def update(self, rollout):
         pass
+
+    def state_dict(self):
+        return {"lock": self.lock}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Phase(Enum):
+    EARLY, LATE = 1, 3
+
+
+class Annealer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.number, self.tensor, self.dropout = 1.0, torch.ones(()), nn.Dropout(0.0)
+
+
+def counter():
+    count = 0
+
+    def advance():
+        nonlocal count
+        count += 1
+        return count
+
+    return advance
+
+
+class ChangingConfig(SacConfig):
+    how: str = ""
+
+
+class Changing(Sac):
+    """At its third update, it changes something that no state_dict holds."""
+
+    def __init__(self, model, config: ChangingConfig):
+        super().__init__(model, config)
+        self.count, self.phase, self.annealer, self.later = 0, Phase.EARLY, Annealer(), None
+        self.first, self.second = (shared := [1.0]), shared
+        self.options, self.lock, self.spaces = SimpleNamespace(scale=1.0), threading.Lock(), model.spaces
+        self.evaluate, self.advance = partial(self.critics.evaluate), counter()
+        if config.how == "no seed":
+            self.generator = np.random.default_rng()
+        if config.how == "no optimiser":
+            self.dynamics = nn.Linear(1, 1)
+
+    def update(self, batch):
+        self.count += 1
+        if self.count == 3:
+            self.change(self.config.how)
+        self.first[0] *= 0.9
+        scale = self.annealer.number * self.annealer.tensor * self.phase.value * self.second[0] * self.options.scale
+        return super().update(batch._replace(rewards=self.annealer.dropout(batch.rewards) * scale))
+
+    def change(self, how):
+        if how == "plain values":
+            self.annealer.number, self.annealer.dropout.p, self.options.scale, self.phase = 2.0, 0.5, 3.0, Phase.LATE
+            self.annealer.tensor.mul_(2)
+        if how == "modes":
+            self.log_temperature.requires_grad_(False)
+            self.model.policy[0].requires_grad_(False)
+            self.critics.eval()
+        if how in ("a reset", "half a reset"):
+            self.critics = Critics(self.model, self.config.critics)
+            self.critic_optimizer = Adam(self.critics, self.config.lr, **self.config.adam)
+            self.evaluate = partial(self.critics.evaluate)
+        if how == "a reset":
+            self.target_critics = Target(self.critics)
+        if how == "another rate":
+            self.critic_optimizer = Adam(self.critics, 0.1)
+        if how == "a late module":
+            self.later = nn.Linear(1, 1)
+        if how == "a closure":
+            self.advance()

@@ -1,18 +1,21 @@
 """Taking the tensors out of a function's arguments or results, and putting others in their places."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from trouper.devices.recording import Unrecordable
+from trouper.devices.recording import EagerOnly, Unread, Unrecordable
 from trouper.settings import Section
 
 Outline = tuple[Any, ...]
 """All of a nested value but its tensors' contents. It can be a dict's key."""
 
-_CONSTANTS = (type(None), bool, int, float, str, range, Section, nn.Module)
+_CONSTANTS = (type(None), bool, int, float, str, range, np.generic, Enum, Section, Unread, nn.Module)
 
 
 def outline_of(value: Any, tensors: list[Tensor], constants: list[Any]) -> Outline:
@@ -25,10 +28,14 @@ def outline_of(value: Any, tensors: list[Tensor], constants: list[Any]) -> Outli
     if isinstance(value, _CONSTANTS):
         constants.append(value)
         return None, type(value), value
-    if isinstance(value, dict | SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
+    if (
+        type(value) in (dict, OrderedDict)
+        or isinstance(value, SimpleNamespace)
+        or hasattr(value, "__dataclass_fields__")
+    ):
         items = value if isinstance(value, dict) else vars(value)
         return type(value), tuple(items), *[outline_of(inner, tensors, constants) for inner in items.values()]
-    raise Unrecordable(f"it takes or gives a {type(value).__name__}")
+    raise Unrecordable("" if isinstance(value, EagerOnly) else f"it takes or gives a {type(value).__name__}")
 
 
 def filled(outline: Outline, tensors: Iterator[Tensor]) -> Any:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, update_wrapper
+from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -14,8 +15,9 @@ from trouper.accel.arguments import Outline, filled, outline_of
 from trouper.accel.program import Program
 from trouper.accel.python_state import PythonState, Unwatched
 from trouper.arrays import mapped
+from trouper.devices.base import Device
 from trouper.devices.context import UpdateContext, current
-from trouper.devices.recording import Unrecordable, is_recording, recording
+from trouper.devices.recording import Instruction, Operation, Unrecordable, is_recording, recording
 from trouper.machine import usable_cpus
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ _MOST_CHANGES = 3  # in a row, after which the rest of the round is eager
 class _Recording(NamedTuple):
     replay: Callable[..., list[Tensor]]
     results: Outline
+    changed: set[int]  # the ids of the tensors that it changes in place
     bytes: int = 0
 
 
@@ -57,6 +60,8 @@ class Compiled(Unwatched):
         self._recordings: dict[Outline, _Recording | None] = {}  # None for a call that must be eager
         self._context: UpdateContext | None = None
         self._round, self._changes = -1, 0
+        self._seen: set[Outline] = set()  # in this round
+        self._was_seen = False  # whether the last call's arguments were among those already
         self._graphs: Callable[..., list[Tensor]] | None = None
         self._has_explained = False
 
@@ -72,13 +77,10 @@ class Compiled(Unwatched):
         return cast(Compiled, vars(instance)[self._name])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        context = current()
-        if is_recording():
-            return self._function(*args, **kwargs)
-        if context.device.has_graphs or (context.kernels and context.device.place.type == "cpu"):
-            tensors: list[Tensor] = []
-            if found := self._find(context, (args, kwargs), tensors):
-                return filled(found.results, iter(found.replay(*tensors)))
+        context, tensors = current(), list[Tensor]()
+        can_replay = context.device.has_graphs or (context.kernels and context.device.place.type == "cpu")
+        if can_replay and not is_recording() and (found := self._find(context, (args, kwargs), tensors)):
+            return filled(found.results, iter(found.replay(*tensors)))
         return mapped(lambda x: x.detach() if isinstance(x, Tensor) else x, self._function(*args, **kwargs))
 
     def _find(self, context: UpdateContext, arguments: Any, tensors: list[Tensor]) -> _Recording | None:
@@ -86,27 +88,43 @@ class Compiled(Unwatched):
         constants: list[Any] = []
         try:
             outline = outline_of(arguments, tensors, constants)
-        except Unrecordable:
+        except Unrecordable as reason:
+            self._explain(str(reason))
             return None
-        if any(tensor.requires_grad for tensor in tensors) or not self._is_steady(context):
+        if any(tensor.requires_grad for tensor in tensors):
+            self._explain("it is given a tensor that requires a gradient")
             return None
-        key = outline, context.phase(), torch.is_grad_enabled()
+        if torch.is_inference_mode_enabled() or not self._is_steady(context, outline):
+            return None
+        autocast = torch.is_autocast_enabled(kind := context.device.place.type) and torch.get_autocast_dtype(kind)
+        key = outline, context.phase(), torch.is_grad_enabled(), autocast
         if key not in self._recordings:
             self._make_room()
             self._roots |= {id(own): own for own in constants if isinstance(own, torch.nn.Module)}
             self._recordings[key] = self._record(context, outline, tensors)
-        return self._recordings[key]
+        found = self._recordings[key]
+        # A replay reads copies of its arguments, so it would miss its own change to one of them.
+        if found and any(id(own) in found.changed or id(own._base) in found.changed for own in tensors):
+            self._explain("it is given a tensor that it also changes")
+            return None
+        return found
 
-    def _is_steady(self, context: UpdateContext) -> bool:
-        """Drops the recordings if Python's state has changed, and says whether that is rare enough to go on."""
-        is_new_round = context is not self._context or context.rounds != self._round
-        if not is_new_round and self._changes >= _MOST_CHANGES:
+    def _is_steady(self, context: UpdateContext, outline: Outline) -> bool:
+        """Drops the recordings if Python's state has changed, and says whether that is rare enough to go on.
+
+        A change doesn't count after the round's first call with such arguments, which may have filled a cache.
+        """
+        if context is not self._context or context.rounds != self._round:
+            self._round, self._changes, self._seen, self._was_seen = context.rounds, 0, set(), False
+        if self._changes >= _MOST_CHANGES:
             return False
         has_changed = context is not self._context or not (self._state and self._state.is_unchanged())
         if has_changed:
-            self._recordings, self._graphs = {}, None
-        self._context, self._round = context, context.rounds
-        self._changes = self._changes + 1 if has_changed and not is_new_round else 0
+            self._context, self._recordings, self._graphs = context, {}, None
+        self._changes = self._changes + 1 if has_changed and self._was_seen else 0
+        self._was_seen = outline in self._seen
+        if not self._was_seen and len(self._seen) < _MOST_RECORDINGS:
+            self._seen.add(outline)
         if self._changes >= _MOST_CHANGES:
             self._explain("a Python value that it can reach changes at every call")
         return self._changes < _MOST_CHANGES
@@ -118,28 +136,43 @@ class Compiled(Unwatched):
             size -= oldest.bytes if oldest else 0
 
     def _record(self, context: UpdateContext, outline: Outline, tensors: list[Tensor]) -> _Recording | None:
-        device, outputs, self._state = context.device, list[Tensor](), None
+        device, self._state = context.device, None
         inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
-        args, kwargs = filled(outline, iter(inputs))
         try:
             self._state = state = PythonState([self._function, *self._roots.values()])
-            with device.keeping_generators(), recording(device.place) as steps:
-                results = outline_of(self._function(*args, **kwargs), outputs, [])
-            if state.has_drawn():
-                raise Unrecordable("it draws random numbers from Python or NumPy, and not from torch")
-            if device.has_graphs and not state.is_unchanged():  # A capture would run its Python again.
-                raise Unrecordable("it changes a Python value")
+            versions = [tensor._version for tensor in state.tensors]
+            steps, results, outputs = self._trace(device, state, outline, inputs)
         except Unrecordable as reason:
             if self._state:
                 self._state.restore()
             self._explain(str(reason))
             return None
+        changed = {id(own) for own, version in zip(state.tensors, versions, strict=True) if own._version != version}
         if device.has_graphs:
             self._graphs = self._graphs or device.graphed(self._on_tensors)
-            return _Recording(partial(self._graphs, _Key(outline, context.phase())), results)
+            return _Recording(partial(self._graphs, _Key(outline, context.phase())), results, changed)
         has_spare_cpu = context.team.size == 1 and torch.get_num_threads() == 1 and usable_cpus() > 1
-        program = Program(steps, inputs, [output.detach() for output in outputs], 2 if has_spare_cpu else 1)
-        return _Recording(program, results, program.bytes)
+        program = Program(steps, inputs, outputs, 2 if has_spare_cpu else 1)
+        return _Recording(program, results, changed, program.bytes)
+
+    def _trace(
+        self, device: Device, state: PythonState, outline: Outline, inputs: list[Tensor]
+    ) -> tuple[list[Operation | Instruction], Outline, list[Tensor]]:
+        """Runs the function with no lasting effect on tensors. Gives its steps, and its results taken apart."""
+        (args, kwargs), outputs, after = filled(outline, iter(inputs)), list[Tensor](), list[Tensor]()
+        versions = [tensor._version for tensor in inputs]
+        # A CUDA graph follows only the global generators.
+        generators = device.global_generators() + ([] if device.has_graphs else state.torch_generators)
+        with recording(device.place, generators) as steps:
+            results = outline_of(self._function(*args, **kwargs), outputs, [])
+        is_same = outline_of((args, kwargs), after, []) == outline and all(map(is_, after, inputs))
+        if not is_same or versions != [tensor._version for tensor in inputs]:
+            raise Unrecordable("it changes its arguments")
+        if state.has_drawn():
+            raise Unrecordable("it draws random numbers from Python or NumPy, and not from torch")
+        if device.has_graphs and not state.is_unchanged():  # A capture would run its Python again.
+            raise Unrecordable("it changes a Python value")
+        return steps, results, [output.detach() for output in outputs]
 
     def _on_tensors(self, key: "_Key", *tensors: Tensor) -> list[Tensor]:
         (args, kwargs), outputs = filled(key.arguments, iter(tensors)), list[Tensor]()
@@ -147,9 +180,10 @@ class Compiled(Unwatched):
         return [output.detach() for output in outputs]
 
     def _explain(self, reason: str) -> None:
-        if not self._has_explained:
+        if reason and not self._has_explained:
             self._has_explained = True
-            log.warning(f"{self._function.__qualname__} runs eagerly, which is slower, because {reason}")
+            name = getattr(self._function, "__qualname__", "a function")
+            log.warning(f"{name} runs eagerly, which is slower, because {reason}")
 
 
 @dataclass(frozen=True)

@@ -35,8 +35,10 @@ class Loops:
     def map(self, out: Tensor, formula: str, *operands: Operand) -> Tensor:
         """Sets `out` to the formula of the operands, which are broadcast to its shape."""
         inputs = [own if isinstance(own, Tensor) else _number(own) for own in operands]
-        # A comparison of whole numbers would be inexact in float32.
-        compares_wholes = out.dtype == torch.bool and any(own.dtype in (torch.int32, torch.int64) for own in inputs)
+        # A comparison of whole numbers would be inexact in float32, and would not wrap around.
+        compares_wholes = out.dtype == torch.bool and any(
+            own.dtype not in (torch.float32, torch.bool) for own in inputs
+        )
         if out.dtype not in (torch.float32, torch.bool) or compares_wholes:
             raise Unsupported
         arrays = [out, *(own.expand(out.shape) for own in inputs)]

@@ -160,7 +160,8 @@ def lower(operation: Operation) -> list[Instruction]:
         return []
     loops, arguments, formula_of = Loops(), _arguments(operation), _ELEMENTWISE.get(name.removesuffix("_"))
     try:
-        if not all(result.numel() for result in operation.results):
+        converts = "out" in operation.kwargs and len({tensor.dtype for tensor in given}) > 1
+        if converts or not all(result.numel() for result in operation.results):
             raise Unsupported
         if name in _RULES:
             _RULES[name](loops, *operation.results, *arguments)

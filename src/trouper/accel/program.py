@@ -36,7 +36,6 @@ class Program:
         written = {_storage(tensor): tensor.untyped_storage().nbytes() for own in instructions for tensor in own.writes}
         self.bytes = sum(written.values())
         self._inputs, self._outputs = inputs, outputs
-        self._changed = [place for place, tensor in enumerate(inputs) if _storage(tensor) in written]
         self._signals: list[SimpleQueue[bool]] = []  # to each thread
         plan = two_threads(instructions) if threads > 1 else None
         self._threads = [
@@ -52,8 +51,6 @@ class Program:
                 step()
         else:
             self._run_both()
-        for place in self._changed:
-            inputs[place].copy_(self._inputs[place])
         return [output.clone() for output in self._outputs]
 
     def _run_both(self) -> None:

@@ -16,7 +16,7 @@ class Bc:
     def update(self, batch: Transitions) -> Metrics:
         """Takes one gradient step. With prioritised replay, a sample's loss sets its priority."""
         losses = imitation_loss(self.model(batch.inputs), batch.actions)
-        loss = (batch.weights * losses).mean()
+        loss = batch.mean(losses)
         return {
             "td_errors": losses,
             "policy_loss": loss,

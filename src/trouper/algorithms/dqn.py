@@ -40,7 +40,7 @@ class Dqn:
             targets = batch.rewards + batch.discounts * next_q.value(next_actions)
             # The minimum of Huber's loss would not be the expected return where outcomes are rare and large.
             losses = (values - targets).square()
-        loss = (batch.weights * losses).mean()
+        loss = batch.mean(losses)
 
         grad_norm = self.optimizer.step(loss)
         if batch.every(config.target_interval):

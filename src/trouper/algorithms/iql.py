@@ -28,14 +28,14 @@ class Iql:
             action_values = self.target_critics(batch.inputs, batch.actions).amin(0)
 
         advantages = action_values - self.value_network(batch.inputs)
-        state_value_loss = (batch.weights * expectile_loss(advantages, config.expectile)).mean()
+        state_value_loss = batch.mean(expectile_loss(advantages, config.expectile))
 
         values = self.critics(batch.inputs, batch.actions)  # [critics, N]
         errors = values - targets
-        value_loss = (batch.weights * errors.square()).mean()
+        value_loss = batch.mean(errors.square().mean(0))
 
         weights = (config.advantage_scale * advantages.detach()).exp().clamp(max=config.max_weight)
-        policy_loss = (batch.weights * weights * imitation_loss(self.model(batch.inputs), batch.actions)).mean()
+        policy_loss = batch.mean(weights * imitation_loss(self.model(batch.inputs), batch.actions))
 
         self.value_optimizer.step(state_value_loss)
         grad_norm, policy_grad_norm = self.critic_optimizer.step(value_loss), self.policy_optimizer.step(policy_loss)

@@ -16,7 +16,7 @@ from trouper.errors import JobError
 from trouper.user_code import UserCode
 from trouper.variables import filled_in
 
-KEY = ("algorithm",)
+KEY = ("algorithm", "name")
 
 
 def find_algorithm(name: str, code: UserCode) -> Callable[..., Any]:

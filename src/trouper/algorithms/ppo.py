@@ -40,21 +40,20 @@ class Ppo:
 
         self.steps_taken.zero_()
         self.stopped.zero_()
-        steps: list[Metrics] = []
+        columns = {"advantages": advantages, "targets": targets, "old_values": old_values}
+        steps, counted = list[Metrics](), list[Tensor]()
         for _ in range(config.epochs):
-            had_stopped = self.stopped.clone()
-            batches = rollout.minibatches(
-                config.minibatches, advantages=advantages, targets=targets, old_values=old_values
-            )
-            epoch = [self.step(batch) for batch in batches]
-            steps += epoch
-            if config.adaptive_kl:
-                kl = mean_over_learners(torch.stack([metrics["kl"] for metrics in epoch]).mean())
+            first = len(steps)
+            for batch in rollout.minibatches(config.minibatches, **columns):
+                if self.stopped.is_cpu and self.stopped:  # A GPU goes on instead, with steps that change nothing.
+                    break
+                counted.append(~self.stopped)
+                steps.append(self.step(batch))
+            if config.adaptive_kl and len(steps) > first:
+                kl = mean_over_learners(torch.as_tensor(mean_metrics(steps[first:], counted[first:])["kl"]))
                 adapted = adapt_rate(self.adaptive_lr, kl, config.adaptive_kl)
-                self.adaptive_lr.copy_(torch.where(had_stopped, self.adaptive_lr, adapted))
-            if self.stopped.is_cpu and self.stopped:  # A GPU goes on instead, with steps that change nothing.
-                break
-        return mean_metrics(steps) | {
+                self.adaptive_lr.copy_(torch.where(counted[first], adapted, self.adaptive_lr))
+        return mean_metrics(steps, counted) | {
             "updates": self.steps_taken,
             "lr": self.optimizer.lr,
             "explained_variance": rollout.explained_variance(values, returns),

@@ -33,7 +33,7 @@ class Sac:
             targets = batch.rewards + batch.discounts * (next_values + temperature * next_entropies)
         values = self.critics(batch.inputs, batch.actions)  # [critics, N]
         errors = values - targets
-        value_loss = (batch.weights * errors.square()).mean()
+        value_loss = batch.mean(errors.square().mean(0))
 
         policy_values, entropies = self.expected_values(self.critics.evaluate, batch.inputs, batch)
         policy_loss = -(policy_values + temperature * entropies).mean()

@@ -27,7 +27,7 @@ class Td3:
             targets = batch.rewards + batch.discounts * self.target_critics(batch.next_inputs, next_actions).amin(0)
         values = self.critics(batch.inputs, batch.actions)  # [critics, N]
         errors = values - targets
-        value_loss = (batch.weights * errors.square()).mean()
+        value_loss = batch.mean(errors.square().mean(0))
         metrics: Metrics = {"td_errors": errors.abs().mean(0), "value_loss": value_loss, "q_value": values.mean()}
 
         # Both gradients are taken at the same parameters, so a spare CPU can work on one beside the other.

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from trouper.batches.sampler import sample_envs, sample_steps
 from trouper.batches.trajectories import Trajectories
 from trouper.devices.context import current, mean_over_learners
+from trouper.devices.recording import Unread
 from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.encoder import Inputs
 from trouper.networks.memory import Lockstep, Sequences, Unrolling
@@ -42,7 +42,7 @@ class Minibatch(SimpleNamespace):
         return _weighted_sum(values, self.weights)
 
 
-@dataclass
+@dataclass(eq=False)
 class Rollout(Trajectories):
     """A round of T steps of B envs. Tensors are [T, B, ...]. docs/algorithms.md describes it.
 
@@ -57,42 +57,39 @@ class Rollout(Trajectories):
     reward_divisor: Tensor  # which the rewards have been divided by
     envs: range  # this learner's, among the round's
     all_envs: int
+    weights: Tensor  # each step's part in a mean. Their sum, averaged over the learners, is 1.
+    steps_before: Unread
+    total_steps: int
     sequences: Unrolling | None = field(init=False)  # of `all_observations`, for a recurrent policy
 
     @staticmethod
     def from_steps(steps: Trajectories, model: Model, envs: range, all_envs: int) -> "Rollout":
-        divisor = model.reward_divisor
+        divisor, context = model.reward_divisor, current()
         scaled: dict[str, Any] = vars(steps) | {"rewards": steps.rewards / divisor}
-        return Rollout(**scaled, model=model, reward_divisor=divisor, envs=envs, all_envs=all_envs)
+        return Rollout(
+            **scaled,
+            model=model,
+            reward_divisor=divisor,
+            envs=envs,
+            all_envs=all_envs,
+            weights=_weights(steps.valid),
+            steps_before=Unread(context.env_steps),
+            total_steps=context.total_steps,
+        )
 
     def __post_init__(self) -> None:
         self.sequences = self._sequences(None)
-        self._weights: Tensor | None = None
 
     @property
     def env_steps(self) -> int:
         """The number of env steps before this round."""
-        return current().env_steps
-
-    @property
-    def total_steps(self) -> int:
-        """The job's `steps`."""
-        return current().total_steps
-
-    @property
-    def weights(self) -> Tensor:
-        """Each step's part in a mean. Their sum, averaged over the learners, is 1."""
-        # In Python 3.11, a `cached_property` would hold a lock while it waited for the other learners' threads.
-        if self._weights is None:
-            valid = self.valid.float()
-            self._weights = valid / mean_over_learners(valid.sum()).clamp(min=1 / current().team.size)
-        return self._weights
+        return self.steps_before.read("env_steps")
 
     @property
     def inputs(self) -> Inputs:
         """The observations as networks take them, flattened to [T * B, ...]."""
         envs = torch.arange(len(self.memory), device=self.valid.device)
-        return self._all_inputs.rows(slice(self.valid.numel()), self._sequences(envs))
+        return self._step_inputs()._replace(sequences=self._sequences(envs))
 
     @property
     def next_inputs(self) -> Inputs:
@@ -116,7 +113,7 @@ class Rollout(Trajectories):
     @torch.no_grad()
     def values(self) -> tuple[Tensor, Tensor]:
         """Gives the critic's values before and after each step, without gradients."""
-        model, inputs = self._actor_critic(), self._all_inputs
+        model, inputs = self._actor_critic(), self._all_inputs()
         features = model.features(inputs)
         size = _ROWS_AT_ONCE if features.is_cpu else len(features)
         parts = (slice(first, first + size) for first in range(0, len(features), size))
@@ -124,7 +121,7 @@ class Rollout(Trajectories):
 
     def evaluate(self) -> Evaluation:
         """Runs the model over the whole rollout. It handles masks and a recurrent policy's hidden state."""
-        model, inputs, count = self._actor_critic(), self._all_inputs, self.valid.numel()
+        model, inputs, count = self._actor_critic(), self._all_inputs(), self.valid.numel()
         features = model.features(inputs)
         policy = model.to_distribution(model.policy(features[:count]), inputs.rows(slice(count)).mask)
         log_probs, entropies = policy.log_prob(self.actions.flatten(0, 1)), policy.entropy()
@@ -141,6 +138,7 @@ class Rollout(Trajectories):
         self._require_enough(count, envs if self.model.memory else envs * length)
         given = {"actions": self.actions, "log_probs": self.log_probs, "weights": self.weights * count, **columns}
         flat = {name: self._flattened(name, column) for name, column in given.items()}
+        inputs = self._step_inputs()
         if self.model.memory:
             steps = torch.arange(length, device=place)[:, None] * envs
             groups = sample_envs(self.envs, self.all_envs, count, place)
@@ -152,7 +150,7 @@ class Rollout(Trajectories):
                 name: column.rows(rows) if isinstance(column, Inputs) else column.index_select(0, rows)
                 for name, column in flat.items()
             }
-            yield Minibatch(inputs=self._all_inputs.rows(rows, sequences), **picked)
+            yield Minibatch(inputs=inputs.rows(rows, sequences), **picked)
 
     def split(self, count: int) -> Iterator["Rollout"]:
         """Gives rollouts of whole trajectories. The envs go to them in turn, so every learner has some of each."""
@@ -160,10 +158,12 @@ class Rollout(Trajectories):
         for first in range(count):
             part = self.some_envs(first, len(self.memory), count)
             envs = len(part.memory)
-            part = part if count == 1 else replace(part, envs=range(envs), all_envs=envs)
+            part = part if count == 1 else replace(part, envs=range(envs), all_envs=envs, weights=_weights(part.valid))
             yield part.padded(0) if self.valid.is_cpu and not isinstance(part.sequences, Sequences) else part
 
-    @cached_property
+    def _step_inputs(self) -> Inputs:
+        return self.model.normalize({name: values[:-1].flatten(0, 1) for name, values in self.observations.items()})
+
     def _all_inputs(self) -> Inputs:
         return self.model.normalize(self.all_observations())._replace(sequences=self.sequences)
 
@@ -209,6 +209,11 @@ class Rollout(Trajectories):
             raise ValueError(
                 f"this rollout can be split into 1 to {available} parts, not {count}; enlarge the job's rollout"
             )
+
+
+def _weights(valid: Tensor) -> Tensor:
+    ones = valid.float()
+    return ones / mean_over_learners(ones.sum()).clamp(min=1 / current().team.size)
 
 
 def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ _FINALS_GROWTH, _LEAST_FINALS_ON_A_GPU = 4, 16
 _BY_STEP = ("actions", "log_probs", "rewards", "terminated", "truncated", "valid", "running_returns")
 
 
-@dataclass
+@dataclass(eq=False)
 class Trajectories:
     """T steps of B envs. Fields are as in `Fragment`. Where shapes must be fixed, endings at step T are padding."""
 

@@ -24,6 +24,14 @@ class Transitions(NamedTuple):
     rows: range  # this learner's, among the whole minibatch's
     all_rows: int
 
+    def mean(self, losses: Tensor) -> Tensor:
+        """Averages losses [N], each by its importance weight."""
+        if losses.shape != self.weights.shape:
+            raise ValueError(
+                f"mean takes one loss for each transition, as [{len(self.weights)}], not {list(losses.shape)}"
+            )
+        return (self.weights * losses).mean()
+
     def every(self, updates: int) -> bool:
         """Whether this update's number is a multiple of `updates`. The first is number 1."""
         return current().every(updates)

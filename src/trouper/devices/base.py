@@ -38,14 +38,14 @@ class Device:
     def seeded(self, seed: int) -> Iterator[None]:
         """Seeds torch's global generators, which graphs follow too, and puts their states back afterwards."""
         with self.keeping_generators():
-            for generator in self._global_generators():
+            for generator in self.global_generators():
                 generator.manual_seed(seed)
             yield
 
     @contextmanager
     def keeping_generators(self) -> Iterator[None]:
         """Puts the states of torch's global generators back afterwards."""
-        states = [(generator, generator.get_state()) for generator in self._global_generators()]
+        states = [(generator, generator.get_state()) for generator in self.global_generators()]
         try:
             yield
         finally:
@@ -65,5 +65,5 @@ class Device:
         """Whether work that has been launched is still running."""
         return False
 
-    def _global_generators(self) -> list[torch.Generator]:
+    def global_generators(self) -> list[torch.Generator]:
         return [torch.default_generator]

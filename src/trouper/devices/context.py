@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from torch import Tensor
 
 from trouper.devices.base import Device
-from trouper.devices.recording import Unrecordable, is_recording, unrecorded
+from trouper.devices.recording import Unread, unrecorded
 from trouper.devices.team import ALONE, Team
 from trouper.settings import Schedule, constant
 
@@ -44,9 +44,7 @@ class UpdateContext:
     @property
     def env_steps(self) -> int:
         """The number of env steps before this round."""
-        if is_recording():
-            raise Unrecordable("it reads env_steps, which a schedule can replace")
-        return self._env_steps
+        return Unread(self._env_steps).read("env_steps")
 
     def value(self, schedule: Schedule) -> Tensor:
         if schedule not in self._schedules:

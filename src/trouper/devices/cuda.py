@@ -84,7 +84,7 @@ class Cuda(Device):
     def busy(self) -> bool:
         return not torch.cuda.current_stream().query()
 
-    def _global_generators(self) -> list[torch.Generator]:
+    def global_generators(self) -> list[torch.Generator]:
         return [torch.default_generator, *torch.cuda.default_generators[:1]]
 
 

@@ -129,12 +129,14 @@ class Learner(TeamMember):
         with failing_the_run(self._plan.algorithm.name, lambda: f"step {self._env_steps:,}", "saving its state"):
             return {"env_steps": self._env_steps, "algorithm": self._algorithm_state.save(), **self._source.state()}
 
-    def load(self, state: State, weights: Weights) -> None:
+    def load(self, state: State, weights: Weights) -> list[str]:
+        """Gives the reasons why the resume is inexact."""
         with failing_the_run("the checkpoint", lambda: f"step {state['env_steps']:,}", "the algorithm"):
             self.model.take(weights.unpack())
-            self._algorithm_state.load(state["algorithm"])
+            reasons = self._algorithm_state.load(state["algorithm"])
         self._source.load(state)
         self._version, self._env_steps = weights.version, state["env_steps"]
+        return reasons
 
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         """Takes another run's weights, and any networks that its algorithm kept."""

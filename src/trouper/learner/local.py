@@ -52,9 +52,9 @@ class LocalLearners:
         reports, weights = zip(*(done.result() for done in rounds), strict=True)
         return Report.combined(reports), weights[0]
 
-    def load(self, state: State, weights: Weights) -> None:
-        for member in self.members:
-            member.load(state, weights)
+    def load(self, state: State, weights: Weights) -> list[str]:
+        reasons = [member.load(state, weights) for member in self.members]
+        return reasons[0]
 
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         for member in self.members:

@@ -92,9 +92,10 @@ class MultiAgentLearner(TeamMember):
             "league": self._league and self._league.state(),
         }
 
-    def load(self, state: State, weights: Weights) -> None:
+    def load(self, state: State, weights: Weights) -> list[str]:
+        reasons = []
         for key, learner in self._learners.items():
-            learner.load(state["policies"][prefix(*key)], weights.part(prefix(*key)))
+            reasons += learner.load(state["policies"][prefix(*key)], weights.part(prefix(*key)))
             self._latest[key] = learner.weights().unpack()
         for key, (blank, _) in self._first.items():
             self._first[key] = blank, Weights.pack(0, state["first"][prefix(*key)])
@@ -102,6 +103,7 @@ class MultiAgentLearner(TeamMember):
         self._version, self._env_steps, self._snapshots = weights.version, state["env_steps"], {}
         if self._league:
             self._league.load(state["league"])
+        return reasons
 
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         """Takes the frozen policies, and any that learn from an earlier run's. Exploiters start from those too."""

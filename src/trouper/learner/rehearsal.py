@@ -1,5 +1,7 @@
 """Building the user's own networks and algorithm once, so that a mistake in them refuses the job."""
 
+import logging
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +15,7 @@ from trouper.envs.faults import refusing_the_job
 from trouper.errors import JobError
 from trouper.learner.algorithm_state import AlgorithmState
 from trouper.learner.plan import LearnerPlan
+from trouper.learner.state_encoding import GENERATORS, state_of
 from trouper.networks.bodies import BatchNorm
 from trouper.networks.encoder import Inputs
 from trouper.networks.model import Model
@@ -21,14 +24,16 @@ from trouper.networks.torch_policy import new_model
 from trouper.optim import Adam
 from trouper.randomness import GlobalGenerators
 
+log = logging.getLogger(__name__)
+
 _ROWS = 5
 
 Stage = Callable[[Model, slice], Tensor]
 """One part of a model's policy, applied to some rows of fixed random inputs."""
 
 
-def rehearse(plan: LearnerPlan) -> int:
-    """Gives the size of the weights, in bytes."""
+def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
+    """Gives the size of the weights, in bytes, and any reasons why a run would not repeat."""
     config, device = plan.setup.model_config, Device()
     modules = config.network.own_modules
     with GlobalGenerators(0, "rehearsal").active(), UpdateContext(device, kernels=False).active():
@@ -39,7 +44,7 @@ def rehearse(plan: LearnerPlan) -> int:
                 if fault := _impurity(stage, model, new_model(config)):
                     raise JobError(f"{own.name} would differ between the learner and actors: {fault}", own.key)
             _require_one_recurrence(model)
-        with refusing_the_job(plan.algorithm.name, "start", ("algorithm",)):
+        with refusing_the_job(plan.algorithm.name, "start", ("algorithm", "name")):
             shapes = _policy_shapes(model)
             algorithm = plan.algorithm.build(model)
             if changed := sorted(shapes ^ _policy_shapes(model)):
@@ -49,9 +54,42 @@ def rehearse(plan: LearnerPlan) -> int:
                 )
             state = AlgorithmState(algorithm, model, device)
             state.load(state.save())
+            unseeded = _unseeded_generators(plan) if _generators(state) else []
+    _warn_of_untrained_parameters(plan.algorithm.name, algorithm, model, state)
     if plan.learners > 1:
         _require_shared_steps(plan.algorithm.name, algorithm)
-    return sum(array.nbytes for array in _arrays(model).values())
+    return sum(array.nbytes for array in _arrays(model).values()), unseeded
+
+
+def _generators(state: AlgorithmState) -> dict[str, bytes]:
+    found = {path: own for path, own in state.objects.items() if isinstance(own, GENERATORS)}
+    return {path: pickle.dumps(on_host(state_of(own))) for path, own in found.items()}
+
+
+def _unseeded_generators(plan: LearnerPlan) -> list[str]:
+    states = []
+    for _ in range(2):
+        with GlobalGenerators(0, "rehearsal").active():
+            model = new_model(plan.setup.model_config)
+            states.append(_generators(AlgorithmState(plan.algorithm.build(model), model, Device())))
+    reasons = [f"the algorithm's {path} has no seed" for path, state in states[0].items() if state != states[1][path]]
+    for reason in reasons:
+        log.warning(f"the run will not be reproducible: {reason}. Seed it with np.random.randint(2**31)")
+    return reasons
+
+
+def _warn_of_untrained_parameters(name: str, algorithm: Any, model: Model, state: AlgorithmState) -> None:
+    """It judges only an algorithm whose optimisers are all Trouper's, since any other may train what it likes."""
+    optimizers = [own for own in state.objects.values() if hasattr(own, "step") and hasattr(own, "state_dict")]
+    if not optimizers or not all(isinstance(own, Adam) for own in optimizers):
+        return
+    trained = {parameter for own in optimizers for parameter in own.parameters} | set(model.parameters())
+    for path, own in (vars(algorithm) | state.objects).items():
+        parameters = own.parameters() if isinstance(own, nn.Module) else [own] if isinstance(own, nn.Parameter) else []
+        if any(parameter.requires_grad and parameter not in trained for parameter in parameters):
+            log.warning(
+                f"no optimiser of {name} trains its {path}; give it to one, or call requires_grad_(False) on it"
+            )
 
 
 def _stages(model: Model) -> Iterator[tuple[OwnModule, Stage]]:

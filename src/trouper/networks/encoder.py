@@ -13,6 +13,7 @@ from trouper.accel.layers import convolutions, stack_of
 from trouper.devices.recording import is_recording
 from trouper.networks.convolutions import CONVOLUTIONS
 from trouper.networks.memory import Unrolling
+from trouper.networks.mlp import has_hooks
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.own_modules import TRIAL_ROWS, Wrapper, precision
 from trouper.networks.settings import OwnModule
@@ -33,7 +34,7 @@ class Inputs(NamedTuple):
     def flat(self) -> Tensor:
         """Everything that the policy sees but pictures, as [N, features]."""
         if "flat" not in self.parts:
-            raise ValueError("this observation has no flat part; pass the inputs to the model's encoder instead")
+            raise ValueError("this observation is only pictures; pass the inputs to the model's encoder instead")
         return self.parts["flat"]
 
     def rows(self, chosen: Tensor | slice, sequences: Unrolling | None = None) -> "Inputs":
@@ -131,7 +132,7 @@ class Picture(nn.Module):
     def _has_own_layers(self) -> bool:
         """A layer that has been replaced or hooked must be called, as in any other module."""
         layers = tuple(self.layers)
-        return layers == self._own_layers and not any(own._forward_hooks or own._forward_pre_hooks for own in layers)
+        return layers == self._own_layers and not any(map(has_hooks, layers))
 
     def _convolutions(self) -> list[nn.Conv2d]:
         return [layer for layer in self.layers if isinstance(layer, nn.Conv2d)]

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from trouper.arrays import Array
+from trouper.devices.recording import EagerOnly
 from trouper.networks.cores import Core
 
 _LENGTH_RATIO = 3  # at most, between sequences that are padded to one length
 
 
-class Sequences:
+class Sequences(EagerOnly):
     """Splits rows of trajectories where episodes end, into a few groups of similar lengths.
 
     Each group is one call of the recurrent kernel, however many episodes there are.

@@ -74,7 +74,7 @@ class Mlp(nn.ModuleList):
         """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
         layers: tuple[Any, ...] = tuple(self)
         # A layer that has been replaced or hooked must be called, as in any other module.
-        if layers != self._own_layers or any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers):
+        if layers != self._own_layers or any(map(has_hooks, layers)):
             return self._through(x, layers)
         parameters, shape = [own for layer in layers for own in (layer.weight, layer.bias)], self._kernel_shape
         if shape and suits_kernels(x, *parameters) and _fits(shape, x, parameters):
@@ -99,6 +99,10 @@ class Mlp(nn.ModuleList):
                 x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_FLOOR)
             x = self._activate(x)
         return layers[-1](x)
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
 def initialise_output(layer: nn.Linear, gain: float) -> None:

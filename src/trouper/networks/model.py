@@ -71,6 +71,10 @@ class Model(nn.Module):
         super().__init__()
         self.config, self.spaces = config, config.spaces
         self._groups = input_groups(self.spaces.inputs, config)
+        # The user's encoder takes these apart, in their own shapes, and an algorithm may still read them joined.
+        self._shaped_vectors = [
+            own.name for own in self.spaces.visible if config.network.own_encoder and not own.channels
+        ]
         self._encoded = {leaf.name: config.normalize.encoded(leaf) for leaf in self.spaces.inputs}
         self.observation_moments, self._moments = nn.ModuleDict(), dict[str, Standardiser]()
         for index, leaf in enumerate(self.spaces.inputs):
@@ -109,6 +113,9 @@ class Model(nn.Module):
             else:
                 values = [scaled(self._encoded[leaf.name], own) for leaf, own in zip(leaves, values, strict=True)]
                 parts[key] = values[0] if len(values) == 1 else torch.cat(values, 1)
+        if self._shaped_vectors:
+            values = [scaled(self._encoded[name], parts[name]).flatten(1) for name in self._shaped_vectors]
+            parts.setdefault("flat", torch.cat(values, 1))
         return Inputs(parts, observations.get(MASK))
 
     def features(self, inputs: Inputs) -> Tensor:

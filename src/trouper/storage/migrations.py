@@ -38,6 +38,7 @@ def from_version_2(state: State) -> State:
             own["algorithm"] = {"own": old["own"], "attributes": {}}
         else:
             own["algorithm"] = {"attributes": _attributes(old, is_off_policy="updates" in own)}
+        own["algorithm"] |= {"model": {"layers": {}, "learning": {}}, "lost": []}
     return state
 
 
@@ -63,7 +64,7 @@ def _renamed(arrays: State, network: str) -> State:
 
 
 def _encoded(value: Any) -> list[Any]:
-    """Gives nested arrays as `learner/algorithm_state.py` holds nested tensors."""
+    """Gives nested arrays as `learner/state_encoding.py` holds nested tensors."""
     if isinstance(value, dict):
         return ["dict", [[["value", name], _encoded(inner)] for name, inner in value.items()]]
     return ["list", list(map(_encoded, value))] if isinstance(value, list) else ["tensor", value]

@@ -32,7 +32,7 @@ def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
         started.append((tried, code, examination))
 
     def finish(plan: Plan) -> Plan:
-        inputs, inexact = Inputs(job.module_paths), []
+        inputs, inexact = Inputs(job.module_paths), list(plan.inexact)
         learning = (name for key, name in reach.callables(job) if key[0] in ("algorithm", "network", "policies"))
         inputs.add_code(find_dependencies(learning))
         for tried, code, examination in started:

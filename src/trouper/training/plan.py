@@ -255,4 +255,5 @@ def make_plan(
         return plan
     from trouper.learner.rehearsal import rehearse
 
-    return replace(plan, measured_bytes=rehearse(plan.learner))
+    size, inexact = rehearse(plan.learner)
+    return replace(plan, measured_bytes=size, inexact=tuple(inexact))

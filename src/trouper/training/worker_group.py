@@ -68,7 +68,7 @@ class WorkerGroup:
         else:
             state, newest = checkpoint.state, checkpoint.policy.weights
             building = self.hosts.build(state["shards"], state["learned"])
-            self._learners.tell(LearnerWorker.load, state["learner"], newest)
+            self._incidents.rebuilt(self._learners.tell(LearnerWorker.load, state["learner"], newest)[0])
             for older in state["older_weights"]:
                 self._publish(older["version"], Weights.pack(older["version"], older["arrays"]))
             self._publish(newest.version, newest)

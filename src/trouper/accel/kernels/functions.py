@@ -11,12 +11,19 @@ _SHORT_LOG_2 = round(math.log(2) * 2**12) / 2**12  # whose multiples are exact
 _TERMS = 7  # of the exponential's series, which leave an error of 2e-8 within half of log 2
 _SATURATED = 20.0  # where exp(-x) no longer shows beside 1
 _LARGEST = 87.0  # where exp(-x) is about to be subnormal
+_FAR, _SHIFT = 80.0, 32.0
 
 
 def exp(code: Code, x: Value) -> Value:
     power, scaled_rest, series = _exponential(code, x.at_least(-_LARGEST).at_most(_LARGEST + 1))
     value = x.if_below(-_LARGEST, 0, code.multiply_add(scaled_rest, series, power))
     return code.constant(_LARGEST + 1).if_below(x, math.inf, value)
+
+
+def exp_in_full(code: Code, x: Value) -> Value:
+    """Unlike `exp`, it reaches the largest float32 and the subnormal ones."""
+    shift = x.if_below(-_FAR, _SHIFT, code.constant(_FAR).if_below(x, -_SHIFT, 0))
+    return exp(code, x + shift) * shift.if_equal(0, 1, shift.if_below(0, math.exp(_SHIFT), math.exp(-_SHIFT)))
 
 
 def expm1(code: Code, x: Value) -> Value:

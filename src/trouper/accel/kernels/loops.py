@@ -47,7 +47,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "abs": Code.absolute,
     "sign": lambda code, x: x.if_below(0, -1, code.constant(0).if_below(x, 1, 0)),
     "sqrt": Code.square_root,
-    "exp": functions.exp,
+    "exp": functions.exp_in_full,
     "log": functions.log,
     "tanh": functions.tanh,
     "sigmoid": functions.sigmoid,

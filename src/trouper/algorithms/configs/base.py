@@ -37,7 +37,7 @@ class AlgorithmConfig(Section):
     section_defaults: ClassVar[dict[str, dict[str, Any]]]  # for the job's other sections
     normalizes_values: ClassVar[bool] = False  # whether `normalize.values` has any effect
 
-    name: str
+    name: str = ""
     gamma: Retunable[Fraction] = 0.99
     """The discount factor."""
 

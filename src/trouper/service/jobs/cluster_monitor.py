@@ -1,6 +1,6 @@
 """The process that counts what a Ray cluster, or this machine, has. Ray ends a process whose cluster goes away.
 
-Usage: python -m trouper.jobs.cluster_monitor [RAY_ADDRESS]
+Usage: python -m trouper.service.jobs.cluster_monitor [RAY_ADDRESS]
 
 It prints a line of JSON: once for this machine, and again and again for a cluster.
 """

@@ -1,6 +1,6 @@
 """The process of one attempt at a job. It never touches the store: its server does that for it, under its token.
 
-Usage: python -m trouper.jobs.runner SOCKET ASSIGNMENT_FILE
+Usage: python -m trouper.service.jobs.runner SOCKET ASSIGNMENT_FILE
 
 Over the socket it sends a JSON message a line, and is sent a byte whenever its lease has been renewed.
 """
