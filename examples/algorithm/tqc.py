@@ -53,7 +53,7 @@ class Tqc:
             soft_values = kept - temperature * next_log_probs[:, None]
             targets = batch.rewards[:, None] + batch.discounts[:, None] * soft_values
         quantiles = self.critics(batch.inputs, batch.actions)
-        value_loss = (batch.weights * quantile_huber_loss(quantiles, targets)).mean()
+        value_loss = batch.mean(quantile_huber_loss(quantiles, targets).mean(0))
 
         # The policy follows the mean of all the quantiles, with none dropped.
         actions, log_probs = model(batch.inputs).rsample(batch.randn(model.action_size))

@@ -114,3 +114,10 @@ def test_an_example_learns(example, target):
     job = ROOT / "examples" / example / "job.yaml"
     train(job, **{"resources.actors": 0, "steps": 100_000})
     assert score(episodes=20) > target  # Without a memory, the last stays below 60.
+
+
+@pytest.mark.parametrize(("example", "target"), [("tqc", -300), ("aux_ppo", 400)])
+@pytest.mark.long
+def test_an_example_of_an_algorithm_learns_with_its_update_compiled(example, target, caplog):
+    assert train(ROOT / f"examples/algorithm/{example}.yaml", **{"resources.actors": 0}).eval_return >= target
+    assert not caplog.text

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rig import KUHN, TENSOR_CARTPOLE, TENSOR_PENDULUM, Rig, replay_job, small_job, timeless_rows, toy, train
+import torch
+from rig import KUHN, ROOT, TENSOR_CARTPOLE, TENSOR_PENDULUM, Rig, replay_job, small_job, timeless_rows, toy, train
 
 import trouper
 from trouper.api.export import export_onnx
@@ -112,3 +113,13 @@ def test_a_mistake_refuses_the_job(words, expected):
     with pytest.raises(trouper.JobError) as caught:
         check({"env": "CartPole-v1"}, words.split())
     assert expected in str(caught.value)
+
+
+def test_the_flat_inputs_are_the_same_with_an_encoder_of_the_users():
+    network = {"encoder": "aux_ppo:Encoder"}
+    job = small_job("CartPole-v1", module_paths=[str(ROOT / "examples/algorithm")])
+    flats = []
+    for own in (job, job | {"network": network}):
+        with trouper.Collector(own) as collector:
+            flats.append(collector.model.normalize({"obs": torch.arange(8.0).view(2, 4)}).flat)
+    assert torch.equal(*flats)

@@ -52,7 +52,9 @@ def main(out):
         redis.Redis.from_url(store.url).save()
     shutil.move("dump.rdb", "redis")
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
-    shutil.copytree(".", out, ignore=shutil.ignore_patterns("*.log", "*.lock", "appendonlydir", "logs", "work"))
+    shutil.copytree(
+        ".", out, ignore=shutil.ignore_patterns("*.log", "*.lock", "*-reserve", "appendonlydir", "logs", "work")
+    )
 
 
 if __name__ == "__main__":
