@@ -20,6 +20,7 @@ from trouper.envs.games.base import Games, Hall
 from trouper.envs.games.zoo import ZooGames
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.isolated import IsolatedEnv, saver_of
+from trouper.envs.mujoco_batch import MujocoBatch, is_locomotion
 from trouper.envs.serial import SerialBatch, SerialEpisodes
 from trouper.envs.settings import EnvSettings
 from trouper.envs.state.keeper import StateKeeper
@@ -137,6 +138,9 @@ class EnvSource:
         envs = self._copies(size, seed, shard)
         if self.form is Form.VECTOR:
             return adapt(envs[0], spaces, seeds, meter, self._keeper(envs))
+        is_plain = self.settings.native and self.builder.is_stock and not (self.isolated or meter.reads_every_step)
+        if is_plain and is_locomotion(envs[0]):
+            return MujocoBatch(envs, spaces, seeds, meter)
         return SerialBatch(envs, spaces, seeds, meter, self._keeper(envs))
 
     def open_for_trial(
