@@ -7,16 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from trouper.accel.calls import differentiating
+from trouper.accel.constants import NEGLIGIBLE_MOMENT
 from trouper.arrays import ALIGNMENT
 from trouper.devices.context import current, scheduled
-from trouper.devices.recording import unrecorded
+from trouper.devices.recording import is_recording, unrecorded
 from trouper.settings import Schedule
 
 __all__ = ["Adam"]
-
-# The moments of a dead ReLU's weights decay into subnormal numbers and stay there, and those are many times slower.
-# The CPU's flag that flushes them belongs to each thread, so setting it could make the result depend on the host.
-_NEGLIGIBLE = 1e-28
 
 Learnable = nn.Module | Tensor
 Rate = Schedule | Tensor | float
@@ -119,7 +116,7 @@ class Adam:
         taken = 1 if skip is None else 1 - skip
         self._steps.add_(taken)
         for part, rate in self._groups:
-            lr, values = _now(rate), self._values[part]
+            lr, values = _now(rate).float(), self._values[part]
             if self._decays is not None:
                 values.mul_(1 - self._decays[part] * (lr * self._weight_decay * taken))
             torch._fused_adam_(
@@ -139,8 +136,8 @@ class Adam:
                 grad_scale=excess,
                 found_inf=skip,
             )
-        if self._values.is_cpu:
-            torch.hardshrink(self._moments, _NEGLIGIBLE, out=self._moments)
+        if self._values.is_cpu and not is_recording():  # A replay's kernel does this itself.
+            torch.hardshrink(self._moments, NEGLIGIBLE_MOMENT, out=self._moments)
 
     def _moved_parameters(self) -> list[tuple[Tensor, Tensor]]:
         """Gives those that another optimiser or an assignment has taken out of the buffer, each with its place."""

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from trouper import compiled, scheduled
-from trouper.accel import compiling, scheduling
+from trouper.accel import compiling, program, scheduling
 from trouper.algorithms import Schedule
 from trouper.devices.base import Device
 from trouper.devices.context import UpdateContext, current
@@ -227,4 +227,4 @@ def test_an_error_on_either_thread_reaches_the_caller(monkeypatch):
             assert function(x, good, good) == 80_000
             with pytest.raises(IndexError):
                 function(x, *indices)
-    assert [len(own.replay._threads) for own in function._recordings.values()] == [2]
+    assert [program.is_worth_sharing([own.replay]) for own in function._recordings.values()] == [True]

@@ -18,6 +18,9 @@ CASES = [
     ((17, 70, 9, 3), "tanh", {}),
     ((5, 128, 33, 19), "elu", {"members": 3, "layer_norm": True}),
     ((3, 37, 2), "gelu", {}),
+    ((9, 128, 141, 1), "relu", {"members": 2}),
+    ((70, 64, 75, 67), "relu", {}),
+    ((4, 130, 64, 2), "relu", {"layer_norm": True}),
 ]
 
 
@@ -56,10 +59,11 @@ def test_skipping_rows_with_no_gradient_changes_no_bit_of_the_inputs(sizes, acti
             assert every_row.any() == (share > 0)
 
 
+@pytest.mark.parametrize(("sizes", "activation"), [CASES[1][:2], ((17, 128, 141, 2), "relu")])
 @torch.no_grad()
-def test_a_row_has_the_same_bits_in_any_batch_and_any_width_of_vector(cpu):
+def test_a_row_has_the_same_bits_in_any_batch_and_any_width_of_vector(sizes, activation, cpu):
     torch.manual_seed(0)
-    mlp, x = Mlp(*CASES[1][:2]), torch.randn(203, 17)
+    mlp, x = Mlp(sizes, activation), torch.randn(203, 17)
     x[5, 3] = torch.nan
     whole, pieces = kernel(mlp, this_cpu(), x), [kernel(mlp, cpu, some) for some in x.split(11)]
     torch.testing.assert_close(torch.cat(pieces), whole, atol=0, rtol=0, equal_nan=True)

@@ -23,11 +23,16 @@ BY_KERNELS = {
     ),
     "softmaxes": lambda a, b: (9 * a).log_softmax(2) * b.softmax(0) + a.softmax(1),
     "joins": lambda a, b: torch.cat([a, b[:, 1:]], 1) + torch.stack([a[:, 0], b[:, 2], a[:, 1], b[:, 0], b[:, 1]], 1),
+    "extremes": lambda a, b: a.amin(0) + b.amax((0, 2))[:, None] + (a > 0).sum(0),
+    "picks": lambda a, b: (
+        a[:, 0].gather(1, b[:, 1].argmax(1, keepdim=True)) + b[:, 2].t().gather(0, a[:, :, 1].argmax(-1)[None]).t()
+    ),
+    "long dot product": lambda a, b: torch.cat([a.flatten()] * 16).dot(torch.cat([b.flatten()] * 16))[None] / 16,
     "writes in place": lambda a, b: (a + 1).mul_(b).add_(torch.tensor(2.0).add_(1)).clamp_(max=4),
 }
 # These are replayed partly by torch, between kernels.
 BY_TORCH = {
-    "extremes": lambda a, b: a.amin(0) + b.amax((0, 2))[:, None] + a.max(0).values,
+    "extremes with indices": lambda a, b: a.max(0).values,
     "products": lambda a, b: functional.linear(a[:, 0], b[0], b[1, :, 0]) @ a[0] + (a @ b.mT).sum(),
     "indices": lambda a, b: a.gather(2, b.argmax(2, keepdim=True)) + b[torch.tensor([1, 0])].cumsum(0).sum(),
     "other dtypes": lambda a, b: (a.double() * b).float() + (a > 0).sum() + (a.long() == b.long()),
@@ -79,8 +84,20 @@ def test_infinities_and_nans_come_through_as_in_torch():
             functional.softplus(a),
             a.amin(0),
             b.amax(1),
+            a[:, :9].argmax(1),
+            (a * b).argmax(1),
+            b[:, :3].argmax(1),
         )
 
     values = torch.tensor([-torch.inf, -1e30, -3, -1e-40, 0, 1e-40, 2, 1e30, torch.inf, torch.nan]).repeat(2)
     a, b = torch.meshgrid(values, values, indexing="xy")
     torch.testing.assert_close(compiled(function)(a, b), function(a, b), equal_nan=True)
+
+
+@pytest.mark.parametrize("index", [-1, 3])
+def test_an_index_out_of_bounds_is_an_error_as_in_torch(index):
+    function, x = compiled(lambda x, indices: x.gather(1, indices)), torch.arange(6.0).view(2, 3)
+    for _ in range(2):
+        assert function(x, torch.tensor([[2], [0]])).tolist() == [[2], [3]]
+        with pytest.raises(RuntimeError, match="out of bounds for size 3"):
+            function(x, torch.tensor([[index], [0]]))

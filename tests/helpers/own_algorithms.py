@@ -75,6 +75,17 @@ class Counting(Sac):
         return super().update(batch._replace(rewards=batch.rewards + self.count % 3))
 
 
+class SometimesNoisy(Sac):
+    """Every fourth update draws numbers that can't be drawn ahead, and only that one gives two more metrics."""
+
+    @trouper.compiled
+    def update(self, batch):
+        if not batch.every(4):
+            return super().update(batch)
+        rewards = nn.functional.dropout(batch.rewards, 0.5)
+        return super().update(batch._replace(rewards=rewards)) | {"reward": rewards.mean(), "dropout": 0.5}
+
+
 class Meddler:
     def __init__(self, model, how):
         self.model, self.how, self.optimizer = model, how, Adam(model, 0.01)

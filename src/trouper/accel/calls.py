@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +23,17 @@ class KernelCall:
     """A kernel with its arguments. A tensor among them stands for its address."""
 
     def __init__(self, kernel: Kernel, *arguments: int | Tensor) -> None:
-        self.kernel, self._tensors = kernel, arguments
-        self.arguments = kernel.pack(*[own.data_ptr() if isinstance(own, Tensor) else own for own in arguments])
+        self._kernel = kernel
+        self.owners: object = arguments  # of the memory that it uses
+        self._arguments = kernel.pack(*[own.data_ptr() if isinstance(own, Tensor) else own for own in arguments])
+
+    @cached_property
+    def row(self) -> tuple[int, int]:
+        """The addresses of the kernel and of its arguments, for another kernel that calls it."""
+        return self._kernel.address, np.frombuffer(self._arguments, np.uint8).ctypes.data
 
     def __call__(self) -> None:
-        self.kernel.call_packed(self.arguments)
+        self._kernel.call_packed(self._arguments)
 
 
 def launch(kernel: Kernel, arguments: Sequence[int | Tensor], writes: Sequence[Tensor], multiplications: int) -> None:

@@ -1,7 +1,7 @@
 """`compiled`: recording a gradient step once, and replaying it as kernels on a CPU or as a graph on a GPU."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from operator import is_
@@ -28,7 +28,7 @@ _MOST_RECORDINGS, _MOST_BYTES = 32, 2**31  # of one function
 _MOST_CHANGES = 3  # in a row, after which the rest of the round is eager
 
 
-class _Recording(NamedTuple):
+class Recording(NamedTuple):
     replay: Callable[..., list[Tensor]]
     results: Outline
     changed: set[int]  # the ids of the tensors that it changes in place
@@ -57,7 +57,7 @@ class Compiled(Unwatched):
         self._function = function
         self._state: PythonState | None = None
         self._roots: dict[int, Any] = {}
-        self._recordings: dict[Outline, _Recording | None] = {}  # None for a call that must be eager
+        self._recordings: dict[Outline, Recording | None] = {}  # None for a call that must be eager
         self._context: UpdateContext | None = None
         self._round, self._changes = -1, 0
         self._seen: set[Outline] = set()  # in this round
@@ -83,7 +83,24 @@ class Compiled(Unwatched):
             return filled(found.results, iter(found.replay(*tensors)))
         return mapped(lambda x: x.detach() if isinstance(x, Tensor) else x, self._function(*args, **kwargs))
 
-    def _find(self, context: UpdateContext, arguments: Any, tensors: list[Tensor]) -> _Recording | None:
+    def recordings_ahead(self, arguments: tuple[Any, ...], updates: Iterable[int]) -> Iterator[Recording]:
+        """Gives what calls with such arguments would replay on a CPU at these updates, for as far as that is known.
+
+        A replay runs no Python, so if nothing else happens between those calls, one look at Python's state serves all.
+        """
+        context, state = current(), self._state
+        if context is not self._context or context.rounds != self._round or self._changes >= _MOST_CHANGES:
+            return
+        outline = outline_of((arguments, {}), [], [])
+        if outline in self._seen and self._recordings and state and state.is_unchanged():
+            for number in updates:
+                found = self._recordings.get(_key(context, outline, number))
+                if not (found and isinstance(found.replay, Program)):
+                    return
+                yield found
+                self._changes, self._was_seen = 0, True
+
+    def _find(self, context: UpdateContext, arguments: Any, tensors: list[Tensor]) -> Recording | None:
         """Gives the recording for this call, or None if it must be eager. It also lists the arguments' tensors."""
         constants: list[Any] = []
         try:
@@ -96,9 +113,7 @@ class Compiled(Unwatched):
             return None
         if torch.is_inference_mode_enabled() or not self._is_steady(context, outline):
             return None
-        autocast = torch.is_autocast_enabled(kind := context.device.place.type) and torch.get_autocast_dtype(kind)
-        key = outline, context.phase(), torch.is_grad_enabled(), autocast
-        if key not in self._recordings:
+        if (key := _key(context, outline, context.updates)) not in self._recordings:
             self._make_room()
             self._roots |= {id(own): own for own in constants if isinstance(own, torch.nn.Module)}
             self._recordings[key] = self._record(context, outline, tensors)
@@ -135,7 +150,7 @@ class Compiled(Unwatched):
             oldest = self._recordings.pop(next(iter(self._recordings)))
             size -= oldest.bytes if oldest else 0
 
-    def _record(self, context: UpdateContext, outline: Outline, tensors: list[Tensor]) -> _Recording | None:
+    def _record(self, context: UpdateContext, outline: Outline, tensors: list[Tensor]) -> Recording | None:
         device, self._state = context.device, None
         inputs = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
         try:
@@ -150,10 +165,10 @@ class Compiled(Unwatched):
         changed = {id(own) for own, version in zip(state.tensors, versions, strict=True) if own._version != version}
         if device.has_graphs:
             self._graphs = self._graphs or device.graphed(self._on_tensors)
-            return _Recording(partial(self._graphs, _Key(outline, context.phase())), results, changed)
+            return Recording(partial(self._graphs, _Key(outline, context.phase(context.updates))), results, changed)
         has_spare_cpu = context.team.size == 1 and torch.get_num_threads() == 1 and usable_cpus() > 1
         program = Program(steps, inputs, outputs, 2 if has_spare_cpu else 1)
-        return _Recording(program, results, changed, program.bytes)
+        return Recording(program, results, changed, program.bytes)
 
     def _trace(
         self, device: Device, state: PythonState, outline: Outline, inputs: list[Tensor]
@@ -184,6 +199,11 @@ class Compiled(Unwatched):
             self._has_explained = True
             name = getattr(self._function, "__qualname__", "a function")
             log.warning(f"{name} runs eagerly, which is slower, because {reason}")
+
+
+def _key(context: UpdateContext, outline: Outline, update: int) -> Outline:
+    autocast = torch.is_autocast_enabled(kind := context.device.place.type) and torch.get_autocast_dtype(kind)
+    return outline, context.phase(update), torch.is_grad_enabled(), autocast
 
 
 @dataclass(frozen=True)

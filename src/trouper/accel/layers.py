@@ -15,6 +15,8 @@ from trouper.accel.kernels.dense import Dense
 from trouper.accel.kernels.pictures import Image, Layer, Stack
 from trouper.spaces import Leaf
 
+_LEAST_SPLIT_WIDTH = 128
+
 Plain = Callable[[Tensor, Sequence[Tensor]], Tensor]
 """The same layers in torch's operations, from their inputs and parameters. Second derivatives go through it."""
 
@@ -33,7 +35,7 @@ def _dense_forward(shape: Dense, x: Tensor, parameters: Sequence[Tensor], keep: 
     outputs, weights = x.new_empty(*members, rows, shape.sizes[-1]), x.new_empty(room.weights)
     kept = x.new_empty(room.kept(members.numel(), rows) if keep else room.kept(1, 1))
     arguments: list[int | Tensor] = [members.numel(), rows, 1, keep, x, outputs, weights, kept, *parameters]
-    launch(dense.forward(shape), arguments, [outputs, weights, kept], members.numel() * rows * room.weights)
+    launch(dense.forward(shape), arguments, [outputs, weights, kept], members.numel() * rows * shape.multiplications)
     return outputs, kept
 
 
@@ -50,14 +52,29 @@ class _Dense(torch.autograd.Function):
         shape, (x, *parameters) = ctx.shape, ctx.saved_tensors
         if torch.is_grad_enabled():
             return None, None, *_differentiable_gradients(ctx.plain, x, parameters, gradient)
-        learning, for_inputs = are_wanted(parameters), ctx.needs_input_grad[2]
+        is_learning, for_inputs = are_wanted(parameters), ctx.needs_input_grad[2]
         room, members = dense.room(shape), parameters[1].shape[:-1].numel()
-        gradients = [own.new_empty(own.shape) for own in parameters] if learning else []
-        grad_x, spare = x.new_zeros(x.shape if for_inputs else (0,)), x.new_empty(room.gradients)
-        arguments = members, len(x), x, ctx.kept, gradient.contiguous(), spare, grad_x, *parameters, *gradients
-        multiplications = members * len(x) * room.weights * (1 + learning)
-        launch(dense.backward(shape, learning, for_inputs), arguments, [spare, grad_x, *gradients], multiplications)
+        gradients = [own.new_empty(own.shape) for own in parameters] if is_learning else []
+        grad_x, gradient = x.new_zeros(x.shape if for_inputs else (0,)), gradient.contiguous()
+        for layers in _halves(shape) if is_learning else [range(0)]:
+            reaches_inputs, spare = for_inputs and layers.start == 0, x.new_empty(room.gradients)
+            found = gradients[2 * layers.start : 2 * layers.stop]
+            into = grad_x if reaches_inputs else x.new_empty(0)
+            arguments = members, len(x), x, ctx.kept, gradient, spare, into, *parameters, *found
+            multiplications = members * len(x) * shape.multiplications * (1 + (len(layers) == len(shape.layers)))
+            launch(dense.backward(shape, layers, reaches_inputs), arguments, [spare, into, *found], multiplications)
         return None, None, grad_x if for_inputs else None, *(gradients or [None] * len(parameters))
+
+
+def _halves(shape: Dense) -> list[range]:
+    """Splits a wide network's layers into two groups, whose gradients two threads can work out side by side.
+
+    The lower group needs the gradient to pass down through the last layer again, which is cheap if that is narrow.
+    """
+    depth = len(shape.layers)
+    if depth == 3 and shape.sizes[1] >= max(_LEAST_SPLIT_WIDTH, 16 * shape.sizes[-1]):
+        return [range(1), range(1, depth)]
+    return [range(depth)]
 
 
 def stack_of(leaf: Leaf, convolutions: Sequence[nn.Conv2d]) -> Stack:

@@ -13,6 +13,7 @@ from trouper.accel.kernels.compiler import Kernel, this_cpu
 from trouper.devices.recording import Instruction
 
 _KINDS = {torch.float32: loops.FLOAT, torch.bool: 8, torch.uint8: 8, torch.int32: 32, torch.int64: 64}
+_MOST_COUNTED = 2**24  # flags, whose sum is still exact in float32
 
 Operand = Tensor | float
 
@@ -50,6 +51,10 @@ class Loops:
 
     def reduce(self, out: Tensor, formula: str, source: Tensor, dims: Sequence[int] | None) -> Tensor:
         """Sets `out`, which may have kept the reduced axes or not. No `dims` means all of them."""
+        if (out.dtype, source.dtype, formula) == (torch.int64, torch.bool, "add") and source.numel() <= _MOST_COUNTED:
+            arrays = [out, self.reduce(torch.empty(out.shape, dtype=torch.float32), formula, source, dims)]
+            self._add(loops.elementwise("copy", tuple(map(_kind, arrays)), this_cpu()), arrays, _axes(arrays))
+            return out
         if out.dtype != torch.float32 or not source.dim():
             raise Unsupported
         reduced = {dim % source.dim() for dim in dims or range(source.dim())}

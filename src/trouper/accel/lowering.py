@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trouper.accel import rules
 from trouper.accel.calls import SECONDS_PER_ELEMENT, SECONDS_PER_MULTIPLICATION
 from trouper.accel.loops import Loops, Operand, Unsupported
 from trouper.devices.recording import Instruction, Operation, tensors_in
@@ -15,6 +16,7 @@ from trouper.devices.recording import Instruction, Operation, tensors_in
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _PRODUCTS: dict[str, Any] = {"mm": torch.mm, "bmm": torch.bmm, "addmm": torch.addmm, "baddbmm": torch.baddbmm}
 _SOFTPLUS_THRESHOLD = 20
+_DISPATCH_SECONDS = 4e-6
 
 
 def _same(formula: str) -> Callable[..., tuple[Any, ...]]:
@@ -83,10 +85,6 @@ def _mean(loops: Loops, out: Tensor, x: Tensor, *options: Any) -> None:
     loops.map(out, "div", out, x.numel() // out.numel())
 
 
-def _dot(loops: Loops, out: Tensor, a: Tensor, b: Tensor) -> None:
-    loops.reduce(out, "add", loops.new(a, "mul", a, b), None)
-
-
 def _softmax(loops: Loops, out: Tensor, x: Tensor, dim: int, _: bool) -> None:
     loops.map(out, "exp", loops.new(x, "sub", x, loops.reduced("maximum", x, dim)))
     loops.map(out, "div", out, loops.reduced("add", out, dim))
@@ -138,7 +136,11 @@ _RULES: dict[str, Callable[..., None]] = {
     "amax": partial(_reduction, "maximum"),
     "amin": partial(_reduction, "minimum"),
     "mean": _mean,
-    "dot": _dot,
+    "dot": rules.dot,
+    "gather": rules.gather,
+    "scatter_add": rules.scatter_add,
+    "argmax": rules.argmax,
+    "_fused_adam_": rules.fused_adam,
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
     "_softmax_backward_data": _softmax_backward,
@@ -154,7 +156,7 @@ _RULES: dict[str, Callable[..., None]] = {
 
 def lower(operation: Operation) -> list[Instruction]:
     """Gives instructions that repeat the operation on the same memory."""
-    name, given = operation.operator.overloadpacket.__name__, tensors_in((operation.args, operation.kwargs))
+    name, given = operation.name, tensors_in((operation.args, operation.kwargs))
     is_empty = not any(tensor.numel() for tensor in (*operation.results, *operation.written))
     if name in _ALLOCATIONS or is_empty or _is_view(operation, given):
         return []
@@ -203,8 +205,8 @@ def _by_torch(operation: Operation, name: str, given: list[Tensor]) -> Instructi
         run = partial(operator, *args, **kwargs)
     elif name in _PRODUCTS and operator._overloadname == "default":
         run = partial(_PRODUCTS[name], *args, **kwargs, out=results[0])
-    is_random = torch.Tag.nondeterministic_seeded in operator.tags
-    return Instruction(run, given, [*results, *operation.written], _seconds(name, given, results), is_random)
+    seconds = _DISPATCH_SECONDS + _seconds(name, given, results)
+    return Instruction(run, given, [*results, *operation.written], seconds, operation.is_random)
 
 
 def _seconds(name: str, given: list[Tensor], results: list[Tensor]) -> float:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from trouper.devices.recording import Instruction
 
-_LONG_SECONDS = 50e-6  # Shorter instructions go with the long ones that they follow or serve.
-_WAKING_SECONDS = 60e-6  # for a thread that has been waiting
+_LONG_SECONDS = 5e-6  # Shorter instructions go with the long ones that they follow or serve.
+_WAKING_SECONDS = 2e-6  # for a signal, and the data behind it, to reach the other CPU
 LEAST_GAIN = 0.15  # of the time on one thread
 
 

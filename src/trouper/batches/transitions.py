@@ -1,6 +1,5 @@
 """What an off-policy algorithm learns from: minibatches of transitions from a replay buffer."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -60,16 +59,21 @@ def importance_weights(priorities: Tensor, beta: float) -> Tensor:
     return (priorities / priorities.amin(-1, keepdim=True)) ** -beta
 
 
-def minibatches(samples: Samples, model: Model, size: int, rows: range, beta: float) -> Iterator[Transitions]:
-    """Gives this learner's `rows` of each minibatch, normalised with the model's statistics as they are now."""
+def transitions(samples: Samples, model: Model, size: int, rows: range, beta: float) -> Transitions:
+    """Gives this learner's `rows` of each minibatch end to end, normalised with the model's statistics as they are."""
     own = slice(rows.start, rows.stop)
-    weights = importance_weights(samples.priorities.view(-1, size), beta)[:, own].float()
+    weights = importance_weights(samples.priorities.view(-1, size), beta)[:, own].float().flatten()
     now, actions, rewards, discounts, later, _ = mapped(
         lambda x: x.unflatten(0, (-1, size))[:, own].flatten(0, 1), samples
     )
     inputs, next_inputs, rewards = model.normalize(now), model.normalize(later), rewards / model.reward_divisor
     actions = actions if actions.is_floating_point() else actions.long()
-    for index, own_weights in enumerate(weights):
-        part = slice(index * len(rows), (index + 1) * len(rows))
-        columns = actions[part], rewards[part], discounts[part]
-        yield Transitions(inputs.rows(part), *columns, next_inputs.rows(part), own_weights, rows, size)
+    return Transitions(inputs, actions, rewards, discounts, next_inputs, weights, rows, size)
+
+
+def some_minibatches(batches: Transitions, first: int, count: int) -> Transitions:
+    """Takes some of the minibatches that `transitions` gave."""
+    part = slice(first * len(batches.rows), (first + count) * len(batches.rows))
+    columns = batches.actions[part], batches.rewards[part], batches.discounts[part]
+    inputs, next_inputs = batches.inputs.rows(part), batches.next_inputs.rows(part)
+    return Transitions(inputs, *columns, next_inputs, batches.weights[part], batches.rows, batches.all_rows)

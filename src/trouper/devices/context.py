@@ -57,9 +57,9 @@ class UpdateContext:
             self._intervals.append(interval)
         return self.updates % interval == 0
 
-    def phase(self) -> tuple[bool, ...]:
-        """Gives what `every` would answer now, for each interval that it has been asked about."""
-        return tuple([self.updates % interval == 0 for interval in self._intervals])
+    def phase(self, update: int) -> tuple[bool, ...]:
+        """Gives what `every` would answer in this update, for each interval that it has been asked about."""
+        return tuple([update % interval == 0 for interval in self._intervals])
 
 
 _current = ContextVar("context", default=UpdateContext(Device()))  # noqa: B039 (Code outside a run shares this one.)

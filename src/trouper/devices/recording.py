@@ -63,6 +63,14 @@ class Operation:
     results: list[Tensor]
     written: list[Tensor]  # among its arguments
 
+    @property
+    def name(self) -> str:
+        return str(self.operator.overloadpacket.__name__)
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.operator.tags
+
 
 @dataclass(frozen=True)
 class Instruction:
@@ -73,6 +81,7 @@ class Instruction:
     writes: Sequence[Tensor]
     seconds: float = 0.0  # a rough estimate, which decides only which thread runs it
     in_order: bool = False  # Random draws and all-reduces keep their order among themselves.
+    check: Callable[[], None] | None = None  # raises, after a replay, what a kernel could not
 
 
 def is_recording() -> bool:

@@ -9,16 +9,15 @@ from torch import Tensor
 
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import Array, State, aligned_empty, on_host
-from trouper.batches.metrics import Metrics, mean_metrics
 from trouper.batches.trajectories import Trajectories
-from trouper.batches.transitions import Samples, minibatches
+from trouper.batches.transitions import Samples, transitions
 from trouper.devices.base import Device
 from trouper.devices.context import current
-from trouper.errors import JobError
 from trouper.experience import ReplayReport, share_out
 from trouper.learner.intake import Portion
 from trouper.learner.plan import LearnerPlan
-from trouper.learner.sources import Source, Update, UpdateMethod, checked_metrics, fit_observations
+from trouper.learner.sources import Source, Update, UpdateMethod, fit_observations
+from trouper.learner.update_loop import UpdateLoop
 from trouper.networks.model import Model
 from trouper.networks.policy_model import PolicyModel
 from trouper.replay.device_replay import DeviceReplay
@@ -26,7 +25,6 @@ from trouper.replay.messages import Feedback, FromReplay, SampleBatch
 from trouper.replay.rate_limiter import RateLimiter
 
 _FEATURES_AT_ONCE = 2**20
-_ERRORS = "td_errors"
 
 
 def fit_normalisers(model: Model, steps: Trajectories, gamma: float) -> None:
@@ -65,20 +63,16 @@ class _TransitionSource(Source):
         assert isinstance(model, PolicyModel)
         context, size, rows = current(), self._config.batch_size, self._rows
         now = context.env_steps, context.total_steps
-        errors, steps = list[Tensor](), list[Metrics]()
+        loop = UpdateLoop(update, self._updates, self._replay.prioritized)
         for places in _windows(model, count, size):
-            for batch in minibatches(fetch(places), model, size, rows, self._replay.beta.at(*now)):
-                context.updates = self._updates = self._updates + 1
-                steps.append(metrics := checked_metrics(update(batch), [_ERRORS]))
-                own = metrics.pop(_ERRORS, None)
-                if self._replay.prioritized:
-                    errors.append(_required_errors(own, len(rows)))
+            loop.run(transitions(fetch(places), model, size, rows, self._replay.beta.at(*now)))
+        self._updates = loop.updates
         # Until the first update, epsilon stays at 1: the warm-up's actions are uniformly random.
         model.explore(*(schedule.at(*now) for schedule in self._config.exploration()))
-        done = Update(count, {name: mean for name, mean in mean_metrics(steps).items() if name != "updates"})
-        if not errors:
+        done = Update(count, loop.metrics())
+        if not self._replay.prioritized:
             return done, None
-        every = torch.nn.functional.pad(torch.stack(errors).abs(), (rows.start, size - rows.stop))
+        every = torch.nn.functional.pad(loop.errors().abs(), (rows.start, size - rows.stop))
         return done, context.team.sum(every).flatten()
 
 
@@ -173,14 +167,6 @@ def _windows(model: Model, count: int, size: int) -> Iterator[range]:
     """Splits `count` minibatches' samples. Normalising several at a time is quick, and a few keep the memory small."""
     at_once = size * max(1, _FEATURES_AT_ONCE // (size * model.spaces.features))
     return (range(start, min(start + at_once, count * size)) for start in range(0, count * size, at_once))
-
-
-def _required_errors(errors: Tensor | float | None, rows: int) -> Tensor:
-    if not isinstance(errors, Tensor) or errors.shape != (rows,):
-        raise JobError(
-            f"with replay.prioritized, update() must return {_ERRORS!r}: a tensor [N] with each transition's error"
-        )
-    return errors.float()
 
 
 def _by_shard(draws: Sequence[SampleBatch], errors: Array) -> Feedback:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trouper.arrays import State
 from trouper.batches.rollout import Rollout
-from trouper.batches.transitions import Transitions, minibatches
+from trouper.batches.transitions import Transitions, transitions
 from trouper.devices.context import current
 from trouper.networks.model import Model
 from trouper.replay.device_replay import DeviceReplay
@@ -49,7 +49,7 @@ class ReplayBuffer:
         if not self._store:
             raise ValueError("the replay buffer is empty; add a rollout first")
         self._sampled = self._store.draw(size)
-        return next(minibatches(self._store.samples(self._sampled), self._model, size, range(size), beta))
+        return transitions(self._store.samples(self._sampled), self._model, size, range(size), beta)
 
     def update_priorities(self, errors: Tensor) -> None:
         """Takes the absolute TD error of each transition of the last minibatch."""

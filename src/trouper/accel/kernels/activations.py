@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trouper.accel.constants import LEAKY_SLOPE, SELU_ALPHA, SELU_SCALE
-from trouper.accel.kernels.code import Code, Value
+from trouper.accel.kernels.code import Code
 from trouper.accel.kernels.functions import exp, expm1, normal_cdf, sigmoid, softplus, tanh
+from trouper.accel.kernels.values import Value
 
 
 class Activation(NamedTuple):
@@ -54,13 +55,13 @@ ACTIVATIONS = {
 def activate(code: Code, name: str, source: Value, out: Value, width: int) -> None:
     with code.vectors_of(code.lanes * code.cpu.registers // 8):
         for at, count in code.pieces(width):
-            code.store(out + at, ACTIVATIONS[name].forward(code, code.load(source + at, count)), count)
+            code.store(out + at, ACTIVATIONS[name].forward(code, _fresh(code, source + at, count)), count)
 
 
 def deactivate(code: Code, name: str, gradient: Value, kept: Value, out: Value, width: int) -> None:
     """From the `gradient` of the outputs, that of the inputs. What was `kept` is the outputs, or else the inputs."""
     for at, count in code.pieces(width):
-        found = ACTIVATIONS[name].backward(code, code.load(gradient + at, count), code.load(kept + at, count))
+        found = ACTIVATIONS[name].backward(code, _fresh(code, gradient + at, count), code.load(kept + at, count))
         code.store(out + at, found, count)
 
 
@@ -81,6 +82,11 @@ def unstandardise(code: Code, gradient: Value, row: Value, width: int) -> None:
     for at, count in code.pieces(width):
         rest = code.load(gradient + at, count) - code.multiply_add(code.load(row + at, count), along, mean)
         code.store(gradient + at, rest * factor, count)
+
+
+def _fresh(code: Code, address: Value, count: int) -> Value:
+    """Adding zero keeps LLVM from writing back only the changed numbers, by a masked store, which is slow on AMD."""
+    return code.load(address, count) + 0
 
 
 def _mean(code: Code, width: int, row: Value, factors: Value | None = None) -> Value:

@@ -3,7 +3,8 @@
 import math
 
 from trouper.accel.constants import ERF_COEFFICIENTS, ERF_SCALE
-from trouper.accel.kernels.code import Code, Value
+from trouper.accel.kernels.code import Code
+from trouper.accel.kernels.values import Value
 
 # Adding this rounds a float32 to a whole number, whose last bits are then the exponent field of 2 to that power.
 _ROUNDER = 1.5 * 2**23 + 127

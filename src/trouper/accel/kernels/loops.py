@@ -10,10 +10,12 @@ from typing import Any
 
 from trouper.accel.kernels import functions
 from trouper.accel.kernels.caching import cached
-from trouper.accel.kernels.code import Code, Value, Whole
+from trouper.accel.kernels.code import Code
 from trouper.accel.kernels.compiler import Cpu, Kernel
+from trouper.accel.kernels.values import Value, Whole
 
 AXES = 3
+DOT_STEP = 16
 FLOAT = 0
 """Stands for float32 among the operands' kinds. Any other kind is the number of bits of a flag or a whole number."""
 
@@ -109,12 +111,16 @@ def reduction(formula: str, kind: int, cpu: Cpu) -> Kernel:
 
 
 @cached
-def sequence(cpu: Cpu) -> Kernel:
-    """Gives kernel(count, table), which calls other kernels. Each row holds one's address and that of its arguments."""
+def dot(cpu: Cpu) -> Kernel:
+    """Gives kernel(size, out, first, second), for contiguous arrays whose size is a multiple of `DOT_STEP`."""
     code = Code(cpu)
-    (count,), (table,) = code.wholes(1), code.addresses(1)
-    for row in code.range(count):
-        code.call_from(table, row)
+    (size,), (out, first, second) = code.wholes(1), code.addresses(3)
+    with code.vectors_of(DOT_STEP):
+        totals = code.variable()
+        for at in code.range(size, DOT_STEP):
+            a, b = code.load(first + at, DOT_STEP), code.load(second + at, DOT_STEP)
+            totals.value = code.multiply_add(a, b, totals.value)
+        code.store(out, code.total(totals.value), 1)
     return code.compiled()
 
 
@@ -143,6 +149,8 @@ class _Array:
         offset = self._row + self._stride * index
         if self._kind == FLOAT:
             self._code.store(self._start + offset, values, self._code.lanes)
+        elif self._kind == 64:
+            self._code.store_wholes(self._start, offset, values)
         else:
             self._code.store_flags(self._start, offset, values)
 

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from trouper.accel.kernels.code import Code, Value, Whole
+from trouper.accel.kernels.code import Code
+from trouper.accel.kernels.values import Value, Whole
 
 _MOST_ROWS = 8  # in a block, since each needs a register for its address
+_DOT_LANES = 8  # on every CPU, so that they all round alike
 
+Sizes = tuple[Whole, Whole, int]
+"""The rows, depth and columns of a product."""
 
 Steps = int | tuple[tuple[int, int], ...]
 """How far apart neighbours are. An index that runs over a grid has the size and step of each of the grid's axes."""
@@ -59,15 +63,14 @@ def padded(width: int) -> int:
     return step + 16 * (step % 128 == 0)
 
 
-def multiply(
-    code: Code, left: Matrix, right: Matrix, out: Matrix, sizes: tuple[Whole, Whole, int], plus: Matrix | None = None
-) -> None:
-    """out = left @ right + plus, for `sizes` of rows, depth and columns. Only `left`'s columns may lie apart.
+def multiply(code: Code, left: Matrix, right: Matrix, out: Matrix, sizes: Sizes, plus: Matrix | None = None) -> None:
+    """out = left @ right + plus. Only `left`'s columns may lie apart.
 
     A block of the result stays in registers. Each number is summed in order of depth, wherever it lies in a block.
     """
     (rows, depth, columns), lanes = sizes, code.lanes
-    for first_column, width in code.pieces(columns, lanes * code.cpu.registers // 8):
+    is_flat = isinstance(rows, int) and rows <= 2  # Then a block must be wide, or its sums would wait for each other.
+    for first_column, width in code.pieces(columns, lanes * (4 if is_flat else code.cpu.registers // 8)):
         vectors = [(first_column + start, min(lanes, width - start)) for start in range(0, width, lanes)]
         height = min(_MOST_ROWS, code.cpu.registers * 3 // 4 // len(vectors))
         height = min(height, rows) if isinstance(rows, int) else height
@@ -90,17 +93,36 @@ def multiply(
                 code.store(*result)
 
 
+def multiply_narrow(code: Code, left: Matrix, right: Matrix, out: Matrix, sizes: Sizes, plus: Value) -> None:
+    """out = left @ right.T + plus, where `plus` is one row. With few columns, these dot products are quicker."""
+    rows, depth, columns = sizes
+    assert isinstance(depth, int)
+    with code.vectors_of(_DOT_LANES):
+        for row in code.range(rows):
+            sums = [code.variable() for _ in range(columns)]
+            for at, count in code.pieces(depth):
+                factors = code.load(left.at(row, at), count)
+                for column, total in enumerate(sums):
+                    total.value = code.multiply_add(factors, code.load(right.at(column, at), count), total.value)
+            for column, total in enumerate(sums):
+                code.store(out.at(row, column), code.total(total.value) + code.load_one(plus + column), 1)
+
+
 def transpose(code: Code, source: Matrix, out: Matrix, rows: int, columns: int) -> None:
-    """The rows of `out` need room for whole vectors."""
-    lanes, half = code.lanes, code.lanes // 2
-    zips = [[start + place // 2 + place % 2 * lanes for place in range(lanes)] for start in (0, half)]
+    """The rows of `out` need room for whole vectors. It swaps ever smaller corners of a square block."""
+    lanes = code.lanes
     for first in code.range(rows, lanes):
         starts = [source.at((first + row).at_most(rows - 1)) for row in range(min(lanes, rows))]
         for column, count in code.pieces(columns):
             block = [code.load(start + column, count) for start in starts]
             block += [code.constant(0)] * (lanes - len(block))
-            for _ in range(half.bit_length()):
-                block = [block[i].shuffled(order, block[i + half]) for i in range(half) for order in zips]
+            for size in (lanes >> halvings for halvings in range(1, lanes.bit_length())):
+                upper = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+                lower = [lanes + lane if lane & size else lane + size for lane in range(lanes)]
+                block = [
+                    block[row & ~size].shuffled(lower if row & size else upper, block[row | size])
+                    for row in range(lanes)
+                ]
             for row in range(count):
                 code.store(out.at(column + row, first), block[row], lanes)
 
@@ -120,14 +142,14 @@ def nonzero_rows(
     code: Code, source: Matrix, rows: Whole, most: int, columns: int
 ) -> tuple[Value, Callable[[Whole], Value]]:
     """How many there are, and their `Matrix.picks`."""
-
-    def is_nonzero(row: Value) -> Value:
+    total, table = code.whole_variable(), code.table(most)
+    for row in code.range(rows):
         found = code.variable()
         for at, count in code.pieces(columns):
             found.value = code.load(source.at(row, at), count).if_equal(0, found.value, 1)
-        return found.value.any_nonzero()
-
-    return code.select(rows, most, is_nonzero)
+        table[total.value] = row
+        total.value += found.value.any_nonzero()
+    return total.value, table.__getitem__
 
 
 def clear(code: Code, start: Value, length: int) -> None:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from trouper.accel.kernels.activations import activate, deactivate
 from trouper.accel.kernels.caching import cached
-from trouper.accel.kernels.code import SLACK, Code, Value
+from trouper.accel.kernels.code import SLACK, Code
 from trouper.accel.kernels.compiler import Cpu, Kernel
 from trouper.accel.kernels.matrices import Matrix, add_columns, clear, multiply, padded, transpose
+from trouper.accel.kernels.values import Value
 
 
 class Image(NamedTuple):
