@@ -24,7 +24,7 @@ $(VENV)/installed: $(VENV)/core-installed
 	touch $@
 
 demo: $(VENV)/core-installed
-	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/trouper train ppo-cartpole --out $$run && $(BIN)/trouper eval $$run --episodes 100
+	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && $(BIN)/trouper train ppo-cartpole resources.actors=2 --out $$run && $(BIN)/trouper eval $$run --episodes 100
 
 test: install
 	$(PYTEST) --numprocesses 2 --dist worksteal -m 'not long'
@@ -70,6 +70,7 @@ keys: install
 benchmark: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py actors
+	$(BIN)/python benchmarks/scale.py shards
 	$(BIN)/python benchmarks/scale.py broadcast
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/collect.py

@@ -1,6 +1,7 @@
 """What this process may use of its machine, and the settings that keep it quick and repeatable."""
 
 import ctypes
+import gc
 import math
 import os
 import platform
@@ -14,6 +15,7 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _CPU_OVERRIDES = ("ATEN_CPU_CAPABILITY", "MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "OPENBLAS_CORETYPE")
 
 
@@ -82,6 +84,11 @@ def one_thread() -> Iterator[None]:
     finally:
         if torch:
             torch.set_num_threads(threads)
+
+
+def collect_garbage_seldom() -> None:
+    """For a process that is Trouper's own. At Python's usual rate, collecting takes a quarter of torch's import."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def keep_freed_memory() -> None:

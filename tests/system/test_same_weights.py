@@ -24,6 +24,8 @@ from rig import (
     write_job,
 )
 
+import trouper
+
 
 def started(run):
     return [event for event in rows(run, "events") if event["event"] == "started"]
@@ -43,6 +45,15 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
         assert roles == ["actor"] * actors + ["learner", "parameter_server", "runner"]
         assert len({event["pid"] for event in started(run)}) == len(roles)
     assert (os.environ.get("RAY_AUTH_TOKEN"), signal.getsignal(signal.SIGTERM)) == settings
+
+
+def test_a_short_job_needs_no_ray_and_its_resume_may_have_many_shards_on_an_actor():
+    job = small_job("CartPole-v1", shards=40, envs=1, steps=3000, resources={}, stop={"at_step": 900})
+    train(job)
+    assert {event["pid"] for event in started("run")} == {os.getpid()}
+    resumed = trouper.resume("run", overrides={"stop.at_step": None}, progress=False)
+    assert len({event["pid"] for event in started("run")}) > 2
+    assert resumed.weights_sha256 == train(job, "straight", **{"stop.at_step": None}).weights_sha256
 
 
 @pytest.mark.parametrize(

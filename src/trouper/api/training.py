@@ -30,7 +30,7 @@ from trouper.training.counters import Counters
 from trouper.training.examining import examined, start_examining
 from trouper.training.hardware import Capacity, asks_for_cuda
 from trouper.training.memory import require_memory
-from trouper.training.placement import Placement, place
+from trouper.training.placement import Placement, is_too_short_for_ray, place
 from trouper.training.plan import Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, refitted, saved_stacks, starting_point
 from trouper.training.runner import Runner, reason_to_end
@@ -222,10 +222,7 @@ def prepare(
         require_memory(plan)
         if plan.job.evaluation and plan.sources.evaluated.own_process:
             plan.sources.evaluated.require_portable()
-        finish_examining = start_examining(plan, exits)
-        plan, placement = _placed(plan, capacity)
-        importlib.import_module("trouper.learner.learner")  # which takes seconds, while the examination goes on
-        return finish_examining(plan), placement, exits.enter_context(inline_runtime())
+        return _in_one_process(exits, plan, capacity)
     cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
     if cluster:
         gpus = (
@@ -239,11 +236,21 @@ def prepare(
     for source in plan.sources.distinct:
         source.require_portable()
     require_memory(plan, cluster.memories() if cluster else None)
+    if job.resources.actors == "auto" and not (cluster or launch.name) and is_too_short_for_ray(plan):
+        # The saved job keeps the number that Ray would have had, since a resume may be long.
+        return _in_one_process(exits, _placed(plan, capacity)[0], capacity)
     finish_examining = start_examining(plan, exits)
     plan, placement = _placed(plan, capacity)
     workers = placement.actors + job.resources.learners + len(plan.replay_shards) + 1
     runtime = cluster or exits.enter_context(embedded_runtime(workers, capacity.gpus, plan.bytes_in_flight))
     return finish_examining(plan), placement, runtime
+
+
+def _in_one_process(exits: ExitStack, plan: Plan, capacity: Capacity) -> tuple[Plan, Placement, Runtime]:
+    finish_examining = start_examining(plan, exits)
+    placement = place(replace(plan, job=changed(plan.job, "resources", actors=0)), capacity)
+    importlib.import_module("trouper.learner.learner")  # which takes seconds, while the examination goes on
+    return finish_examining(plan), placement, exits.enter_context(inline_runtime())
 
 
 def _placed(plan: Plan, capacity: Capacity) -> tuple[Plan, Placement]:
@@ -267,7 +274,7 @@ def _run(
     except OSError as error:
         raise folder.unwritable(error) from None
     resources = plan.job.resources
-    where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if resources.actors else "one process"
+    where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if placement.is_on_ray else "one process"
     where += f", {resources.learners} learners" * (resources.learners > 1) + ", cuda" * (resources.device == "cuda")
     title = f"{plan.job.algorithm.name} on {plan.job.env.name}, {where}, into {folder.path}"
     with watchers.observing(plan.job, folder, launch.name or folder.path.name, title) as observers:

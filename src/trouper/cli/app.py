@@ -1,5 +1,6 @@
 """The commands. Each imports its work only when it runs, so that `--help` is quick."""
 
+import gc
 import json
 import os
 import sys
@@ -22,6 +23,7 @@ from trouper.cli.calls import (
     working,
 )
 from trouper.errors import JobError
+from trouper.machine import collect_garbage_seldom
 from trouper.telemetry.display import format_result, format_return, show_warnings
 
 if TYPE_CHECKING:
@@ -224,4 +226,9 @@ def main() -> None:
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its failures reach us as errors.
-    app(prog_name="trouper")
+    collect_garbage_seldom()
+    try:
+        app(prog_name="trouper")
+    finally:  # Python would otherwise search all of torch's objects for garbage several times as it exits.
+        gc.collect()
+        gc.freeze()

@@ -1,8 +1,9 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from trouper.arrays import State, is_tensor, mapped, on_host
 from trouper.devices.settings import DeviceSettings
@@ -52,6 +53,11 @@ class Actor:
         before = snapshots[count] if index in self._delivered else None
         self._delivered.add(index)
         return fragment, changes(snapshots[count + 1], before)
+
+    def deliver_several(self, indices: Sequence[int], weights: Weights) -> tuple[Any, ...]:
+        """Gives all of their changes as one value, and then each one's fragment."""
+        fragments, all_changes = zip(*(self.deliver(index, weights) for index in indices), strict=True)
+        return all_changes, *fragments
 
     def collect(self, index: int, learned: int, weights: Weights) -> Fragment | Play:
         """The shard's next fragment. The learner has had `learned` of those before it.

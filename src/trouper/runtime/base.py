@@ -72,6 +72,11 @@ class Worker(Protocol[W_co]):
     ) -> tuple[Future[A], Future[B]]:
         """Calls a method that returns a pair, whose halves go different ways."""
 
+    def call_for_many(
+        self, count: int, method: Callable[Concatenate[W_co, P], tuple[Any, ...]], *args: P.args, **kwargs: P.kwargs
+    ) -> Sequence[Future[Any]]:
+        """Does the same for a method that returns `count` values, which must be two or more."""
+
 
 class Runtime(Protocol):
     def cpus(self) -> int:

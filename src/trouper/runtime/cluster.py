@@ -31,6 +31,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from trouper.devices.settings import usable_gpus
 from trouper.envs.watchdog import exit_if_stuck
 from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RetryableError, RunError, WorkerLost
+from trouper.machine import collect_garbage_seldom
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Node, Process, Worker
 from trouper.runtime.monitor import Monitor, WatchedWorker
 from trouper.runtime.probe import ProbeRequest, ProbeResult, WorkerProcess, capture_output, probe
@@ -53,16 +54,13 @@ class Host:
         with suppress(OSError):  # A cluster's other nodes may not have the runner's folder.
             os.chdir(folder)
         exit_if_stuck()
+        collect_garbage_seldom()
         self._worker = build()
         context = ray.get_runtime_context()
         return Process.current(ray.util.get_node_ip_address(), context.get_temp_dir(), context.get_node_id())
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._worker, method)(*args, **kwargs)
-
-    @ray.method(num_returns=2)
-    def call_for_two(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self.call(method, *args, **kwargs)
 
 
 class _RayWorker:
@@ -82,8 +80,11 @@ class _RayWorker:
         return self.handle.call.remote(method.__name__, *args, **kwargs)
 
     def call_for_two(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        first, second = self.handle.call_for_two.remote(method.__name__, *args, **kwargs)
+        first, second = self.call_for_many(2, method, *args, **kwargs)
         return first, second
+
+    def call_for_many(self, count: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.handle.call.options(num_returns=count).remote(method.__name__, *args, **kwargs)
 
 
 class _Upcoming:

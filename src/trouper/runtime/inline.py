@@ -40,8 +40,12 @@ class _InlineWorker:
             return _Done(error=error)
 
     def call_for_two(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[_Done, _Done]:
+        first, second = self.call_for_many(2, method, *args, **kwargs)
+        return first, second
+
+    def call_for_many(self, count: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> list[_Done]:
         done = self.call(method, *args, **kwargs)
-        return (done, done) if done.error else (_Done(done.value[0]), _Done(done.value[1]))
+        return [done] * count if done.error else [_Done(value) for value in done.value]
 
     def close(self) -> None:
         instance, self._instance = self._instance, None

@@ -163,7 +163,8 @@ class CheckpointSettings(Section):
 class ResourceSettings(Section):
     actors: WholeOrAuto = "auto"
     """The number of processes that step envs. `auto` is one for each CPU, within a container's quota and the number of
-    shards. 0 is one process, without Ray. It never changes the result."""
+    shards, but a [short job](runs.md#short-jobs) needs none. 0 is one process, without Ray. It never changes the
+    result."""
     learners: Annotated[Count, Field(le=256)] = 1
     """The number of [data-parallel learners](gpus.md#several-learners)."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"

@@ -112,16 +112,11 @@ class ReplayFeed:
     def learn(
         self, number: int, fragments: Fragments, upcoming: Fragments = ()
     ) -> tuple[list[Future[Report]], Future[Weights]]:
-        single = cast(Sequence[tuple[int, Future[Fragment]]], fragments)  # A replay has one agent.
-        self._added = [
-            shard.call_for_two(ReplayShard.add, self._feedback, *(awaited(f) for i, f in single if p.envs_of(i)))
-            for shard, p in zip(self.replays, self._shard_plans, strict=True)
-        ]
-        all_stats = [stats for stats, _ in self._added]
         steps = sum(self._sizes[shard] for shard, _ in fragments) * self._plan.job.rollout.length
-        if not self._draws:  # The replay was empty, so nothing could be drawn ahead.
-            self._draw(number, self._rate_limiter.owed(steps), all_stats)
+        if is_empty := not self._draws:  # Then nothing could be drawn ahead.
+            self._draw(number, self._rate_limiter.owed(steps), self._add(fragments))
         results = self._learners.learn(lambda rank: ((), self._rate_limiter, *self._draws), fragments)
+        all_stats = [stats for stats, _ in self._added] if is_empty else self._add(fragments)
         if self._settings.prioritized:
             self._coming_feedback = self._learners.single_agent[0].call(SingleAgentWorker.feedback)
             self._feedback = awaited(self._coming_feedback)
@@ -156,6 +151,14 @@ class ReplayFeed:
 
     def close(self) -> None:
         self._writer.close()
+
+    def _add(self, fragments: Fragments) -> list[Future[ShardStats]]:
+        single = cast(Sequence[tuple[int, Future[Fragment]]], fragments)  # A replay has one agent.
+        self._added = [
+            shard.call_for_two(ReplayShard.add, self._feedback, *(awaited(f) for i, f in single if p.envs_of(i)))
+            for shard, p in zip(self.replays, self._shard_plans, strict=True)
+        ]
+        return [stats for stats, _ in self._added]
 
     def _warn_of_losses(self, report: Report, size: int) -> None:
         """Once each: what would otherwise make a run learn badly with no sign of why."""

@@ -27,12 +27,20 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _FEW = 4
+_LARGEST_BATCH = 16  # fragments from one call, since an actor holds them all until the last is done
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
 
 
 def _is_fixed(source: EnvSource) -> bool:
     """A move builds new copies while the old ones live, and no two may have the same `env_index`."""
     return source.own_process or source.builder.takes_index
+
+
+def _grouped(requests: Sequence["Request"], key: Callable[["Request"], T]) -> dict[T, list["Request"]]:
+    groups: dict[T, list[Request]] = {}
+    for request in requests:
+        groups.setdefault(key(request), []).append(request)
+    return groups
 
 
 @dataclass(eq=False)
@@ -43,7 +51,9 @@ class Request:
     version: int
     weights: Future[Weights]
     fragment: Collected = field(init=False)
-    receipt: Future[State | None] = field(init=False)  # of the changes to the shard's snapshot
+    receipt: Future[Sequence[State] | None] = field(init=False)  # of the changes to its batch's snapshots
+    place: int = 0  # in its batch, which is the fragments that one call gives
+    batch_size: int = 1
     changes: State | None = None
     arrived: bool = False
 
@@ -134,28 +144,30 @@ class Hosts:
             reasons.append(self._runtime.get(future))
         return reasons
 
-    def ask(self, shard: int, version: int, weights: Future[Weights]) -> Request:
-        self._open.append(request := Request(shard, version, weights))
-        self._send(request)
-        return request
+    def ask(self, shards: Sequence[int], version: int, weights: Future[Weights]) -> list[Request]:
+        requests = [Request(shard, version, weights) for shard in shards]
+        self._open += requests
+        self._send(requests)
+        return requests
 
     def wait(self, requests: Sequence[Request], count: int, unless: Sequence[Future[Any]] = ()) -> bool:
         """Until `count` of them have arrived, or else one of the other futures is done. Says whether they have."""
-        while len(requests) - len(flying := {r.receipt: r for r in requests if not r.arrived}) < count:
-            cold = self._cold and any(self._host(request.shard) in self._cold for request in flying.values())
-            patience = self._timeout * 1.1 + _GRACE_SECONDS + SECONDS_TO_BUILD * bool(cold)
-            done = self._runtime.wait([*unless, *flying], 1, None if unless else patience)
+        while len(requests) - len(flying := [request for request in requests if not request.arrived]) < count:
+            batches = _grouped(flying, lambda request: request.receipt)
+            cold = self._cold and any(self._host(request.shard) in self._cold for request in flying)
+            longest = self._timeout * max(request.batch_size for request in flying)
+            patience = longest * 1.1 + _GRACE_SECONDS + SECONDS_TO_BUILD * bool(cold)
+            done = self._runtime.wait([*unless, *batches], 1, None if unless else patience)
             if done and done[0] in unless:
                 return False
             if not done:
-                oldest = next(iter(flying.values()))
-                if not self._runtime.wait([oldest.weights], 1, 0):
+                if not self._runtime.wait([flying[0].weights], 1, 0):
                     silence = f"the parameter server gave no weights within rollout.timeout_s ({self._timeout:g} s)"
                     raise WorkerLost(silence, "the parameter server")
-                self._replace(self._host(oldest.shard), self._silence(oldest.shard))
-            elif len(flying) > _FEW:  # One at a time, they would cost the square of their number.
-                done = self._runtime.wait(list(flying), len(flying), 0)
-            self._receive([flying[receipt] for receipt in done])
+                self._replace(self._host(flying[0].shard), self._silence(flying[0].shard))
+            elif len(batches) > _FEW:  # One at a time, they would cost the square of their number.
+                done = self._runtime.wait(list(batches), len(batches), 0)
+            self._receive([batches[receipt] for receipt in done])
         return True
 
     def hand_over(self, requests: Sequence[Request]) -> None:
@@ -194,20 +206,23 @@ class Hosts:
             self._incidents.record_retry(fault, "evaluating again")
             return None
 
-    def _receive(self, requests: Sequence[Request]) -> None:
-        for request in requests:
+    def _receive(self, batches: Sequence[Sequence[Request]]) -> None:
+        for batch in batches:
+            host = self._host(batch[0].shard)
             try:
-                request.changes, request.arrived = self._runtime.get(request.receipt), True
+                changes = self._runtime.get(batch[0].receipt)
             except RetryableError as failure:
-                self._replace(self._host(request.shard), failure)
+                self._replace(host, failure)
                 return  # Some of the others may have been asked for again.
-            self._cold.discard(self._host(request.shard))
+            for request in batch:
+                request.changes, request.arrived = changes[request.place] if changes else None, True
+            self._cold.discard(host)
 
     def _replace(self, host: int, failure: RetryableError) -> None:
         """Replaces an actor, or raises the failure if a new actor would not cure it."""
         shards = self._shards_of(host)
         while True:
-            if self._plan.job.resources.actors == 0 and any(s.own_process for s in self._plan.sources.by_shard):
+            if not self._placement.is_on_ray and any(s.own_process for s in self._plan.sources.by_shard):
                 raise RunError(str(failure)) from failure.__cause__  # This process can't build its simulator again.
             name = self._workers[host].name
             if host in self._learners or not (isinstance(failure, EnvFault) or failure.culprit == name):
@@ -226,9 +241,7 @@ class Hosts:
         self._send_again(shards)
 
     def _send_again(self, shards: Sequence[int]) -> None:
-        for request in self._open:
-            if request.shard in shards:
-                self._send(request)
+        self._send([request for request in self._open if request.shard in shards])
 
     def _start(self, actor: int) -> Worker[Actor]:
         """Spread out, fewer are lost with a node. Those with a share of a GPU are packed."""
@@ -242,16 +255,26 @@ class Hosts:
         self._cold |= set(map(self._host, shards))
         return {self._call(i, Actor.host, self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
 
-    def _send(self, request: Request) -> None:
-        shard, host, weights = request.shard, self._host(request.shard), awaited(request.weights)
-        if learner := self._learners.get(host):
-            request.fragment, request.receipt = learner.call_for_two(
-                SingleAgentWorker.keep, shard, weights, self.learned[shard]
-            )
-        else:
-            actor: Worker[Actor] = self._workers[host]
-            request.fragment, request.receipt = actor.call_for_two(Actor.deliver, shard, weights)
-        request.changes, request.arrived = None, False
+    def _send(self, requests: Sequence[Request]) -> None:
+        """An actor gets one call for several shards, because each call takes a millisecond of the runner's time."""
+        for (host, _), own in _grouped(requests, lambda own: (self._host(own.shard), own.version)).items():
+            weights = awaited(own[0].weights)
+            if learner := self._learners.get(host):
+                for request in own:
+                    request.fragment, request.receipt = learner.call_for_two(
+                        SingleAgentWorker.keep, request.shard, weights, self.learned[request.shard]
+                    )
+                continue
+            for batch in (own[first : first + _LARGEST_BATCH] for first in range(0, len(own), _LARGEST_BATCH)):
+                shards = [request.shard for request in batch]
+                receipt, *fragments = self._workers[host].call_for_many(
+                    1 + len(batch), Actor.deliver_several, shards, weights
+                )
+                for place, (request, fragment) in enumerate(zip(batch, fragments, strict=True)):
+                    request.fragment, request.receipt = fragment, receipt
+                    request.place, request.batch_size = place, len(batch)
+        for request in requests:
+            request.changes, request.arrived = None, False
 
     def _drain(self, hosts: set[int]) -> None:
         requests = [request for request in self._open if self._host(request.shard) in hosts]

@@ -14,17 +14,22 @@ class FixedOrder:
         self._workers, self._shards, self._lag = workers, shards, lag
         self._rounds: deque[list[Request]] = deque()  # asked for, and not yet learned from
 
-    def run_round(self) -> Report:
+    def run_round(self, asks_early: bool) -> Report:
+        """If it `asks_early`, actors start on the weights from this round without waiting for the runner."""
         workers = self._workers
-        while len(self._rounds) <= self._lag:
-            version = max(0, workers.version + len(self._rounds) - self._lag)
-            self._rounds.append([workers.collect(shard, version) for shard in range(self._shards)])
+        self._ask()
         requests, upcoming = self._rounds.popleft(), self._rounds[0] if self._rounds else []
         reports = workers.learn(requests, upcoming)
-        workers.hosts.wait(
-            upcoming, len(upcoming), unless=reports
-        )  # so that the learner needn't wait while they are read
+        if asks_early:
+            self._ask()
+        # They are read now, so that the learner needn't wait for that later.
+        workers.hosts.wait(upcoming, len(upcoming), unless=reports)
         return workers.finish(reports)
+
+    def _ask(self) -> None:
+        while len(self._rounds) <= self._lag:
+            version = max(0, self._workers.version + len(self._rounds) - self._lag)
+            self._rounds.append(self._workers.collect(range(self._shards), version))
 
 
 class ArrivalOrder:
@@ -39,7 +44,8 @@ class ArrivalOrder:
         self._flying: list[Request] = []
         self._arrived: list[Request] = []
 
-    def run_round(self) -> Report:
+    def run_round(self, asks_early: bool) -> Report:
+        """Its actors never wait for the runner, whether it `asks_early` or not."""
         workers, version = self._workers, self._workers.version
 
         def due(request: Request) -> bool:
@@ -68,7 +74,7 @@ class ArrivalOrder:
             self._idle.append(request.shard)
         rounds = min(2, version + self._lag - self._workers.version + 1)
         while self._idle and len(self._flying) + len(self._arrived) < rounds * self._shards:
-            self._flying.append(self._workers.collect(self._idle.popleft(), version))
+            self._flying += self._workers.collect([self._idle.popleft()], version)
 
 
 ORDERS: dict[str, type[FixedOrder | ArrivalOrder]] = {"fixed": FixedOrder, "arrival": ArrivalOrder}

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from trouper.envs.forms import Form
 from trouper.errors import JobError
 from trouper.experience import share_out
 from trouper.training.hardware import Capacity
@@ -13,6 +14,7 @@ from trouper.training.plan import Plan
 log = logging.getLogger(__name__)
 
 _BESIDE_A_LEARNER = 0.49  # of a GPU. The learner has over half, so that Ray never gives two of them the same one.
+_SHORT_STEPS, _SHORT_VECTOR_STEPS = 100_000, 1_000_000  # which are some ten seconds of stepping
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Placement:
     actor_gpus: tuple[float, ...]  # An actor with none can see none.
     learner_gpus: float
     most_actors: int = field(default=0, compare=False)  # that it may grow to on a cluster. With 0, no shard moves.
+    is_on_ray: bool = field(default=True, compare=False)
 
     @property
     def actors(self) -> int:
@@ -62,7 +65,19 @@ def place(plan: Plan, capacity: Capacity) -> Placement:
     ordered = tuple(hosts[shard] for shard in range(plan.shards))
     most = min(len(others), capacity.most_actors) if resources.actors == "auto" else gpu_actors + cpu_actors
     gpus = (actor_share,) * gpu_actors + (0.0,) * cpu_actors
-    return Placement(ordered, gpus, learner_share, most * (capacity.cluster and resources.move_shards))
+    return Placement(
+        ordered, gpus, learner_share, most * (capacity.cluster and resources.move_shards), resources.actors != 0
+    )
+
+
+def is_too_short_for_ray(plan: Plan) -> bool:
+    """Whether its envs will take less time than starting Ray does, and need no process of their own for safety."""
+    job, sources = plan.job, plan.sources.distinct
+    is_light = not (plan.policy_mapping or any(leaf.kind == "pixels" for leaf in plan.spaces.leaves))
+    are_plain = all(own.builder.is_stock and not (own.tensors or own.isolated) for own in sources)
+    most_steps = min(_SHORT_VECTOR_STEPS if own.form is Form.VECTOR else _SHORT_STEPS for own in sources)
+    is_alone = job.resources.learners == 1 and job.resources.device == "cpu" and job.rollout.order == "fixed"
+    return is_light and are_plain and is_alone and job.steps <= most_steps
 
 
 def _require_gpus(plan: Plan, gpu_learners: int, capacity: Capacity) -> None:

@@ -76,8 +76,8 @@ class WorkerGroup:
             self._incidents.rebuilt(self._feed.restore(checkpoint))
         self.hosts.built(building)
 
-    def collect(self, shard: int, version: int) -> Request:
-        return self.hosts.ask(shard, version, self._published[version])
+    def collect(self, shards: Sequence[int], version: int) -> list[Request]:
+        return self.hosts.ask(shards, version, self._published[version])
 
     def learn(self, requests: Sequence[Request], upcoming: Sequence[Request]) -> list[Future[Report]]:
         """Starts a round, and gives the learners' reports to come. Pass them to `finish` before the next.

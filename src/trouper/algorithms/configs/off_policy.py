@@ -30,7 +30,7 @@ from trouper.settings import (
 
 def _section_defaults(envs_per_shard: int) -> dict[str, dict[str, Any]]:
     return {
-        "rollout": {"shards": 2, "envs_per_shard": envs_per_shard, "length": 25, "lag": 1},
+        "rollout": {"shards": 2, "envs_per_shard": envs_per_shard, "length": 64, "lag": 1},
         "network": {"hidden": (256, 256), "activation": "relu"},
         "normalize": {"values": False},
         "replay": {},
