@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,9 @@ from tables import SOLVING, hardware
 from timing import Failed, Timing, timed
 
 HERE = Path(__file__).parent
-HEAT_SECONDS, CLOSE, OUT_OF_REACH = 3, 1.3, 2
+HEAT_SECONDS = 3
+CLOSE = 1.1  # times the cost of a library's best setting
+IN_REACH = 1.4  # times the cost of the fastest peer
 
 
 class Contender(NamedTuple):
@@ -29,7 +32,7 @@ Heats = dict[str, dict[str, Timing]]
 
 
 def ours(work: str) -> list[Contender]:
-    names = {"Trouper": "ray"} | ({"Trouper in one process": "inline"} if work == SOLVING else {})
+    names = {"Trouper": "default", "Trouper on Ray": "ray"} if work == SOLVING else {"Trouper": "ray"}
     return [Contender(name, [sys.executable, HERE / "ours.py"], (setting,)) for name, setting in names.items()]
 
 
@@ -41,9 +44,7 @@ def peers(work: str, venvs: Path) -> list[Contender]:
 def heats(work: str, field: list[Contender]) -> Heats:
     """Noise can reverse one heat, so close settings get three, unless their library is far behind another."""
     found = {own.name: {setting: list[Timing]() for setting in own.settings} for own in field}
-
-    def cost(timing: Timing) -> float:
-        return timing.whole_seconds if work == SOLVING else 1 / timing.rate
+    cost = partial(_cost, work)
 
     def ranking(name: str) -> dict[str, Timing]:
         middles = {setting: sorted(own, key=cost)[len(own) // 2] for setting, own in found[name].items() if own}
@@ -61,7 +62,7 @@ def heats(work: str, field: list[Contender]) -> Heats:
         least, rivals = {name: min(map(cost, ranking(name).values())) for name in found}, []
         for own in field:
             close = [setting for setting, heat in ranking(own.name).items() if cost(heat) < CLOSE * least[own.name]]
-            if len(close) > 1 and least[own.name] < OUT_OF_REACH * min(least.values()):
+            if len(close) > 1 and least[own.name] < IN_REACH * min(least.values()):
                 rivals += [(own, setting) for setting in close]
     return {name: ranking(name) for name in found}
 
@@ -74,3 +75,14 @@ def peers_heats(work: str, venvs: Path) -> Heats:
         file.write_text(json.dumps({key: heats(work, peers(work, venvs))}))
     kept = json.loads(file.read_text())[key]
     return {name: {setting: Timing(*heat) for setting, heat in own.items()} for name, own in kept.items()}
+
+
+def in_reach(work: str, picked: Heats) -> set[str]:
+    """Names the peers that could be the fastest. Stable-Baselines3 is the usual yardstick for the time to solve."""
+    costs = {name: _cost(work, next(iter(own.values()))) for name, own in picked.items()}
+    near = {name for name, cost in costs.items() if cost < IN_REACH * min(costs.values())}
+    return near | {"SB3"} if work == SOLVING else near
+
+
+def _cost(work: str, timing: Timing) -> float:
+    return timing.whole_seconds if work == SOLVING else 1 / timing.rate

@@ -75,19 +75,22 @@ def actor_critic(inputs: int, outputs: int, epochs: int, valued: bool) -> int:
     return sum(policy) + valued * sum(critic) + epochs * (learning(policy) + learning(critic))
 
 
-def sac() -> int:
+def sac(inputs: int, actions: int, width: int, batch_size: int) -> int:
     """The next action, and both targets; the policy and both critics learn; both critics judge the policy."""
-    policy, critic = mlp(17, 256, 256, 12), mlp(23, 256, 256, 1)
-    return 256 * (sum(policy) + 2 * sum(critic) + learning(policy) + 2 * learning(critic) + 4 * sum(critic))
+    policy, critic = mlp(inputs, width, width, 2 * actions), mlp(inputs + actions, width, width, 1)
+    return batch_size * (sum(policy) + 2 * sum(critic) + learning(policy) + 2 * learning(critic) + 4 * sum(critic))
 
 
+Q_NETWORK = mlp(4, 256, 256, 2)
 NATURE = [400 * 256 * 32, 81 * 512 * 64, 49 * 576 * 64, 3136 * 512, 512 * 7]
 STEPS: dict[str, tuple[Callable[[], float], int]] = {  # an env's seconds, and multiplications, for each step
     "ppo_cartpole": (lambda: cartpole(32), actor_critic(4, 2, epochs=4, valued=True)),
     "ppo_halfcheetah": (halfcheetah, actor_critic(17, 6, epochs=10, valued=True)),
     "impala_cartpole": (lambda: cartpole(256), actor_critic(4, 2, epochs=1, valued=False)),
     "impala_pong": (pong, sum(NATURE) + learning(NATURE)),
-    "sac_halfcheetah": (halfcheetah, sac()),
+    "sac_halfcheetah": (halfcheetah, sac(17, 6, 256, 256)),
+    "sac_pendulum": (lambda: env_seconds(gymnasium.make_vec("Pendulum-v1", 2, "sync"), 200), sac(3, 1, 64, 100)),
+    "dqn_cartpole": (lambda: cartpole(4), 128 * (sum(Q_NETWORK) + learning(Q_NETWORK)) // 4),
     "collect_vmas": (simple_spread, 3 * sum(mlp(14, 64, 64, 2))),
 }
 

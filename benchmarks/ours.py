@@ -20,7 +20,7 @@ from trouper.runtime.base import Future, Runtime
 from trouper.telemetry.observer import Observer, Row
 
 WORKS = Path(__file__).parent / "works"
-OVERRIDES = {"ray": [], "inline": ["resources.actors=0"]}
+OVERRIDES = {"default": [], "ray": ["resources.actors=2"], "inline": ["resources.actors=0"]}
 
 
 class Stopper(Observer):

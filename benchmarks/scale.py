@@ -38,12 +38,15 @@ class CpuClock(Observer):
         self.marks.append((row["env_steps"], time.process_time()))
 
 
-def train(name: str, actors: int, seconds: float) -> tuple[float, float]:
-    """Steps a second, and the runner's CPU seconds for each fragment. Each actor's one env sleeps 5 ms a step."""
-    algorithm, lag = ALGORITHMS[name]
-    rollout = {"shards": actors, "envs_per_shard": 1, "length": 64, "lag": lag}
+def train(name: str, actors: int, seconds: float, shards: int | None = None) -> tuple[float, float]:
+    """Gives steps a second, and the runner's CPU seconds for each fragment.
+
+    Each shard has one env, and an actor's shards together sleep for 5 ms a step.
+    """
+    (algorithm, lag), shards = ALGORITHMS[name], shards or actors
+    rollout = {"shards": shards, "envs_per_shard": 1, "length": 64, "lag": lag}
     job: dict[str, Any] = {
-        "env": {"factory": "odd_envs:Sleeper", "kwargs": {"seconds": 0.005}},
+        "env": {"factory": "odd_envs:Sleeper", "kwargs": {"seconds": 0.005 * actors / shards}},
         "module_paths": [str(HERE)],
         "algorithm": algorithm,
         "rollout": rollout,
@@ -64,6 +67,12 @@ def actors(seconds: float, repeats: int) -> None:
             rate, cost = (median(turn[place][figure] for turn in turns) for figure in (0, 1))
             shares = spread([turn[place][0] / (count * turn[0][0]) for turn in turns], ".0%")
             print(f"| {name} | {count} | {rate:,.0f} | {shares} | {1000 * cost:.2f} |", flush=True)
+
+
+def shards(seconds: float, repeats: int) -> None:
+    print("| Algorithm | The runner's CPU ms a fragment, with 256 shards on 16 actors |\n|---|---|")
+    for name in ALGORITHMS:
+        print(f"| {name} | {spread([1000 * train(name, 16, seconds, 256)[1] for _ in range(repeats)], '.2f')} |")
 
 
 class Reader:
@@ -101,8 +110,8 @@ def broadcast(seconds: float, repeats: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["actors", "broadcast"])
+    parser.add_argument("part", choices=["actors", "shards", "broadcast"])
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    {"actors": actors, "broadcast": broadcast}[options.part](options.seconds, options.repeats)
+    {"actors": actors, "shards": shards, "broadcast": broadcast}[options.part](options.seconds, options.repeats)

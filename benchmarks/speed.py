@@ -1,6 +1,6 @@
 """Times Trouper and its peers on the same works, one run at a time, and writes the tables in docs/benchmarks.md.
 
-Short heats pick each peer's best setting, and weigh its memory. Then everyone runs in turns.
+Short heats pick each peer's best setting, and weigh its memory. Then Trouper and the quickest peers run in turns.
 Each work's runs are kept as it ends, so some works can be run again alone.
 """
 
@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from field import heats, ours, peers, peers_heats
+from field import heats, in_reach, ours, peers, peers_heats
 from limits import limit
 from tables import WORKS, hardware, write_tables
 
@@ -17,10 +17,11 @@ HERE = Path(__file__).parent
 
 
 def race(work: str, venvs: Path, seconds: float, repeats: int) -> dict[str, Any]:
-    field, picked = ours(work) + peers(work, venvs), heats(work, ours(work)) | peers_heats(work, venvs)
-    results: dict[str, Any] = {own.name: {"heats": picked[own.name], "runs": []} for own in field}
+    of_peers = peers_heats(work, venvs)
+    picked, rivals = heats(work, ours(work)) | of_peers, in_reach(work, of_peers)
+    results: dict[str, Any] = {name: {"heats": own, "runs": []} for name, own in picked.items()}
     for seed in range(1, repeats + 1):
-        for own in field:
+        for own in [*ours(work), *(peer for peer in peers(work, venvs) if peer.name in rivals)]:
             results[own.name]["runs"].append(own.run(work, next(iter(picked[own.name])), seconds, seed))
     return {"hardware": hardware(), "limit": limit(work), "contenders": results}
 

@@ -19,6 +19,8 @@ WORKS = {
     "impala_cartpole": "IMPALA, CartPole",
     "impala_pong": "IMPALA, Pong",
     "sac_halfcheetah": "SAC, HalfCheetah",
+    "sac_pendulum": "SAC, Pendulum",
+    "dqn_cartpole": "DQN, CartPole",
     "gae": "GAE",
     "collect_vmas": "Collection, VMAS",
     SOLVING: "Solving CartPole",
@@ -51,12 +53,17 @@ def _where(results: dict[str, Any], hardware: str) -> str:
     return f"Measured on {hardware}" + ("." if len(works) == len(results) else f": {', '.join(works)}.")
 
 
+def _runs(contender: dict[str, Any]) -> list[Timing]:
+    """A peer that was too slow to take turns has only its best heat."""
+    return [Timing(*run) for run in contender["runs"] or [next(iter(contender["heats"].values()))]]
+
+
 def _speeds(work: str, contender: dict[str, Any]) -> list[float]:
-    return [1 / run.whole_seconds if work == SOLVING else run.rate for run in map(Timing._make, contender["runs"])]
+    return [1 / run.whole_seconds if work == SOLVING else run.rate for run in _runs(contender)]
 
 
 def _comparisons(work: str, result: dict[str, Any]) -> list[str]:
-    speeds = {name: _speeds(work, own) for name, own in result["contenders"].items()}
+    speeds = {name: _speeds(work, own) for name, own in result["contenders"].items() if own["runs"]}
     ours = [name for name in speeds if name.startswith("Trouper")]
     peer, limit, rows = max(speeds.keys() - ours, key=lambda name: median(speeds[name])), result["limit"], []
     for name in ours:
@@ -70,15 +77,16 @@ def _comparisons(work: str, result: dict[str, Any]) -> list[str]:
 def _details(work: str, result: dict[str, Any]) -> list[str]:
     rows = list[str]()
     for name, contender in result["contenders"].items():
-        runs, speeds = [Timing(*run) for run in contender["runs"]], _speeds(work, contender)
+        runs, speeds = _runs(contender), _speeds(work, contender)
         setting, heat = next(iter(contender["heats"].items()))
-        figure = f"{_rounded(median(speeds))} ({_rounded(min(speeds))} to {_rounded(max(speeds))})"
+        values, show = ([1 / own for own in speeds], "{:.1f} s".format) if work == SOLVING else (speeds, _rounded)
+        figure = show(median(values)) + (f" ({show(min(values))} to {show(max(values))})" if len(runs) > 1 else "")
         updates = 1000 * sum(run.updates for run in runs) / sum(run.env_steps for run in runs)
         cells = [
             "" if rows else WORKS[work],
             name,
             "" if name.startswith("Trouper") else f"`{setting}`",
-            spread([run.whole_seconds for run in runs], ".1f") + " s" if work == SOLVING else figure,
+            figure,
             f"{updates:,.{0 if updates > 100 else 2}f}" if updates else "",
             f"{Timing(*heat).peak_bytes / 1e6:,.0f}",
         ]

@@ -1,6 +1,7 @@
 """The peers: what each needs, which works it runs, and the settings that could be its fastest on two cores.
 
-A setting's name is its switches, which the peer's script explains, and then `t` and the number of torch's threads.
+A setting's name is its switches, which the peer's script explains, and then `t` and the number of threads. Settings
+that are slower on every machine that has been tried are left out.
 """
 
 import subprocess
@@ -24,8 +25,9 @@ class Peer:
 TORCH = "torch==2.13.0"
 ENVPOOL = "envpool==1.2.5"
 MUJOCO = "mujoco==4.2.0"
+GYMNASIUM = ("numpy==2.4.6", "gymnasium[mujoco]==1.4.0")
 CURRENT = (
-    *(TORCH, ENVPOOL, MUJOCO, "numpy==2.4.6", "gymnasium[mujoco]==1.4.0", "vmas==1.5.2"),
+    *(TORCH, ENVPOOL, MUJOCO, *GYMNASIUM, "vmas==1.5.2"),
     *("stable-baselines3==2.9.2", "rl-games==1.6.5", "torchrl==0.15.0", "tensordict==0.15.7"),
 )
 
@@ -36,10 +38,37 @@ PEERS = (
         "current",
         CURRENT,
         {
-            "ppo_cartpole": ("vector-t1", "vector-t2", "envpool-t2"),
+            "ppo_cartpole": ("vector-t1", "vector-t2"),
             "ppo_halfcheetah": ("envpool-t1", "envpool-t2"),
-            "sac_halfcheetah": ("t1", "t2"),
-            "solve_cartpole": ("zoo-vector-t1", "zoo-t1", "t1"),
+            "sac_halfcheetah": ("g4-t2",),
+            "sac_pendulum": ("envpool-g16-t1",),
+            "dqn_cartpole": ("vector-g16-t1", "vector-g16-t2"),
+            "solve_cartpole": ("zoo-vector-t1",),
+        },
+    ),
+    Peer(
+        "SBX",
+        HERE / "run_sbx.py",
+        "sbx",
+        (TORCH, ENVPOOL, MUJOCO, *GYMNASIUM, "stable-baselines3==2.9.2", "jax==0.10.2", "sbx-rl==0.28.0"),
+        {
+            "ppo_cartpole": ("vector-t1", "vector-t2"),
+            "ppo_halfcheetah": ("envpool-t1", "envpool-t2"),
+            "sac_halfcheetah": ("envpool-g16-t2", "envpool-g64-t2"),
+            "sac_pendulum": ("envpool-g64-t1", "envpool-g64-t2"),
+            "dqn_cartpole": ("vector-g64-t1", "vector-g64-t2"),
+            "solve_cartpole": ("zoo-vector-t1", "zoo-vector-t2"),
+        },
+    ),
+    Peer(
+        "RLtools",
+        HERE / "run_rltools.py",
+        "rltools",
+        (MUJOCO, *GYMNASIUM, "rltools[mkl]==2.2.1"),
+        {
+            "ppo_halfcheetah": ("t1", "fast-t1", "fast-mkl-t1"),
+            "sac_halfcheetah": ("t1", "t2", "mkl-t2"),
+            "sac_pendulum": ("t1", "mkl-t1"),
         },
     ),
     Peer(
@@ -48,9 +77,9 @@ PEERS = (
         "current",
         CURRENT,
         {
-            "ppo_cartpole": ("vector-compile-t1", "vector-compile-t2", "envpool-compile-t2"),
-            "ppo_halfcheetah": ("envpool-t1", "envpool-compile-t1", "envpool-compile-t2"),
-            "solve_cartpole": ("vector-t1", "envpool-t1"),
+            "ppo_cartpole": ("vector-t1", "vector-compile-t2"),
+            "ppo_halfcheetah": ("envpool-t1",),
+            "solve_cartpole": ("vector-t1",),
         },
     ),
     Peer(
@@ -59,7 +88,7 @@ PEERS = (
         "sample_factory",
         (TORCH, ENVPOOL, "numpy==1.26.4", "gymnasium==0.29.1", "opencv-python==4.11.0.86", "sample-factory==2.1.1"),
         {
-            "impala_cartpole": ("envpool-serial-t1", "envpool-serial-t2", "envpool-w1-t1"),
+            "impala_cartpole": ("envpool-serial-t2", "envpool-w1-t1"),
             "impala_pong": ("envpool-serial-t2", "envpool-w1-t1", "envpool-w2-t1"),
         },
     ),
@@ -69,10 +98,12 @@ PEERS = (
         "current",
         CURRENT,
         {
-            "ppo_cartpole": ("vector-t2", "vector-compile-t1", "vector-compile-t2"),
-            "sac_halfcheetah": ("envpool-t1", "envpool-t2", "envpool-compile-t2"),
-            "gae": ("loop-t1", "loop-t2", "vectorised-t2"),
-            "collect_vmas": ("t1", "t2", "compile-t2"),
+            "ppo_cartpole": ("vector-t2", "vector-compile-t2"),
+            "sac_halfcheetah": ("envpool-compile-t2",),
+            "sac_pendulum": ("envpool-t1", "envpool-compile-t1"),
+            "dqn_cartpole": ("vector-t1", "vector-t2"),
+            "gae": ("loop-t1", "loop-t2"),
+            "collect_vmas": ("t2", "compile-t2"),
         },
     ),
     Peer(
@@ -89,11 +120,11 @@ PEERS = (
             "ray[rllib]==2.61.0",
         ),
         {
-            "ppo_cartpole": ("t2", "w2-t1", "w2-t2"),
-            "impala_cartpole": ("w1-t1", "w2-t1"),
-            "impala_pong": ("w1-t1", "w1-t2", "w2-t2"),
-            "sac_halfcheetah": ("t1", "t2"),
-            "solve_cartpole": ("tuned-t1", "t1"),
+            "ppo_cartpole": ("w2-t1",),
+            "impala_cartpole": ("w2-t1",),
+            "impala_pong": ("w1-t1", "w1-t2"),
+            "sac_halfcheetah": ("t2",),
+            "solve_cartpole": ("tuned-t1",),
         },
     ),
 )

@@ -20,7 +20,7 @@ GIVE_UP_STEPS = 2_000_000
 
 
 class Setting(NamedTuple):
-    """A name such as `envpool-compile-t2`: switches, then the number of torch's threads."""
+    """A name such as `envpool-compile-t2`: switches, then the number of threads."""
 
     switches: frozenset[str]
     threads: int
@@ -32,6 +32,19 @@ class Setting(NamedTuple):
 
     def has(self, switch: str) -> bool:
         return switch in self.switches
+
+    def number(self, letter: str) -> int:
+        """Reads a switch such as `g16`."""
+        return next(int(own[1:]) for own in self.switches if own[0] == letter and own[1:].isdigit())
+
+
+class SacWork(NamedTuple):
+    env: str
+    width: int
+    batch_size: int
+
+
+SAC_WORKS = {"sac_halfcheetah": SacWork("HalfCheetah-v5", 256, 256), "sac_pendulum": SacWork("Pendulum-v1", 64, 100)}
 
 
 class Result(NamedTuple):
@@ -105,11 +118,14 @@ def tune_torch(threads: int) -> None:
     torch.distributions.Distribution.set_default_validate_args(False)
 
 
-def run(works: Mapping[str, Callable[[Setting, float], Result | None]]) -> None:
+def run(
+    works: Mapping[str, Callable[[Setting, float], Result | None]], tune: Callable[[int], None] = tune_torch
+) -> None:
+    """`tune` gives the library its number of threads."""
     if len(sys.argv) != 4 or sys.argv[1] not in works:
         sys.exit(f"usage: python {sys.argv[0]} {{{','.join(works)}}} SETTING SECONDS")
     work, setting, number = sys.argv[1], Setting.parse(sys.argv[2]), float(sys.argv[3])
-    tune_torch(setting.threads)
+    tune(setting.threads)
     result = works[work](setting, number)
     if result is None:
         sys.exit("training ended before the measurement did")

@@ -5,19 +5,28 @@ Its envpool wrapper refuses the current envpool's spaces, so a thin env here doe
 gae gives each form the memory layout that it reads in order. collect_vmas leaves clipping the actions to VMAS.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from batched import Batched
-from protocol import Result, Setting, Updates, Window, run
+from protocol import SAC_WORKS, Result, SacWork, Setting, Updates, Window, run
 from tensordict import TensorDict
-from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule
+from tensordict.nn import AddStateIndependentNormalScale, NormalParamExtractor, TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import Bounded, Categorical, Composite, LazyTensorStorage, TensorDictReplayBuffer, Unbounded
 from torchrl.envs import EnvBase, ExplorationType, VmasEnv
-from torchrl.modules import MLP, IndependentNormal, ProbabilisticActor, TanhNormal, ValueOperator
-from torchrl.objectives import ClipPPOLoss, SACLoss, SoftUpdate
+from torchrl.modules import (
+    MLP,
+    EGreedyModule,
+    IndependentNormal,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from torchrl.objectives import ClipPPOLoss, DQNLoss, HardUpdate, SACLoss, SoftUpdate
 from torchrl.objectives.value import GAE
 from torchrl.objectives.value.functional import generalized_advantage_estimate, vec_generalized_advantage_estimate
 
@@ -57,8 +66,8 @@ def small_mlp(inputs: int, outputs: int) -> MLP:
     return MLP(inputs, outputs, num_cells=[64, 64], activation_class=nn.Tanh)
 
 
-def wide_mlp(inputs: int, outputs: int) -> MLP:
-    return MLP(inputs, outputs, num_cells=[256, 256], activation_class=nn.ReLU)
+def relu_mlp(inputs: int, outputs: int, width: int) -> MLP:
+    return MLP(inputs, outputs, num_cells=[width, width], activation_class=nn.ReLU)
 
 
 def make_collector(env: EnvBase, policy: nn.Module, length: int, **options: Any) -> Collector:
@@ -99,21 +108,23 @@ def ppo_cartpole(setting: Setting, seconds: float) -> Result | None:
     return window.result
 
 
-def sac_halfcheetah(setting: Setting, seconds: float) -> Result | None:
-    env = BatchedEnv(Batched("HalfCheetah-v5", 4, setting))
+def sac(work: SacWork, setting: Setting, seconds: float) -> Result | None:
+    env = BatchedEnv(envs := Batched(work.env, 4, setting))
+    (features,), (actions,) = envs.observation_space.shape, envs.action_space.shape
+    network = nn.Sequential(relu_mlp(features, 2 * actions, work.width), NormalParamExtractor())
     policy = ProbabilisticActor(
-        TensorDictModule(nn.Sequential(wide_mlp(17, 12), NormalParamExtractor()), ["observation"], ["loc", "scale"]),
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
         in_keys=["loc", "scale"],
         distribution_class=TanhNormal,
         default_interaction_type=ExplorationType.RANDOM,
     )
-    critic = ValueOperator(wide_mlp(17 + 6, 1), ["observation", "action"])
-    loss = SACLoss(policy, critic, num_qvalue_nets=2, target_entropy=-6.0, loss_function="l2")
+    critic = ValueOperator(relu_mlp(features + actions, 1, work.width), ["observation", "action"])
+    loss = SACLoss(policy, critic, num_qvalue_nets=2, target_entropy=-float(actions), loss_function="l2")
     loss.make_value_estimator(gamma=0.99)
     losses_of = torch.compile(loss) if setting.has("compile") else loss
     targets = SoftUpdate(loss, tau=0.005)
     optimiser = torch.optim.Adam(loss.parameters(), 3e-4, fused=True)
-    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=256)
+    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=work.batch_size)
     collector = make_collector(env, policy, 1)
     window, updates, steps = Window(seconds), Updates(optimiser), 0
     for rollout in collector:
@@ -125,6 +136,34 @@ def sac_halfcheetah(setting: Setting, seconds: float) -> Result | None:
             losses = losses_of(replay.sample())
             optimiser.zero_grad()
             (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_alpha"]).backward()
+            optimiser.step()
+            targets.step()
+        if window.finished(steps, updates.count):
+            break
+    collector.shutdown()
+    return window.result
+
+
+def dqn_cartpole(setting: Setting, seconds: float) -> Result | None:
+    env = BatchedEnv(Batched("CartPole-v1", 8, setting))
+    network = QValueActor(relu_mlp(4, 2, 256), in_keys=["observation"], action_space="categorical")
+    exploration = EGreedyModule(env.action_spec, eps_init=0.05, eps_end=0.05)
+    loss = DQNLoss(network, delay_value=True, action_space="categorical")
+    loss.make_value_estimator(gamma=0.99)
+    losses_of = torch.compile(loss) if setting.has("compile") else loss
+    targets = HardUpdate(loss, value_network_update_interval=250)
+    optimiser = torch.optim.Adam(loss.parameters(), 5e-4, fused=True)
+    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=128)
+    collector = make_collector(env, TensorDictSequential(network, exploration), 8)
+    window, updates, steps = Window(seconds), Updates(optimiser), 0
+    for rollout in collector:
+        replay.extend(rollout.select("observation", "action", "next").reshape(-1))
+        steps += rollout.numel()
+        if steps <= 500:
+            continue
+        for _ in range(rollout.numel() // 4):
+            optimiser.zero_grad()
+            losses_of(replay.sample())["loss"].backward()
             optimiser.step()
             targets.step()
         if window.finished(steps, updates.count):
@@ -176,4 +215,5 @@ def collect_vmas(setting: Setting, seconds: float) -> Result | None:
 
 
 if __name__ == "__main__":
-    run({"ppo_cartpole": ppo_cartpole, "sac_halfcheetah": sac_halfcheetah, "gae": gae, "collect_vmas": collect_vmas})
+    works = {name: partial(sac, work) for name, work in SAC_WORKS.items()}
+    run({"ppo_cartpole": ppo_cartpole, **works, "dqn_cartpole": dqn_cartpole, "gae": gae, "collect_vmas": collect_vmas})
