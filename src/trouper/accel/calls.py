@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from trouper.accel.kernels.compiler import Kernel
+from trouper.arrays import Array
 from trouper.devices.recording import Instruction, is_recording, record, unrecorded
 
 SECONDS_PER_MULTIPLICATION = 2e-11  # in a matrix product
@@ -28,9 +29,9 @@ class KernelCall:
         self._arguments = kernel.pack(*[own.data_ptr() if isinstance(own, Tensor) else own for own in arguments])
 
     @cached_property
-    def row(self) -> tuple[int, int]:
-        """The addresses of the kernel and of its arguments, for another kernel that calls it."""
-        return self._kernel.address, np.frombuffer(self._arguments, np.uint8).ctypes.data
+    def table(self) -> Array:
+        """The same call, as a table for the kernel `control.calls`."""
+        return np.array([[self._kernel.address, np.frombuffer(self._arguments, np.uint8).ctypes.data, 0, 0]], np.int64)
 
     def __call__(self) -> None:
         self._kernel.call_packed(self._arguments)

@@ -45,8 +45,10 @@ def two_threads(instructions: Sequence[Instruction]) -> tuple[Thread, Thread] | 
     for index in sorted(long, key=lambda index: -chains[index]):
         pending = plan.pending(index)
         side = min((0, 1), key=lambda side: plan.start_of(pending, side))
-        for each in pending:
+        for each in pending[:-1]:
             plan.place(each, side)
+        plan.place_short_ones(side)  # which the other thread would otherwise wait for until this one is done
+        plan.place(index, side)
         plan.place_short_ones(side)
     for index in range(len(instructions)):
         if index not in plan.places:

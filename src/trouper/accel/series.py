@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from trouper.accel.program import Program, is_worth_sharing
-from trouper.accel.threads import Step, address_of, joined, native_calls, run_on_two
+from trouper.accel.threads import Step, address_of, joined, run_on_two
 from trouper.arrays import Array
 
 
@@ -31,7 +31,7 @@ def replay_series(
     ranks = {name: np.cumsum([name in wanted[program] for program in programs]) - 1 for name in stacks}
     draws = _drawn_ahead(programs, turns)
 
-    before, after = dict[int, Step](), dict[int, Step]()
+    before, after = dict[int, Array](), dict[int, Array]()
     for program, own in turns.items():
         sources = [(whole, np.array(own)) for whole in inputs] + [(x, np.arange(len(own))) for x in draws[program]]
         targets = [*program.inputs, *(draw.tensor for draw in program.draws)]
@@ -42,11 +42,10 @@ def replay_series(
         after |= zip(own, _copying(results, len(own)), strict=True)
 
     is_shared = is_worth_sharing(programs)
-    first = joined(
-        step
-        for turn, program in enumerate(programs)
-        for step in (before[turn], *(program.shared[0] if is_shared else program.alone), after[turn])
-    )
+    steps: list[Step | Array] = []
+    for turn, program in enumerate(programs):
+        steps += [before[turn], *(program.shared[0] if is_shared else program.alone), after[turn]]
+    first = joined(steps)
     if is_shared:
         second = joined(step for program in programs for step in program.shared[1])
         run_on_two(first, second, [program.signals for program in turns])
@@ -75,9 +74,9 @@ def _slices(whole: Tensor, places: Array, like: Tensor) -> Array:
     return np.asarray(whole.data_ptr() + places * like.nbytes)
 
 
-def _copying(copies: Sequence[tuple[Array | int, Array | int, int]], count: int) -> list[Step]:
-    """Gives a step for each of `count` calls. A copy is its target, source and bytes, with addresses for each call."""
+def _copying(copies: Sequence[tuple[Array | int, Array | int, int]], count: int) -> Array:
+    """Gives a table of copies for each of `count` turns. A copy is a target, a source and a number of bytes."""
     table = np.full((count, len(copies), 4), address_of(ctypes.memmove), np.int64)
     for place, copy in enumerate(copies):
         table[:, place, 1], table[:, place, 2], table[:, place, 3] = copy
-    return [native_calls(rows) for rows in table]
+    return table

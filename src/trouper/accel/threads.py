@@ -37,7 +37,7 @@ class Signals:
         self._locks.append(lock := _new_lock())
         _acquire(lock, 0)
         acquire, release = ctypes.pythonapi.PyThread_acquire_lock_timed, ctypes.pythonapi.PyThread_release_lock
-        signal = native_calls(np.array([[address_of(release), lock]], np.int64))
+        signal = _one_call([np.array([[address_of(release), lock, 0, 0]], np.int64)])
         return signal, KernelCall(control.wait(this_cpu()), address_of(acquire), lock, self.abandoned.ctypes.data)
 
     def reset(self) -> None:
@@ -46,20 +46,20 @@ class Signals:
         self.abandoned[0] = 0
 
 
-def native_calls(table: Array, owners: object = None) -> KernelCall:
-    """Makes one call of many. Each row of the table is a C function's address and its arguments."""
-    call = KernelCall(control.calls(table.shape[1] - 1, this_cpu()), len(table), table.ctypes.data)
-    call.owners = table, owners
-    return call
-
-
-def joined(steps: Iterable[Step]) -> list[Step]:
-    """Makes one step of each run of kernel calls."""
+def joined(steps: Iterable[Step | Array]) -> list[Step]:
+    """Makes one step of each run of kernel calls. An array is a table of calls, as `control.calls` takes it."""
     found: list[Step] = []
-    for are_kernels, group in groupby(steps, lambda step: isinstance(step, KernelCall)):
+    for are_native, group in groupby(steps, lambda step: isinstance(step, KernelCall | np.ndarray)):
         run: list[Any] = list(group)
-        found += [native_calls(np.array([call.row for call in run], np.int64), run)] if are_kernels else run
+        found += [_one_call(run)] if are_native else run
     return found
+
+
+def _one_call(parts: Sequence[KernelCall | Array]) -> KernelCall:
+    table = np.concatenate([part.table if isinstance(part, KernelCall) else part for part in parts])
+    call = KernelCall(control.calls(this_cpu()), len(table), table.ctypes.data)
+    call.owners = table, parts
+    return call
 
 
 def run_on_two(first: Sequence[Step], second: Sequence[Step], signals: Collection[Signals]) -> None:

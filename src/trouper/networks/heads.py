@@ -50,7 +50,8 @@ class _Categorical(Head):
         return self.best(scores + noise)
 
     def log_probs(self, scores: Array, actions: Array) -> Array:
-        return np.take_along_axis(_log_softmax(scores), actions[..., None], -1)[..., 0]
+        log_probs = _log_softmax(np.asfortranarray(scores))  # NumPy is slow along many short rows.
+        return np.ascontiguousarray(np.take_along_axis(log_probs, actions[..., None], -1)[..., 0])
 
     def probabilities(self, scores: Array) -> Array:
         probabilities: Array = np.exp(_log_softmax(scores.astype(np.float64)))

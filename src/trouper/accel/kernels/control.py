@@ -9,13 +9,16 @@ _SLEEP_MICROSECONDS = 10_000
 
 
 @cached
-def calls(argument_count: int, cpu: Cpu) -> Kernel:
-    """Gives kernel(count, table). Each row of the table holds the address of a C function, and then its arguments."""
+def calls(cpu: Cpu) -> Kernel:
+    """Gives kernel(count, table). Each row of the table holds the address of a C function, and three arguments.
+
+    A function that takes fewer ignores the rest.
+    """
     code = Code(cpu)
     (count,), (start,) = code.wholes(1), code.addresses(1)
-    table, width = code.table_at(start), 1 + argument_count
-    for first in code.range(count * width, width):
-        code.call(*(table[first + place] for place in range(width)))
+    table = code.table_at(start)
+    for first in code.range(count * 4, 4):
+        code.call(*(table[first + place] for place in range(4)))
     return code.compiled()
 
 
