@@ -93,3 +93,14 @@ def test_a_parameter_that_is_frozen_later_keeps_its_value_despite_momentum_and_d
     optimizer.step(layer(torch.ones(2)).sum())
     assert torch.equal(layer.weight, before.weight)
     assert not torch.equal(layer.bias, before.bias)
+
+
+def test_a_compiled_step_keeps_a_small_gradient_after_a_large_one():
+    def weight_after(wrap):
+        optimizer = Adam(weight := nn.Parameter(torch.zeros(())), 1.0, betas=(0.0, 0.0))
+        step = wrap(lambda slope: optimizer.step(weight * slope))
+        for slope in torch.tensor([1, 1e-4]):
+            step(slope)
+        return weight.item()
+
+    assert weight_after(compiled) == pytest.approx(weight_after(lambda step: step)) == pytest.approx(-2, abs=1e-3)

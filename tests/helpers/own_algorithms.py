@@ -83,7 +83,22 @@ class SometimesNoisy(Sac):
         if not batch.every(4):
             return super().update(batch)
         rewards = nn.functional.dropout(batch.rewards, 0.5)
-        return super().update(batch._replace(rewards=rewards)) | {"reward": rewards.mean(), "dropout": 0.5}
+        return super().update(batch._replace(rewards=rewards)) | {"kept": (rewards != 0).sum(), "dropout": 0.5}
+
+
+class Numbering(Sac):
+    """It returns a tensor that it goes on to change."""
+
+    def __init__(self, model, config: SacConfig):
+        super().__init__(model, config)
+        self.number = torch.zeros(())
+
+    def update(self, batch):
+        return super().update(batch) | {"number": self.number.add_(1)}
+
+
+class CompiledNumbering(Numbering):
+    update = trouper.compiled(Numbering.update)
 
 
 class Meddler:

@@ -32,3 +32,10 @@ def test_it_gives_the_same_weights_and_metrics_on_one_thread_or_two(name, env, k
     monkeypatch.setattr(compiling.Compiled, "recordings_ahead", lambda *_: ())
     assert hashes == {train(job, "singly").weights_sha256}
     assert timeless_rows("1") == timeless_rows("2") == timeless_rows("singly")
+
+
+@pytest.mark.parametrize(("name", "kernels"), [("Numbering", True), *(("CompiledNumbering", k) for k in (True, False))])
+def test_a_metric_counts_as_it_was_when_it_was_returned(name, kernels):
+    train(replay_job(f"own_algorithms:{name}", "Pendulum-v1", steps=64), **{"resources.kernels": kernels})
+    last = timeless_rows("run")[-1]
+    assert last["number"] == (1 + last["updates"]) / 2 > 1

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from rig import (
     TICTACTOE,
     TROUPER,
@@ -49,11 +50,12 @@ def test_any_number_of_actors_gives_the_same_weights_and_rows(algorithm, env):
 
 def test_a_short_job_needs_no_ray_and_its_resume_may_have_many_shards_on_an_actor():
     job = small_job("CartPole-v1", shards=40, envs=1, steps=3000, resources={}, stop={"at_step": 900})
-    train(job)
-    assert {event["pid"] for event in started("run")} == {os.getpid()}
+    assert command("train", write_job(job), "--out", "run").returncode == 0
+    assert len({event["pid"] for event in started("run")}) == 1
     resumed = trouper.resume("run", overrides={"stop.at_step": None}, progress=False)
-    assert len({event["pid"] for event in started("run")}) > 2
-    assert resumed.weights_sha256 == train(job, "straight", **{"stop.at_step": None}).weights_sha256
+    assert len({event["pid"] for event in started("run")}) > 3
+    with torch.no_grad():  # A program that uses torch keeps Ray, so that it can't disturb the learner.
+        assert resumed.weights_sha256 == train(job, "straight", **{"stop.at_step": None}).weights_sha256
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,8 @@ class Compiled(Unwatched):
         can_replay = context.device.has_graphs or (context.kernels and context.device.place.type == "cpu")
         if can_replay and not is_recording() and (found := self._find(context, (args, kwargs), tensors)):
             return filled(found.results, iter(found.replay(*tensors)))
-        return mapped(lambda x: x.detach() if isinstance(x, Tensor) else x, self._function(*args, **kwargs))
+        results = self._function(*args, **kwargs)
+        return mapped(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, results)  # as a replay's are
 
     def recordings_ahead(self, arguments: tuple[Any, ...], updates: Iterable[int]) -> Iterator[Recording]:
         """Gives what calls with such arguments would replay on a CPU at these updates, for as far as that is known.
@@ -180,6 +181,7 @@ class Compiled(Unwatched):
         generators = device.global_generators() + ([] if device.has_graphs else state.torch_generators)
         with recording(device.place, generators) as steps:
             results = outline_of(self._function(*args, **kwargs), outputs, [])
+            outputs = [output.detach().contiguous() for output in outputs]
         is_same = outline_of((args, kwargs), after, []) == outline and all(map(is_, after, inputs))
         if not is_same or versions != [tensor._version for tensor in inputs]:
             raise Unrecordable("it changes its arguments")
@@ -187,7 +189,7 @@ class Compiled(Unwatched):
             raise Unrecordable("it draws random numbers from Python or NumPy, and not from torch")
         if device.has_graphs and not state.is_unchanged():  # A capture would run its Python again.
             raise Unrecordable("it changes a Python value")
-        return steps, results, [output.detach() for output in outputs]
+        return steps, results, outputs
 
     def _on_tensors(self, key: "_Key", *tensors: Tensor) -> list[Tensor]:
         (args, kwargs), outputs = filled(key.arguments, iter(tensors)), list[Tensor]()

@@ -5,6 +5,8 @@ import logging
 import os
 import re
 import shlex
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
@@ -63,6 +65,11 @@ def rehearse(
     return _placed(examined(plan), capacity)[0]
 
 
+def _is_process_undisturbed() -> bool:
+    """Whether nothing of the caller's can change torch's settings, or draw from its generator, during a run."""
+    return "torch" not in sys.modules and threading.active_count() == 1
+
+
 @dataclass(frozen=True)
 class Launch:
     """Where a run trains, and who watches it."""
@@ -74,6 +81,7 @@ class Launch:
     name: str | None = None  # of a submitted job, whose folder means nothing to its user
     most_cpus: int | None = None  # for `actors: auto`
     parent: RunFolder | None = None  # a copy of the submitted job that it continues from
+    may_train_here: bool = field(default_factory=_is_process_undisturbed)  # for `actors: auto`
 
 
 def train(
@@ -236,7 +244,8 @@ def prepare(
     for source in plan.sources.distinct:
         source.require_portable()
     require_memory(plan, cluster.memories() if cluster else None)
-    if job.resources.actors == "auto" and not (cluster or launch.name) and is_too_short_for_ray(plan):
+    is_free = job.resources.actors == "auto" and launch.may_train_here and not (cluster or launch.name)
+    if is_free and is_too_short_for_ray(plan):
         # The saved job keeps the number that Ray would have had, since a resume may be long.
         return _in_one_process(exits, _placed(plan, capacity)[0], capacity)
     finish_examining = start_examining(plan, exits)

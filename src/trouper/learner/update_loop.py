@@ -33,9 +33,7 @@ class UpdateLoop:
         while done < count:
             batch = some_minibatches(batches, done, 1)
             if not (more := self._run_series(batch, batches, range(done, count))):
-                current().updates = self.updates + 1
-                for name, value in self._checked(self._update(batch), batch).items():
-                    self._results[name].append(value[None] if isinstance(value, Tensor) else value)
+                self._run_one(batch)
             done += more or 1
             current().updates = self.updates = self.updates + (more or 1)
 
@@ -46,6 +44,14 @@ class UpdateLoop:
     def errors(self) -> Tensor:
         """Gives each sample's TD error, as [updates, N]."""
         return torch.cat([own for own in self._results[_ERRORS] if isinstance(own, Tensor)]).float()
+
+    def _run_one(self, batch: Transitions) -> None:
+        current().updates = self.updates + 1
+        are_copies = isinstance(self._update, Compiled)  # Otherwise the next update might change them in place.
+        for name, value in self._checked(self._update(batch), batch).items():
+            if isinstance(value, Tensor):
+                value = value[None] if are_copies else value[None].clone()
+            self._results[name].append(value)
 
     def _run_series(self, batch: Transitions, batches: Transitions, left: range) -> int:
         """Replays the updates that have been recorded already, from this `batch` on. Gives how many there were."""
@@ -59,8 +65,12 @@ class UpdateLoop:
             if program not in results:
                 metrics = self._checked(filled(recording.results, iter(program.outputs)), batch)
                 tensors = {name: own for name, own in metrics.items() if isinstance(own, Tensor)}
-                is_plain = all(own.is_contiguous() and own.dtype == torch.float32 for own in tensors.values())
-                if not is_plain or any(own.draws_ahead != program.draws_ahead for own in results):
+                are_alike = all(
+                    own.dtype == tensors.get(name, own).dtype
+                    for other in outputs.values()
+                    for name, own in other.items()
+                )
+                if not are_alike or any(own.draws_ahead != program.draws_ahead for own in results):
                     break
                 results[program], outputs[program] = metrics, tensors
             programs.append(program)

@@ -164,7 +164,7 @@ class Hosts:
                 if not self._runtime.wait([flying[0].weights], 1, 0):
                     silence = f"the parameter server gave no weights within rollout.timeout_s ({self._timeout:g} s)"
                     raise WorkerLost(silence, "the parameter server")
-                self._replace(self._host(flying[0].shard), self._silence(flying[0].shard))
+                self._replace(self._host(flying[0].shard), self._silence(flying[0].shard, flying[0].batch_size))
             elif len(batches) > _FEW:  # One at a time, they would cost the square of their number.
                 done = self._runtime.wait(list(batches), len(batches), 0)
             self._receive([batches[receipt] for receipt in done])
@@ -280,10 +280,11 @@ class Hosts:
         requests = [request for request in self._open if self._host(request.shard) in hosts]
         self.wait(requests, len(requests))
 
-    def _silence(self, shard: int) -> EnvFault:
+    def _silence(self, shard: int, batch_size: int = 1) -> EnvFault:
+        others = f" for each of its actor's {batch_size} shards" if batch_size > 1 else ""
         return EnvFault(
-            f"{self._describe(shard)} gave no fragment within rollout.timeout_s ({self._timeout:g} s): the env or its "
-            "process hangs, or it needs a longer time-out or a shorter rollout.length",
+            f"{self._describe(shard)} gave no fragment within rollout.timeout_s ({self._timeout:g} s){others}: an env "
+            "or its process hangs, or it needs a longer time-out or a shorter rollout.length",
             f"shard {shard}",
         )
 

@@ -23,18 +23,19 @@ def adam(cpu: Cpu) -> Kernel:
     first_rate, second_rate, first_log, second_log, epsilon = (code.load_one(constants + at) for at in range(5))
     negative_step = lr / expm1(code, steps * first_log)
     correction = code.constant(1) / code.square_root(expm1(code, steps * second_log) * -1)
+    first_beta, second_beta = code.constant(1) - first_rate, code.constant(1) - second_rate
     scale, lanes = code.constant(1) / divisor, code.lanes
 
-    def moved(moments: Value, towards: Value, rate: Value) -> Value:
-        old = code.load(moments, lanes)
-        new = code.multiply_add(towards - old, rate, old)
+    def keep(moments: Value, new: Value) -> None:
         code.store(moments, code.absolute(new).if_below(NEGLIGIBLE_MOMENT, 0, new), lanes)
-        return new
 
     for at in code.range(skip.any_nonzero().if_equal(0, size, 0), lanes):
         gradient = code.load(gradients + at, lanes) * scale
         code.store(gradients + at, gradient, lanes)
-        first, second = moved(firsts + at, gradient, first_rate), moved(seconds + at, gradient * gradient, second_rate)
+        first = code.multiply_add(code.load(firsts + at, lanes), first_beta, gradient * first_rate)
+        second = code.multiply_add(code.load(seconds + at, lanes), second_beta, gradient * gradient * second_rate)
+        keep(firsts + at, first)
+        keep(seconds + at, second)
         direction = first / code.multiply_add(code.square_root(second), correction, epsilon)
         code.store(values + at, code.multiply_add(direction, negative_step, code.load(values + at, lanes)), lanes)
     return code.compiled()
