@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 import psutil
 from threadpoolctl import threadpool_limits
 
@@ -58,6 +57,8 @@ def _numbers(*files: Path) -> list[int]:
 
 def cpu_kind() -> str:
     """What decides how this process rounds its sums: the CPU's maker, and the vector instructions that are in use."""
+    import numpy as np  # which the command line must not wait for
+
     found = np.show_config(mode="dicts")["SIMD Extensions"]
     words = [platform.machine(), *found.get("baseline", ()), *found.get("found", ())]
     with suppress(OSError), open("/proc/cpuinfo") as lines:

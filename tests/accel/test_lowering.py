@@ -35,6 +35,7 @@ BY_TORCH = {
     "extremes with indices": lambda a, b: a.max(0).values,
     "products": lambda a, b: functional.linear(a[:, 0], b[0], b[1, :, 0]) @ a[0] + (a @ b.mT).sum(),
     "indices": lambda a, b: a.gather(2, b.argmax(2, keepdim=True)) + b[torch.tensor([1, 0])].cumsum(0).sum(),
+    "one-hot codes": lambda a, b: a * functional.one_hot(b.argmax(2), num_classes=5),
     "other dtypes": lambda a, b: (a.double() * b).float() + (a > 0).sum() + (a.long() == b.long()),
     "many axes": lambda a, b: (a[:, :, None, :, None] * b[:, None, :, None, :]).pow(3),
     "random": lambda a, b: functional.dropout(a, 0.5) + torch.randn_like(b) * b,

@@ -78,6 +78,7 @@ def test_several_datasets_join_and_a_folder_is_found_beside_the_job(cartpole):
 def test_a_resume_is_exact(cartpole, name, online, monkeypatch):
     monkeypatch.setattr(split, "_BYTES_IN_A_ROUND", 3000)
     job = offline_job(name, {"names": cartpole, "online": online}, {"lr": 1e-3}, steps=400)
+    job["rollout"] = {"length": 25, **job.get("rollout", {})}
     straight = train(job, "straight")
     assert bool(straight.episodes) == online
     assert train(job, **{"stop.at_step": 100}).env_steps < 300

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Script, everything, numbers, replay_shard
 
-from trouper.batches.transitions import minibatches
+from trouper.batches.transitions import some_minibatches, transitions
 from trouper.devices.base import Device
 from trouper.learner.replay_sources import gather
 from trouper.networks import PolicyModel
@@ -72,9 +72,9 @@ def test_importance_weights_are_those_of_one_big_buffer():
     model = PolicyModel(
         ModelConfig(spaces, NetworkSettings(), NormalizeSettings(), HeadSettings("deterministic", 1), None)
     )
-    batches = list(minibatches(gather(draw_from(shards, 20 * 32), range(19 * 32), Device()), model, 32, range(32), 0.6))
-    assert len(batches) == 19
-    for batch in batches:
+    batches = transitions(gather(draw_from(shards, 20 * 32), range(19 * 32), Device()), model, 32, range(32), 0.6)
+    assert len(batches.rewards) == 19 * 32
+    for batch in (some_minibatches(batches, index, 1) for index in range(19)):
         weights = np.array([(sum(SIZES) * probabilities[int(n)]) ** -0.6 for n in batch.actions[:, 0]])
         assert batch.weights.numpy() == pytest.approx(weights / weights.max(), rel=1e-4)
         assert (batch.rewards == batch.actions[:, 0]).all()

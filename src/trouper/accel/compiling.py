@@ -204,7 +204,8 @@ class Compiled(Unwatched):
 
 
 def _key(context: UpdateContext, outline: Outline, update: int) -> Outline:
-    autocast = torch.is_autocast_enabled(kind := context.device.place.type) and torch.get_autocast_dtype(kind)
+    kind = "cpu" if context.device.place.type == "cpu" else "cuda"
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     return outline, context.phase(update), torch.is_grad_enabled(), autocast
 
 

@@ -136,7 +136,14 @@ class _HiddenAccessCheck(TorchFunctionMode):
             raise Unrecordable(f"it uses a tensor's {getattr(func, '__self__', func).__name__}")
         if is_recording() and _reads_arguments(func, [*args, *(kwargs or {}).values()]):
             raise Unrecordable(f"it gives {func.__name__} tensors to read as numbers")
-        return func(*args, **(kwargs or {}))
+        return (_one_hot if func is torch.nn.functional.one_hot else func)(*args, **(kwargs or {}))
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """On a CPU, torch's own reads the indices to check them. `scatter` checks them too."""
+    if num_classes < 1 or input.dtype != torch.int64:
+        return torch.nn.functional.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter_(-1, input[..., None], 1)
 
 
 def _reads_arguments(func: Any, arguments: list[Any]) -> bool:
@@ -150,7 +157,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._device, self._generators = device, generators
         self._states = [generator.get_state() for generator in generators]  # as the last random operation left them
-        self._new_storages: set[int] = set()
+        self._new_storages: dict[int, object] = {}  # Each is held, so that no other storage takes its identity.
         self.steps: list[Operation | Instruction] = []
         self.undoing: list[Callable[[], object]] = [
             partial(generator.set_state, state) for generator, state in zip(generators, self._states, strict=True)
@@ -194,7 +201,10 @@ class _Recorder(TorchDispatchMode):
         # An alias keeps its shape, even if the original is later transposed or squeezed in place.
         aliases = mapped(_alias, (args, kwargs, tensors_in(results), written))
         self.steps.append(Operation(func, *aliases))
-        self._new_storages |= set(map(_storage, tensors_in(results))) - set(map(_storage, tensors_in((args, kwargs))))
+        given = set(map(_storage, tensors_in((args, kwargs))))
+        self._new_storages |= {
+            _storage(own): own.untyped_storage() for own in tensors_in(results) if _storage(own) not in given
+        }
         return results
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

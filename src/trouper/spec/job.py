@@ -94,7 +94,7 @@ class RolloutSettings(Section):
     envs_per_shard: Annotated[Count, Field(le=2**20)]
     """The number of envs that are stepped, and acted for, as one batch."""
     length: Annotated[Count, Field(le=2**20)]
-    """The number of steps of each env in a fragment."""
+    """The number of steps of each env in a fragment. A small `replay.capacity` lowers the default, down to 25."""
     lag: Annotated[Whole, Field(le=256)]
     """How many rounds old the acting weights may be. Above 0, acting overlaps learning. With `order: arrival` the
     default is 16."""

@@ -155,7 +155,7 @@ class Hosts:
         while len(requests) - len(flying := [request for request in requests if not request.arrived]) < count:
             batches = _grouped(flying, lambda request: request.receipt)
             cold = self._cold and any(self._host(request.shard) in self._cold for request in flying)
-            longest = self._timeout * max(request.batch_size for request in flying)
+            longest = self._timeout * max((request.batch_size for request in flying), default=1)
             patience = longest * 1.1 + _GRACE_SECONDS + SECONDS_TO_BUILD * bool(cold)
             done = self._runtime.wait([*unless, *batches], 1, None if unless else patience)
             if done and done[0] in unless:

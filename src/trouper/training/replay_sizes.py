@@ -13,6 +13,7 @@ from trouper.spec.job import Job
 log = logging.getLogger(__name__)
 
 _MOST_DEFAULT_BYTES = 4 * 2**30
+_LEAST_ROUNDS_HELD, _SHORT_LENGTH = 4, 25
 
 
 def fit_replay(
@@ -20,6 +21,7 @@ def fit_replay(
 ) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
     replay = _fit_place(job, job.replay or ReplaySettings(), all_on_gpu)
+    job = _fit_length(job, replay, layout)
     replay = _fit_storage(job, replay, algorithm.batch_size, layout, dataset)
     replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
     usual = ReplaySettings()
@@ -38,6 +40,13 @@ def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySett
         message = "replay.on_device needs replay.shards and resources.learners to be 1; change those, or turn it off"
         raise JobError(message, ("replay", "on_device"))
     return replay
+
+
+def _fit_length(job: Job, replay: ReplaySettings, layout: Layout) -> Job:
+    """A small replay gets shorter rounds by default, so that one round doesn't replace most of it."""
+    fitting = replay.capacity // (_LEAST_ROUNDS_HELD * sum(job.rollout.sizes)) - 2 * layout.stacks.depth
+    length = min(job.rollout.length, max(_SHORT_LENGTH, fitting))
+    return job.model_copy(update={"rollout": job.rollout.defaulting(length=length)})
 
 
 def _fit_storage(
