@@ -13,7 +13,7 @@ from timing import Failed, Timing, timed
 HERE = Path(__file__).parent
 HEAT_SECONDS = 3
 CLOSE = 1.1  # times the cost of a library's best setting
-IN_REACH = 1.4  # times the cost of the fastest peer
+IN_REACH = 1.25  # times the cost of the fastest peer
 
 
 class Contender(NamedTuple):

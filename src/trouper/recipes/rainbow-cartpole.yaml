@@ -8,5 +8,5 @@ algorithm:
   distributional: {atoms: 51, low: 0, high: 100}  # every discounted return that CartPole can give
 network: {hidden: [128, 128]}
 replay: {prioritized: true, alpha: 0.5, beta: {start: 0.4, end: 1}, n_step: 3}
-rollout: {length: 25}  # So short a run needs fresher weights than the default gives.
+rollout: {length: 25}
 steps: 50k
