@@ -14,22 +14,16 @@ class FixedOrder:
         self._workers, self._shards, self._lag = workers, shards, lag
         self._rounds: deque[list[Request]] = deque()  # asked for, and not yet learned from
 
-    def run_round(self, asks_early: bool) -> Report:
-        """If it `asks_early`, actors start on the weights from this round without waiting for the runner."""
+    def run_round(self) -> Report:
         workers = self._workers
-        self._ask()
+        while len(self._rounds) <= self._lag:
+            version = max(0, workers.version + len(self._rounds) - self._lag)
+            self._rounds.append(workers.collect(range(self._shards), version))
         requests, upcoming = self._rounds.popleft(), self._rounds[0] if self._rounds else []
         reports = workers.learn(requests, upcoming)
-        if asks_early:
-            self._ask()
         # They are read now, so that the learner needn't wait for that later.
         workers.hosts.wait(upcoming, len(upcoming), unless=reports)
         return workers.finish(reports)
-
-    def _ask(self) -> None:
-        while len(self._rounds) <= self._lag:
-            version = max(0, self._workers.version + len(self._rounds) - self._lag)
-            self._rounds.append(self._workers.collect(range(self._shards), version))
 
 
 class ArrivalOrder:
@@ -44,8 +38,7 @@ class ArrivalOrder:
         self._flying: list[Request] = []
         self._arrived: list[Request] = []
 
-    def run_round(self, asks_early: bool) -> Report:
-        """Its actors never wait for the runner, whether it `asks_early` or not."""
+    def run_round(self) -> Report:
         workers, version = self._workers, self._workers.version
 
         def due(request: Request) -> bool:

@@ -33,7 +33,6 @@ from trouper.training.worker_group import WorkerGroup
 log = logging.getLogger(__name__)
 
 _STATE_SECONDS = 10.0  # that a stop waits for the workers' state, before it saves the one in memory
-_QUICK_ROUND_SECONDS = 0.25  # With slower ones, asking early gains little, and a fragment in vain delays the end.
 
 
 def reason_to_end(job: Job, counters: Counters) -> str | None:
@@ -147,14 +146,12 @@ class Runner:
     def _train(self, workers: WorkerGroup) -> str:
         job, counters = self._job, self._counters
         order = ORDERS[job.rollout.order](workers, self._plan.shards, job.rollout.lag)
-        warm, clock, is_quick = False, time.perf_counter(), False
-        last_step = min(job.steps, job.stop.at_step or job.steps)
+        warm, clock = False, time.perf_counter()
         while True:
             before = counters.env_steps
             with self._stop.interruptible():
-                report = order.run_round(asks_early=is_quick and before + self._plan.round_steps < last_step)
+                report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            is_quick = self._placement.is_on_ray and clock - previous < _QUICK_ROUND_SECONDS
             self._meter.add(counters.add(report, clock - previous, warm, workers.hosts.by_shard), clock - previous)
             self._incidents.at(counters.env_steps, counters.seconds)
             warm, self._meter.ratings = warm or report.updates > 0, report.ratings or self._meter.ratings
