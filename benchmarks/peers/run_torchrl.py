@@ -121,27 +121,10 @@ def sac(work: SacWork, setting: Setting, seconds: float) -> Result | None:
     critic = ValueOperator(relu_mlp(features + actions, 1, work.width), ["observation", "action"])
     loss = SACLoss(policy, critic, num_qvalue_nets=2, target_entropy=-float(actions), loss_function="l2")
     loss.make_value_estimator(gamma=0.99)
-    losses_of = torch.compile(loss) if setting.has("compile") else loss
-    targets = SoftUpdate(loss, tau=0.005)
-    optimiser = torch.optim.Adam(loss.parameters(), 3e-4, fused=True)
-    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=work.batch_size)
-    collector = make_collector(env, policy, 1)
-    window, updates, steps = Window(seconds), Updates(optimiser), 0
-    for rollout in collector:
-        replay.extend(rollout.select("observation", "action", "next").reshape(-1))
-        steps += rollout.numel()
-        if steps <= 500:
-            continue
-        for _ in range(rollout.numel()):
-            losses = losses_of(replay.sample())
-            optimiser.zero_grad()
-            (losses["loss_actor"] + losses["loss_qvalue"] + losses["loss_alpha"]).backward()
-            optimiser.step()
-            targets.step()
-        if window.finished(steps, updates.count):
-            break
-    collector.shutdown()
-    return window.result
+    targets, collector = SoftUpdate(loss, tau=0.005), make_collector(env, policy, 1)
+    return off_policy(
+        collector, loss, targets, setting, seconds, lr=3e-4, batch_size=work.batch_size, steps_per_update=1
+    )
 
 
 def dqn_cartpole(setting: Setting, seconds: float) -> Result | None:
@@ -150,20 +133,36 @@ def dqn_cartpole(setting: Setting, seconds: float) -> Result | None:
     exploration = EGreedyModule(env.action_spec, eps_init=0.05, eps_end=0.05)
     loss = DQNLoss(network, delay_value=True, action_space="categorical")
     loss.make_value_estimator(gamma=0.99)
-    losses_of = torch.compile(loss) if setting.has("compile") else loss
     targets = HardUpdate(loss, value_network_update_interval=250)
-    optimiser = torch.optim.Adam(loss.parameters(), 5e-4, fused=True)
-    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=128)
     collector = make_collector(env, TensorDictSequential(network, exploration), 8)
+    return off_policy(collector, loss, targets, setting, seconds, lr=5e-4, batch_size=128, steps_per_update=4)
+
+
+def off_policy(
+    collector: Any,
+    loss: Any,
+    targets: Any,
+    setting: Setting,
+    seconds: float,
+    *,
+    lr: float,
+    batch_size: int,
+    steps_per_update: int,
+) -> Result | None:
+    """Trains from a replay buffer, on the sum of the module's losses."""
+    losses_of = torch.compile(loss) if setting.has("compile") else loss
+    optimiser = torch.optim.Adam(loss.parameters(), lr, fused=True)
+    replay = TensorDictReplayBuffer(storage=LazyTensorStorage(1_000_000), batch_size=batch_size)
     window, updates, steps = Window(seconds), Updates(optimiser), 0
     for rollout in collector:
         replay.extend(rollout.select("observation", "action", "next").reshape(-1))
         steps += rollout.numel()
         if steps <= 500:
             continue
-        for _ in range(rollout.numel() // 4):
+        for _ in range(rollout.numel() // steps_per_update):
+            losses = losses_of(replay.sample())
             optimiser.zero_grad()
-            losses_of(replay.sample())["loss"].backward()
+            sum(value for name, value in losses.items() if name.startswith("loss")).backward()
             optimiser.step()
             targets.step()
         if window.finished(steps, updates.count):

@@ -244,8 +244,8 @@ def prepare(
     for source in plan.sources.distinct:
         source.require_portable()
     require_memory(plan, cluster.memories() if cluster else None)
-    is_free = job.resources.actors == "auto" and launch.may_train_here and not (cluster or launch.name)
-    if is_free and is_too_short_for_ray(plan):
+    may_skip_ray = job.resources.actors == "auto" and launch.may_train_here and not (cluster or launch.name)
+    if may_skip_ray and is_too_short_for_ray(plan):
         # The saved job keeps the number that Ray would have had, since a resume may be long.
         return _in_one_process(exits, _placed(plan, capacity)[0], capacity)
     finish_examining = start_examining(plan, exits)

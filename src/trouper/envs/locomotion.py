@@ -4,6 +4,7 @@ Each is rounded as Gymnasium's own is, so the order of the arithmetic matters, a
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,12 +58,10 @@ def _within(values: Array, limits: Sequence[float]) -> Array:
     return (limits[0] < values) & (values < limits[1])
 
 
-def _half_cheetah(env: Any, fields: Fields, forward: Array, actions: Array) -> Step:
-    return Step(_observe(env, fields, 1, [fields("qvel")]), forward - env._ctrl_cost_weight * _squares(actions), None)
-
-
-def _swimmer(env: Any, fields: Fields, forward: Array, actions: Array) -> Step:
-    return Step(_observe(env, fields, 2, [fields("qvel")]), forward - env._ctrl_cost_weight * _squares(actions), None)
+def _never_falling(hidden: int, env: Any, fields: Fields, forward: Array, actions: Array) -> Step:
+    """HalfCheetah and Swimmer differ only in how many coordinates are `hidden`."""
+    rewards = forward - env._ctrl_cost_weight * _squares(actions)
+    return Step(_observe(env, fields, hidden, [fields("qvel")]), rewards, None)
 
 
 def _walker(env: Any, fields: Fields, forward: Array, actions: Array, is_steady: Array | bool = True) -> Step:
@@ -97,8 +96,8 @@ def _humanoid(env: Any, fields: Fields, forward: Array, actions: Array) -> Step:
 
 
 TASKS = {
-    "gymnasium.envs.mujoco.half_cheetah_v5": Task(_root_position, _half_cheetah),
-    "gymnasium.envs.mujoco.swimmer_v5": Task(_root_position, _swimmer),
+    "gymnasium.envs.mujoco.half_cheetah_v5": Task(_root_position, partial(_never_falling, 1)),
+    "gymnasium.envs.mujoco.swimmer_v5": Task(_root_position, partial(_never_falling, 2)),
     "gymnasium.envs.mujoco.walker2d_v5": Task(_root_position, _walker),
     "gymnasium.envs.mujoco.hopper_v5": Task(_root_position, _hopper),
     "gymnasium.envs.mujoco.ant_v5": Task(_torso_position, _ant, reads_contacts=True),
