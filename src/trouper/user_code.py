@@ -1,13 +1,12 @@
 """Importing the user's modules from the folders that a job names."""
 
-import difflib
 import functools
 import importlib
 import os
 import pkgutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -15,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from trouper.errors import JobError, Key
+from trouper.hints import suggest
 from trouper.randomness import GlobalGenerators
 
 _searched: set[Path] = set()  # for every job that this process has loaded
@@ -83,12 +83,6 @@ def is_installed(file: str) -> bool:
     """Whether a file belongs to Python, to Trouper or to an installed library."""
     path, homes = Path(file), (Path(sysconfig.get_path("stdlib")), Path(__file__).parent)
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    return f"; did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
 def _search_first(folders: Sequence[str], module: str) -> None:

@@ -77,7 +77,7 @@ def test_ways_of_saving_the_same_job(content):
         (PLAIN.replace("lr:", "learning_rte:"), ["job.yaml:4:", "learning_rte", "did you mean algorithm.lr?"]),
         (PLAIN.replace("lr:", "gama:"), ["job.yaml:4:", "did you mean algorithm.gamma?"]),
         (PLAIN.replace("lr:", "batch_size:"), ["job.yaml:4:", "batch_size", "algorithm.minibatches"]),
-        (PLAIN.replace("lr:", "warmup_steps:"), ["job.yaml:4:", "a setting of sac", "nearest", "keys of ppo"]),
+        (PLAIN.replace("lr:", "warmup_steps:"), ["job.yaml:4:", "a setting of sac", "keys of ppo"]),
         (PLAIN.replace("lr:", "rho_clip:"), ["job.yaml:4:", "a setting of impala"]),
         (PLAIN + "steps: 5", ["job.yaml:6:", "duplicate key steps", "line 5"]),
         (PLAIN + "gamma: 0.9", ["job.yaml:6:", "did you mean algorithm.gamma?"]),

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from trouper.algorithms.configs import ALGORITHMS
 from trouper.errors import JobError
-from trouper.user_code import is_installed, suggest
+from trouper.hints import suggest
+from trouper.user_code import is_installed
 
 
 def fork(algorithm: str, file: Path) -> str:

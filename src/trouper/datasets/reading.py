@@ -16,8 +16,8 @@ from trouper.arrays import Array, Tree
 from trouper.datasets.settings import is_id
 from trouper.errors import JobError
 from trouper.extras import import_extra
+from trouper.hints import suggest
 from trouper.spaces import MASK, Leaf, Mismatch, Spaces
-from trouper.user_code import suggest
 
 KEY = ("dataset",)
 _METADATA = "data/metadata.json"

@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space
 from trouper.envs.faults import refuse_reserved
 from trouper.errors import JobError
 from trouper.extras import import_extra
-from trouper.user_code import suggest
+from trouper.hints import suggest
 
 _OURS = ("num_envs", "batch_size", "seed", "env_seed", "env_type")
 

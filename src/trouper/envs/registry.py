@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from trouper.envs.refusals import OLD_GYM
 from trouper.errors import JobError
 from trouper.extras import import_extra
-from trouper.user_code import suggest
+from trouper.hints import suggest
 
 _KEY = ("env", "id")
 _SURELY_ATARI = re.compile(r"^ALE/|NoFrameskip-v", re.IGNORECASE)

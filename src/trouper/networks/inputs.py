@@ -1,10 +1,10 @@
 """Deciding, from the job's `network` section, how each leaf of an observation reaches the networks."""
 
-import difflib
 import logging
 from typing import Literal
 
 from trouper.errors import JobError, Key
+from trouper.hints import nearest
 from trouper.networks.settings import NetworkSettings
 from trouper.spaces import Leaf, Spaces
 
@@ -38,8 +38,8 @@ def under(key: str, spaces: Spaces, place: Key) -> list[Leaf]:
     if found := [leaf for leaf in spaces.inputs if f"{leaf.name}.".startswith(f"obs.{key}.")]:
         return found
     keys = [leaf.name.removeprefix("obs.") for leaf in spaces.inputs if leaf.path]
-    nearest = difflib.get_close_matches(key, keys, 1)
-    advice = f"did you mean {nearest[0]}? " if nearest else ""
+    meant = nearest(key, keys)
+    advice = f"did you mean {meant}? " if meant else ""
     advice += f"Its keys are: {', '.join(keys)}" if keys else "it needs a Dict or Tuple observation"
     raise JobError(f"{'.'.join(map(str, place))} names {key!r}, which the observation lacks; {advice}", place)
 

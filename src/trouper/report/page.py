@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from trouper.errors import JobError
+from trouper.hints import suggest
 from trouper.report import figures, tables
 from trouper.report.groups import Group, differing, grouped
 from trouper.report.runs import Run, gather, is_number
@@ -17,7 +18,6 @@ from trouper.secrecy import Secrets
 from trouper.storage.files import replacing
 from trouper.sweep.state import SweepState
 from trouper.telemetry.display import format_return
-from trouper.user_code import suggest
 
 _USUAL_METRICS = ("episode_return", "eval_return", "exploitability")
 _LOWER_IS_BETTER = re.compile("exploitability|loss")

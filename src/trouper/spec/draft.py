@@ -1,6 +1,5 @@
 """A job as the user gave it: from a file, a recipe or a dict, with KEY=VALUE overrides."""
 
-import difflib
 import os
 import re
 import shlex
@@ -13,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from trouper.errors import JobError, Key
+from trouper.hints import nearest
 from trouper.recipes import recipes
 from trouper.secrecy import Secrets
 from trouper.settings import importable_name
@@ -218,8 +218,8 @@ def _find(name: str) -> Path:
     if os.path.exists(path):
         return path
     nearby = [str(other) for suffix in ("yaml", "yml", "json") for other in Path().glob(f"*.{suffix}")]
-    nearest = difflib.get_close_matches(name[:200], [*recipes(), *nearby], 1, 0.7)
-    advice = f"did you mean {nearest[0]}?" if nearest else "see `trouper recipes`, or name an env by env=ID"
+    meant = nearest(name, [*recipes(), *nearby])
+    advice = f"did you mean {meant}?" if meant else "see `trouper recipes`, or name an env by env=ID"
     raise JobError(f"no job file or recipe is named {name!r}; {advice}")
 
 

@@ -1,6 +1,5 @@
 """pydantic's complaints, reworded with the cause and the nearest valid name."""
 
-import difflib
 import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from trouper.algorithms.configs import ALGORITHMS, KINDS
 from trouper.errors import Key
+from trouper.hints import nearest, suggest
 from trouper.settings import Schedule
 from trouper.spec.job import Job
 
@@ -20,7 +20,7 @@ _KNOWN_AS = {
     "steps": ("total_timesteps", "timesteps", "total_steps", "max_steps"),
     "lr": ("learning_rate", "anneal_lr", "lr_schedule"),
     "gamma": ("discount",),
-    "epochs": ("n_epochs", "update_epochs", "mini_epochs"),
+    "epochs": ("n_epochs", "num_epochs", "update_epochs", "mini_epochs"),
     "minibatches": ("batch_size", "minibatch_size", "num_minibatches"),
     "gae_lambda": ("lambda", "lam"),
     "clip": ("clip_range", "clip_coef", "e_clip"),
@@ -47,7 +47,7 @@ _KNOWN_AS = {
     "memory": ("rnn", "lstm", "recurrent", "use_lstm"),
     "critic_only": ("privileged", "critic_keys", "asymmetric"),
     "init_from": ("warm_start", "pretrained", "load"),
-    "hidden": ("net_arch", "layers", "units"),
+    "hidden": ("net_arch", "layers", "units", "hidden_sizes", "hidden_layers"),
     "envs_per_shard": ("n_envs", "num_envs"),
     "length": ("n_steps", "num_steps", "horizon_length"),
     "learners": ("multi_gpu", "num_learners"),
@@ -152,18 +152,15 @@ def _unknown_key(key: Key, algorithm: type[BaseModel]) -> str:
         for spelling in (str(place[-1]), *_KNOWN_AS.get(str(place[-1]), ()))
     }
     nearby = [spelling for spelling, place in candidates.items() if place in {dotted((*parent, v)) for v in valid}]
-    for spellings, cutoff in ((nearby, 0.8), (list(candidates), 0.8), (nearby, 0.0)):
-        if nearest := difflib.get_close_matches(name.lower()[:80], spellings, 1, cutoff):
-            advice = "did you mean {}?" if cutoff else "the nearest is {}."
-            mistaken = nearest[0].endswith("batch_size") and candidates[nearest[0]] == "algorithm.minibatches"
-            caveat = " It is their number, not their size." if mistaken else ""
-            return f"{start}; {advice.format(candidates[nearest[0]])}{caveat} {listing}"
-    return start
+    if not (meant := nearest(name, nearby) or nearest(name, candidates)):
+        return f"{start}. {listing}" if valid else start
+    mistaken = meant.endswith("batch_size") and candidates[meant] == "algorithm.minibatches"
+    caveat = " It is their number, not their size." if mistaken else ""
+    return f"{start}; did you mean {candidates[meant]}?{caveat} {listing}"
 
 
 def _offer(given: str, valid: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(given.lower()[:80], list(valid), 1, 0.5)
-    return f"; did you mean {nearest[0]}?" if nearest else "."
+    return suggest(given, valid) or "."
 
 
 def _show(value: Any) -> str:
@@ -207,7 +204,7 @@ def _places(model: type[BaseModel], key: Key, algorithm: type[BaseModel]) -> Ite
         if (
             (child := _child(model, name, algorithm))
             and child is not Schedule
-            and name not in ("wrappers", "shards", "policies")
+            and name not in ("wrappers", "shards", "policies", "callbacks")
         ):
             yield from _places(child, (*key, name), algorithm)
     yield from ((*key, name) for name in model.model_fields)

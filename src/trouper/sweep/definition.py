@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trouper.errors import JobError, Key
+from trouper.hints import suggest
 from trouper.settings import Section
 from trouper.spec import syntax
 from trouper.spec.draft import Draft, read_text
@@ -23,7 +24,6 @@ from trouper.sweep.state import Trial, identity
 from trouper.training.configuring import configured
 from trouper.training.offline import is_online
 from trouper.training.resuming import retunable
-from trouper.user_code import suggest
 
 MOST_RUNS = 10_000
 Values = dict[str, Any]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trouper.errors import JobError, RunError
+from trouper.hints import suggest
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.changes import Changes
 from trouper.sweep.definition import Definition
@@ -17,7 +18,6 @@ from trouper.sweep.population import Population
 from trouper.sweep.state import SweepState, Trial, identity
 from trouper.sweep.strategy import Strategy
 from trouper.telemetry.display import WARNING, format_return, lines_of_warnings
-from trouper.user_code import suggest
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import Tree
 from trouper.envs.source import EnvSource
 from trouper.errors import JobError, Key, RunError
+from trouper.hints import suggest
 from trouper.league.settings import FrozenSettings, PolicySettings
 from trouper.networks.inputs import route
 from trouper.networks.model_config import ModelConfig
@@ -20,7 +21,7 @@ from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
 from trouper.training.resolving import model_config_for
 from trouper.training.saved_runs import SavedRun, head_of
-from trouper.user_code import UserCode, suggest
+from trouper.user_code import UserCode
 
 
 @dataclass(frozen=True)

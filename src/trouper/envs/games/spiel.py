@@ -14,8 +14,8 @@ from trouper.envs.games.base import Actions, Games, Hall, Turn
 from trouper.envs.quirks import GIVES_MASKS, LATE_MASK
 from trouper.errors import JobError
 from trouper.extras import import_extra
+from trouper.hints import suggest
 from trouper.spaces import MASK, MASK_KEY, Leaf, Mismatch, Spaces, mask_leaf
-from trouper.user_code import suggest
 
 pyspiel: Any = import_extra("pyspiel", "games", "env.source openspiel", ("env", "source"))
 

@@ -22,8 +22,8 @@ from trouper.envs.quirks import CUT_RESPAWN, GIVES_MASKS, LATE_MASK, LATE_REWARD
 from trouper.envs.state.keeper import StateKeeper
 from trouper.errors import JobError
 from trouper.extras import import_extra
+from trouper.hints import suggest
 from trouper.spaces import MASK_KEY, Mismatch
-from trouper.user_code import suggest
 
 
 def maker(name: str) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from trouper.arrays import on_host
 from trouper.envs.tensor.pong import Pong
 from trouper.errors import JobError
-from trouper.user_code import suggest
+from trouper.hints import suggest
 
 
 class _Classic(ABC):

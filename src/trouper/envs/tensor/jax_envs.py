@@ -17,8 +17,8 @@ from torch.utils.dlpack import from_dlpack
 from trouper.arrays import on_host
 from trouper.errors import JobError
 from trouper.extras import import_extra
+from trouper.hints import suggest
 from trouper.spaces import Mismatch
-from trouper.user_code import suggest
 
 _KEY = ("env", "source")
 _EPISODE_LENGTH = 1000

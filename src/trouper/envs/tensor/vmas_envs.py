@@ -15,7 +15,7 @@ from torch import Tensor
 from trouper.envs.faults import refuse_reserved
 from trouper.errors import JobError
 from trouper.extras import import_extra
-from trouper.user_code import suggest
+from trouper.hints import suggest
 
 vmas = import_extra("vmas", "vmas", "env.source vmas", ("env", "source"))
 
