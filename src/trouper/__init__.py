@@ -7,6 +7,8 @@ from trouper.exports import exported_lazily
 if TYPE_CHECKING:
     from trouper.accel.compiling import compiled
     from trouper.api.collector import Collector
+    from trouper.api.evaluation import Score, evaluate
+    from trouper.api.export import export
     from trouper.api.policy import Policy, load_policy
     from trouper.api.training import Result, resume, train
     from trouper.batches.metrics import Metrics, mean_metrics
@@ -28,8 +30,11 @@ __all__ = [
     "Result",
     "Rollout",
     "RunError",
+    "Score",
     "Transitions",
     "compiled",
+    "evaluate",
+    "export",
     "load_policy",
     "mean_metrics",
     "mean_over_learners",
@@ -43,6 +48,8 @@ __getattr__ = exported_lazily(
     {
         "accel.compiling": ["compiled"],
         "api.collector": ["Collector"],
+        "api.evaluation": ["Score", "evaluate"],
+        "api.export": ["export"],
         "api.policy": ["Policy", "load_policy"],
         "api.training": ["Result", "resume", "train"],
         "batches.metrics": ["Metrics", "mean_metrics"],

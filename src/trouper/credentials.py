@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from trouper.objects import is_placeholder
 from trouper.variables import named_in
 
 SHORTEST = 6  # Any shorter value would match ordinary text.
@@ -37,7 +38,13 @@ IN_AN_ARGUMENT = (
 
 def is_credential(key: str, value: Any) -> bool:
     """`key` is in snake case."""
-    if type(value) not in (str, int) or value == "" or named_in(value) or _HARMLESS.search(key):
+    if (
+        type(value) not in (str, int)
+        or value == ""
+        or named_in(value)
+        or is_placeholder(value)
+        or _HARMLESS.search(key)
+    ):
         return False
     if _CERTAIN.search(key):
         return True

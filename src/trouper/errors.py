@@ -4,6 +4,10 @@ Key = tuple[str | int, ...]
 """A place in a job, such as ("algorithm", "lr")."""
 
 
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
+
+
 class JobError(ValueError):
     """A bad job or call. Nothing was trained."""
 

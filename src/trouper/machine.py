@@ -87,6 +87,21 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Gives the caller's process the gradient mode and default dtype that a worker has, and then its own again."""
+    if not (torch := sys.modules.get("torch")):
+        yield
+        return
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
 def collect_garbage_seldom() -> None:
     """For a process that is Trouper's own. At Python's usual rate, collecting takes a quarter of torch's import."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

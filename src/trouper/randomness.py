@@ -76,6 +76,17 @@ def keeping_global_generators() -> Iterator[None]:
         _write(states, secrets.randbits(63))
 
 
+@contextmanager
+def seeded_global_generators(seed: int) -> Iterator[None]:
+    """A quicker `GlobalGenerators`, for a block whose draws need not go on in a later one."""
+    with keeping_global_generators():
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
 def _read() -> dict[str, Any]:
     states: dict[str, Any] = {"python": random.getstate(), "numpy": np.random.get_state()}
     if torch := sys.modules.get("torch"):

@@ -3,7 +3,6 @@
 import math
 import numbers
 import re
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
@@ -46,6 +45,19 @@ class Section(BaseModel):
         copy = self.model_copy(update={key: value for key, value in defaults.items() if key not in given})
         copy.model_fields_set.intersection_update(given)
         return copy
+
+
+class NamedSection(Section):
+    """A `name` of some code, and its `kwargs`."""
+
+    @classmethod
+    def _long_form(cls, value: Any) -> Any:
+        """Also takes a bare name, {NAME: kwargs}, and `factory` for `name`, as the env itself does."""
+        if not isinstance(value, dict):
+            return value if isinstance(value, cls) else {"name": value}
+        if len(value) == 1 and not value.keys() & {"name", "factory", "kwargs"}:
+            return dict(zip(("name", "kwargs"), *value.items(), strict=True))
+        return {"name" if key == "factory" and "name" not in value else key: inner for key, inner in value.items()}
 
 
 def _whole(value: Any) -> int:
@@ -114,18 +126,8 @@ def as_list(given: Any) -> Any:
 
 
 def can_be_imported(name: str) -> bool:
-    """Whether it reads as `module:name`, in a module that workers can import too."""
-    return all(name.partition(":")) and not name.startswith("__main__:")
-
-
-def importable_name(given: Any) -> Any:
-    """Lets Python callers pass a class or a function itself, in place of `module:name`."""
-    if not callable(given):
-        return given
-    module, name = getattr(given, "__module__", ""), getattr(given, "__name__", "")
-    if getattr(sys.modules.get(module), name, None) is not given:
-        raise ValueError("must be a class or function at the top level of a module; put its arguments in kwargs")
-    return f"{module}:{name}"
+    """Whether it reads as `module:name`, as the placeholder of an object does too."""
+    return all(name.partition(":"))
 
 
 def _switch(value: Any) -> Any:
@@ -145,7 +147,6 @@ RealOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(-ma
 PositiveOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(0, "a number above 0"))]
 ShareOrAuto = Annotated[float | Literal["auto"], PlainValidator(_real_or_auto(9.9e-4, "from 0.001 to 1", 1))]
 BoolOrAuto = Annotated[bool | Literal["auto"], PlainValidator(_bool_or_auto)]
-Importable = BeforeValidator(importable_name)
 Kwargs = Annotated[dict[str, Any], BeforeValidator(lambda given: {} if given is None else given)]
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda given: [str(n) if type(n) is int else n for n in as_list(given)])

@@ -1,4 +1,4 @@
-"""Importing the user's modules from the folders that a job names."""
+"""Finding the user's code: in the folders that a job names, or among the objects that came with it."""
 
 import functools
 import importlib
@@ -13,18 +13,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from trouper.arrays import mapped
 from trouper.errors import JobError, Key
 from trouper.hints import suggest
+from trouper.objects import Objects, is_placeholder
 from trouper.randomness import GlobalGenerators
+from trouper.variables import filled_in
 
 _searched: set[Path] = set()  # for every job that this process has loaded
 
 
 class UserCode:
-    """Where a job's modules are. It can be sent to a worker, which then searches where the runner did."""
+    """A job's folders and objects. It can be sent to a worker, which then searches where the runner did."""
 
-    def __init__(self, folders: Sequence[str]) -> None:
-        self._folders = list(folders)
+    def __init__(self, folders: Sequence[str], objects: Objects | None = None) -> None:
+        self._folders, self.objects = list(folders), objects or Objects()
         self._fallback_folders = [os.path.abspath(folder) for folder in sys.path]
 
     @contextmanager
@@ -51,19 +54,28 @@ class UserCode:
             ) from None
 
     def find(self, name: str, key: Key) -> Callable[..., Any]:
-        """The class or function at `module:name`."""
-        home, _, attribute = name.partition(":")
-        module = self.module(home, key)
-        try:
-            found: Callable[..., Any] = pkgutil.resolve_name(name)
-        except (AttributeError, ValueError):
-            hint = suggest(attribute, (known for known in dir(module) if not known.startswith("_")))
-            if home == "__main__":
-                hint = f"; a script defined it, so move it to a module and pass {'.'.join(map(str, key))}=MODULE:NAME"
-            raise JobError(f"{home} has no {attribute!r}{hint}", key) from None
+        """Gives the class or function that `module:name` or a placeholder stands for."""
+        found: Callable[..., Any] = self.object(name) if name in self.objects else self._imported(name, key)
         if not callable(found):
             raise JobError(f"{name} must be a class or a function", key)
         return found
+
+    def object(self, name: str) -> Any:
+        with self.importing(""):  # It may refer to the user's modules.
+            return self.objects[name]
+
+    def arguments(self, data: Any) -> Any:
+        """Gives a fresh copy of a job's arguments, with the values of the variables and objects that they name."""
+        return filled_in(mapped(lambda part: self.object(part) if is_placeholder(part) else part, data))
+
+    def _imported(self, name: str, key: Key) -> Any:
+        home, _, attribute = name.partition(":")
+        module = self.module(home, key)
+        try:
+            return pkgutil.resolve_name(name)
+        except (AttributeError, ValueError):
+            hint = suggest(attribute, (known for known in dir(module) if not known.startswith("_")))
+            raise JobError(f"{home} has no {attribute!r}{hint}", key) from None
 
 
 def is_users(module: str | None) -> bool:

@@ -5,7 +5,7 @@ from rig import KUHN, command, replay_job, small_job, timeless_rows, train
 
 import trouper
 from trouper.algorithms.forking import fork
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 from trouper.api.training import check
 
 JOBS = {
@@ -29,7 +29,7 @@ def test_a_fork_trains_resumes_and_exports_as_its_original_and_acts_without_its_
     observation = [0.5] * (4 if JOBS[name]["env"] == "CartPole-v1" else 3)
     assert trouper.load_policy("run").act(observation) == trouper.load_policy("original").act(observation)
     if name == "dqn":
-        assert export_onnx("run", Path("policy.onnx"))
+        assert export("run", Path("policy.onnx"))
 
 
 @pytest.mark.parametrize("name", ["ppo", "impala", "sac", "td3", "dqn"])

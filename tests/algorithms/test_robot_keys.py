@@ -9,7 +9,7 @@ import torch
 from rig import Rig, rows, small_job, tensor, toy, train
 
 import trouper
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 from trouper.networks.mlp import Mlp
 
 
@@ -41,7 +41,7 @@ def test_observations_and_actions_are_clipped_in_the_learner_the_policy_and_the_
     assert first == second != third
     actions = np.array([policy.act({"policy": row}) for row in far])
     assert np.abs(actions).max() == pytest.approx(0.02)
-    export_onnx("run", Path("policy.onnx"))
+    export("run", Path("policy.onnx"))
     np.testing.assert_allclose(
         onnxruntime.InferenceSession("policy.onnx").run(None, {"obs.policy": far})[0], actions, atol=1e-6
     )

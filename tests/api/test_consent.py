@@ -12,7 +12,7 @@ from rig import HELPERS, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder
 
@@ -29,7 +29,7 @@ class Encoder(torch.nn.Module):
 CALLS = [
     evaluate_run,
     trouper.load_policy,
-    lambda run, **more: export_onnx(run, Path("policy.onnx"), **more),
+    lambda run, **more: export(run, Path("policy.onnx"), **more),
     lambda run, **more: trouper.resume(run, "more", overrides=["steps=64"], progress=False, **more),
     lambda run, **more: trouper.resume(run, overrides=["steps=64"], progress=False, **more),
 ]

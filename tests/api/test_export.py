@@ -10,7 +10,7 @@ from task_envs import Console, Spaced
 
 import trouper
 from trouper.api.evaluation import evaluate_run
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -19,7 +19,7 @@ def exported(job):
     import onnxruntime
 
     train(job)
-    export_onnx("run", Path("out/policy.onnx"))
+    export("run", Path("out/policy.onnx"))
     assert os.listdir("out") == ["policy.onnx"]
     session = onnxruntime.InferenceSession("out/policy.onnx")
     names = [output.name for output in session.get_outputs()]
@@ -97,7 +97,7 @@ def test_a_wide_integer_box_exports_and_keys_that_collide_are_refused():
     Spaced.GIVEN = Spaced.GIVEN[0], spaces.Dict({"a.b": spaces.Discrete(2), "a": spaces.Dict(b=spaces.Discrete(2))})
     train(small_job(task("Spaced")), "other")
     with pytest.raises(trouper.JobError, match="joined by dots"):
-        export_onnx("other", Path("p.onnx"))
+        export("other", Path("p.onnx"))
 
 
 def test_the_command_names_the_ends_and_the_file_holds_no_paths():
@@ -112,7 +112,7 @@ def test_a_graph_that_differs_from_the_policy_is_not_written():
     train(small_job("Pendulum-v1", network={"encoder": "own_code:Fickle"}))
     Path("p.onnx").write_text("earlier")
     with pytest.raises(trouper.RunError, match="nothing was written"):
-        export_onnx("run", Path("p.onnx"))
+        export("run", Path("p.onnx"))
     assert (sorted(os.listdir()), Path("p.onnx").read_text()) == (["p.onnx", "run"], "earlier")
 
 

@@ -13,7 +13,7 @@ from rig import HELPERS, KUHN, command, replay_job, small_job, toy, train
 
 import trouper
 from trouper.api.evaluation import evaluate_run
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 from trouper.api.league import standings, tournament
 from trouper.api.sharing import push
 from trouper.report.page import write_report
@@ -68,7 +68,7 @@ def test_every_reader_of_runs_takes_an_address():
     pushed(job)
     local, shared = (trouper.load_policy(run).probabilities(OBSERVATION) for run in ("run", "hf://me/run"))
     assert (local == shared).all()
-    assert export_onnx("hf://me/run", Path("policy.onnx"))
+    assert export("hf://me/run", Path("policy.onnx"))
     assert write_report(["hf://me/run", "run"], Path("report.html")) == 2
     warm = [train(job, str(i), **{"network.init_from": run}) for i, run in enumerate(["run", "hf://me/run"])]
     assert warm[0].weights_sha256 == warm[1].weights_sha256
@@ -123,7 +123,7 @@ def test_a_strangers_code_is_imported_only_with_consent(keys):
     calls = [lambda: evaluate_run("hf://me/run"), lambda: trouper.resume("hf://me/run", "more", overrides=["steps=64"])]
     networks = [
         lambda: trouper.load_policy("hf://me/run"),
-        lambda: export_onnx("hf://me/run", Path("policy.onnx")),
+        lambda: export("hf://me/run", Path("policy.onnx")),
         lambda: train(small_job("CartPole-v1", steps=32, network={"init_from": "hf://me/run"}), "warm"),
     ]
     for call in calls + networks * ("network" in keys):

@@ -30,7 +30,7 @@ def envs_of(name, kwargs, native, snapshots=None, **keys):
 def test_its_steps_are_gymnasiums_to_the_bit_and_either_rebuilds_the_other(name, kwargs):
     ours, theirs = envs_of(name, kwargs, True), envs_of(name, kwargs, False)
     assert (type(ours), type(theirs)) == (MujocoBatch, SerialBatch)
-    endings, shape = np.zeros(2), (150, 3, *ours._envs[0].action_space.shape)
+    endings, shape = np.zeros(2), (150, 3, *ours.copies[0].action_space.shape)
     for step, actions in enumerate(np.random.default_rng(0).standard_normal(shape, np.float32)):
         np.testing.assert_equal(tuple(outcome := ours.step(actions)), tuple(theirs.step(actions)))
         np.testing.assert_equal(ours.observations, theirs.observations)

@@ -8,7 +8,7 @@ import torch
 from rig import KUHN, ROOT, TENSOR_CARTPOLE, TENSOR_PENDULUM, Rig, replay_job, small_job, timeless_rows, toy, train
 
 import trouper
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 from trouper.api.training import check
 from trouper.storage.run_folder import RunFolder
 
@@ -58,7 +58,7 @@ def test_a_run_in_parts_equals_the_straight_run(name):
 @pytest.mark.parametrize("name", ["a Box head", "bodies apart", "a masked head", "a core", "sac with dropout", "dqn"])
 def test_it_exports(name):
     train(JOBS[name], steps=64)
-    assert export_onnx("run", Path("policy.onnx"))  # which compares the graph with the policy
+    assert export("run", Path("policy.onnx"))  # which compares the graph with the policy
 
 
 def test_a_loaded_policy_with_a_head_of_the_users_masks_and_samples():

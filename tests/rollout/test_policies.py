@@ -11,7 +11,7 @@ from rig import KUHN, PONG, SPREAD, TICTACTOE, Rig, command, game, rows, small_j
 
 import trouper
 from trouper.api.evaluation import evaluate_run
-from trouper.api.export import export_onnx
+from trouper.api.export import export
 from trouper.api.training import check
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder
@@ -51,7 +51,7 @@ def test_a_central_critic_fits_what_an_agents_own_cannot_and_the_policy_does_wit
     for algorithm in ("ppo", "mappo"):
         train(small_job(game("Secret"), 1, 32, 4, steps=2000, algorithm=algorithm, policies="separate"), algorithm)
     assert rows("ppo")[-1]["x/explained_variance"] < 0.1 < 0.9 < rows("mappo")[-1]["x/explained_variance"]
-    assert export_onnx("mappo", Path("x.onnx"), name="x")[:-1] == ["input obs: tensor(float) ['batch', 1]"]
+    assert export(trouper.load_policy("mappo", "x"), "x.onnx")[:-1] == ["input obs: tensor(float) ['batch', 1]"]
     with pytest.raises(ValueError, match="critic is central"):
         trouper.load_policy("mappo", "x").value([0])
 

@@ -6,6 +6,7 @@ import typing
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,10 +14,11 @@ from trouper.algorithms.configs import ALGORITHMS
 from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.on_policy import OwnConfig
 from trouper.errors import JobError
+from trouper.objects import Objects
 from trouper.user_code import UserCode
-from trouper.variables import filled_in
 
 KEY = ("algorithm", "name")
+_CONFIG = "the algorithm's config class"
 
 
 def find_algorithm(name: str, code: UserCode) -> Callable[..., Any]:
@@ -31,7 +33,8 @@ def config_class(algorithm: Callable[..., Any]) -> type[AlgorithmConfig]:
     parameter = inspect.signature(algorithm).parameters.get("config")
     annotation = parameter.annotation if parameter else None
     if isinstance(annotation, str):
-        function = algorithm.__init__ if inspect.isclass(algorithm) else algorithm
+        inner = algorithm.func if isinstance(algorithm, partial) else algorithm
+        function = inner.__init__ if inspect.isclass(inner) else inner
         with suppress(NameError):
             holder = SimpleNamespace(__annotations__={"config": annotation})
             annotation = typing.get_type_hints(holder, function.__globals__)["config"]
@@ -47,6 +50,8 @@ class AlgorithmSpec:
 
     @staticmethod
     def of(config: AlgorithmConfig, code: UserCode) -> "AlgorithmSpec":
+        if config.name in code.objects:  # A worker has no script in which to look up an annotation that is text.
+            code.objects = Objects(code.objects.as_dict() | {_CONFIG: type(config)})
         return AlgorithmSpec(config.model_dump(by_alias=True) | (config.model_extra or {}), code)
 
     @property
@@ -54,7 +59,11 @@ class AlgorithmSpec:
         return str(self.keys["name"])
 
     def config(self) -> AlgorithmConfig:
-        return config_class(find_algorithm(self.name, self.code)).model_validate(filled_in(self.keys))
+        code = self.code
+        kind = code.object(_CONFIG) if _CONFIG in code.objects else config_class(find_algorithm(self.name, code))
+        keys = code.arguments({key: value for key, value in self.keys.items() if key != "name"})
+        config: AlgorithmConfig = kind.model_validate(keys | {"name": self.name})
+        return config
 
     def build(self, model: Any) -> Any:
         algorithm, config = find_algorithm(self.name, self.code), self.config()

@@ -10,7 +10,7 @@ import torch
 
 from trouper.agents import MAIN, prefix
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
-from trouper.api.training import Launch, Overrides, prepare
+from trouper.api.training import Launch, prepare
 from trouper.arrays import on_host
 from trouper.batches.rollout import Rollout
 from trouper.batches.trajectories import Trajectories
@@ -27,7 +27,7 @@ from trouper.networks.policy_model import PolicyModel
 from trouper.networks.torch_policy import new_model
 from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.rollout.actor import Actor
-from trouper.spec.draft import Draft, JobLike
+from trouper.spec.draft import Draft, JobLike, Overrides
 from trouper.spec.job import Job, changed
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Plan, make_plan
@@ -163,6 +163,7 @@ def _without_a_learner(job: Job) -> Job:
     for_runs: Mapping[tuple[str, ...], object] = {
         ("league",): job.league,
         ("dataset",): job.dataset,
+        ("callbacks",): job.callbacks,
         ("continue_from",): job.continue_from,
         ("network", "init_from"): job.network.init_from,
     }

@@ -6,41 +6,57 @@ import os
 import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from trouper.actions import Ranges, parts
-from trouper.api.policy import model_config_of
+from trouper.api.policy import Policy, load_policy
 from trouper.arrays import Array, Tree
-from trouper.devices.settings import DeviceSettings
 from trouper.errors import JobError, RunError
 from trouper.extras import import_extra
+from trouper.machine import torch_defaults
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.deployed import MEMORY, Deployed
+from trouper.networks.model_config import ModelConfig
 from trouper.networks.policies import acting_policy
-from trouper.networks.torch_policy import TorchPolicy
 from trouper.spaces import Spaces
+from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.files import replacing
-from trouper.training.saved_runs import RunLike, SavedRun
+from trouper.training.saved_runs import RunLike
 
-_OPSET = 18
+OPSET, _OLDEST_OPSET = 18, 11
 _TOLERANCE = 1e-4  # of an action's range, on inputs that can be far from any that the policy has seen
 _CHECKED_BATCHES = (1, 200)
 _MOST_TIES = 1  # Two options can be within rounding of each other.
 
 
-def export_onnx(
-    run: RunLike, file: Path, checkpoint: str | None = None, name: str | None = None, trust_code: bool = False
+def export(
+    policy: Policy | RunLike, file: str | os.PathLike[str], *, opset: int = OPSET, trust_code: bool = False
 ) -> list[str]:
-    """Writes `file` only once onnxruntime agrees with the policy. Gives a line for each input and output."""
-    saved = SavedRun.open(run, trust_code).policy(checkpoint).named(name)
+    """Writes a policy, or a run's final one, as an ONNX graph. Gives a line for each of its inputs and outputs.
+
+    The file appears only once onnxruntime agrees with the policy.
+    """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     _, runtime = (import_extra(name, "onnx", "exporting") for name in ("onnxscript", "onnxruntime"))
-    model_config = model_config_of(saved)
-    policy = acting_policy(model_config, saved.weights)
-    deployed = Deployed(TorchPolicy(model_config, saved.weights, DeviceSettings()).model)
+    if not (isinstance(opset, int) and _OLDEST_OPSET <= opset <= _newest_opset()):
+        raise JobError(f"the opset must be from {_OLDEST_OPSET} to {_newest_opset()}, not {opset!r}")
+    given = policy if isinstance(policy, Policy) else load_policy(policy, trust_code=trust_code)
+    with torch_defaults():
+        return _export(given.saved, given.model_config, Path(file), opset, runtime)
+
+
+def _newest_opset() -> int:
+    import onnx
+
+    return int(onnx.defs.onnx_opset_version())
+
+
+def _export(saved: SavedPolicy, model_config: ModelConfig, file: Path, opset: int, runtime: ModuleType) -> list[str]:
+    policy, deployed = acting_policy(model_config, saved.weights), Deployed(model_config, saved.weights)
     if len(set(deployed.output_names)) < len(deployed.output_names):
         raise JobError("two keys of the action read the same when joined by dots, so they can't name two outputs")
     arrays, generator = saved.weights.unpack(), np.random.default_rng(0)
@@ -50,7 +66,7 @@ def export_onnx(
         return _plausible(saved.spaces, arrays, count, generator) | {MEMORY: memory}
 
     with replacing(file, "--onnx") as draft:
-        content = _trace(deployed, sample(3))
+        content = _trace(deployed, sample(3), opset)
         try:
             session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
         except Exception as error:
@@ -63,7 +79,7 @@ def export_onnx(
     return [f"{side} {end.name}: {end.type} {end.shape}" for side, ends in sides for end in ends]
 
 
-def _trace(deployed: Deployed, example: Tree) -> bytes:
+def _trace(deployed: Deployed, example: Tree, opset: int) -> bytes:
     values, batch = [torch.tensor(example[name]) for name in deployed.input_names], torch.export.Dim("batch")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -75,7 +91,7 @@ def _trace(deployed: Deployed, example: Tree) -> bytes:
                 input_names=deployed.input_names,
                 output_names=deployed.output_names,
                 dynamic_shapes=([{0: batch} for _ in values],),
-                opset_version=_OPSET,
+                opset_version=opset,
                 dynamo=True,
                 verbose=False,
             )

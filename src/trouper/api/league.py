@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trouper.api.policy import model_config_of
+from trouper.api.trained import model_config_of
 from trouper.errors import JobError
 from trouper.league.lineup import is_snapshot
 from trouper.league.payoff import Payoff, bradley_terry, win_rates
@@ -17,10 +17,8 @@ from trouper.machine import one_thread
 from trouper.networks.policies import acting_policy
 from trouper.rollout.agent_spec import AgentSpec, Scripted, Team
 from trouper.rollout.matches import play
-from trouper.spaces import Stacks
 from trouper.spec.job import EvaluationSettings
-from trouper.training.hardware import for_scoring
-from trouper.training.plan import make_plan
+from trouper.training.plan import scoring_plan
 from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode
 
@@ -59,7 +57,7 @@ def tournament(
     first.require_consent(saved, job := first.draft(saved).job())
     if not job.league:
         raise JobError(f"{run} was not trained with a `league` section, so its env has no sides; name such a run first")
-    plan = make_plan(for_scoring(job), None, "score", Stacks(), trained=saved)
+    plan = scoring_plan(job, saved)
     assert plan.policy_mapping
     # A role for each agent, since each entrant may share its policies in its own way.
     base = plan.policy_mapping.agent_spec

@@ -9,12 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from trouper import bundles
-from trouper.errors import JobError
+from trouper.errors import JobError, dotted
 from trouper.secrecy import Secrets
 from trouper.spec import reach, syntax
 from trouper.spec.data_paths import without_folders
 from trouper.spec.draft import Draft, job_text
-from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.storage import hub
 from trouper.storage.checkpoints import Checkpoint

@@ -8,25 +8,29 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from trouper.api.policy import current_policy
 from trouper.api.watchers import Watchers, require_trackers
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError
+from trouper.machine import torch_defaults
+from trouper.objects import is_from_caller, label_of
 from trouper.runtime.base import Runtime
 from trouper.runtime.inline import inline_runtime
 from trouper.runtime.launch import already_on_ray, embedded_runtime, existing_runtime
-from trouper.spec.draft import Draft, JobLike, job_text
+from trouper.spec.draft import Draft, JobLike, Overrides, job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
-from trouper.training.configuring import configured
+from trouper.training.configuring import configured, configured_like
 from trouper.training.continuing import continuing_plan, take_over
 from trouper.training.counters import Counters
 from trouper.training.examining import examined, start_examining
@@ -45,7 +49,7 @@ __all__ = ["Launch", "Result", "check", "rehearse", "resume", "resume_folder", "
 
 log = logging.getLogger(__name__)
 
-Overrides = Mapping[str, Any] | Iterable[str]
+Callbacks = Sequence[Any] | Any | None
 
 
 def check(job: JobLike | None, overrides: Overrides = ()) -> str:
@@ -89,6 +93,7 @@ def train(
     out: str | os.PathLike[str] | None = None,
     *,
     overrides: Overrides = (),
+    callbacks: Callbacks = None,
     ray: str | None = None,
     progress: bool = True,
     metrics: str | None = None,
@@ -99,6 +104,7 @@ def train(
         job: A file's path, a recipe's name, a dict, or a `Job`.
         out: The run folder, which must be new or empty. By default, a new one under `runs/`.
         overrides: Keys to replace, as `{"algorithm.lr": 1e-3}` or `["algorithm.lr=1e-3"]`.
+        callbacks: Objects or functions to call between rounds, after those that the job names.
         ray: The address of an existing Ray cluster.
         progress: Whether to show progress on standard error.
         metrics: The HOST:PORT at which to serve Prometheus metrics.
@@ -108,7 +114,7 @@ def train(
         RunError: The run failed.
         KeyboardInterrupt: After Ctrl-C and a checkpoint. SIGTERM raises `SystemExit` in the same way.
     """
-    return train_draft(Draft.of(job).override(overrides), out, Launch(ray, progress, metrics))
+    return train_draft(Draft.of(job).override(overrides).add_callbacks(callbacks), out, Launch(ray, progress, metrics))
 
 
 def resume(
@@ -116,6 +122,7 @@ def resume(
     out: str | os.PathLike[str] | None = None,
     *,
     overrides: Overrides = (),
+    callbacks: Callbacks = None,
     ray: str | None = None,
     progress: bool = True,
     metrics: str | None = None,
@@ -126,22 +133,24 @@ def resume(
     Args:
         run: A run folder, or hf://OWNER/NAME.
         out: A new run folder to go on in, where the overrides may retune the algorithm. A Hub's run always gets one.
+        overrides: They also give again any Python object that the job had, such as `{"env.factory": make}`.
+        callbacks: They take the place of those that were passed to `train`.
         trust_code: Lets a run from the Hub or from someone else use the code, files and variables that its job names.
     """
     launch = Launch(ray, progress, metrics)
     if out is None and not is_on_the_hub(run):
-        return resume_folder(RunFolder.existing(run), overrides, launch, trust_code=trust_code)
+        return resume_folder(RunFolder.existing(run), overrides, launch, None, trust_code, callbacks)
     parent = SavedRun.open(run, trust_code)
     draft = parent.draft(saved := parent.policy(None))
     draft.override({"continue_from": {"run": parent.name, "trust_code": trust_code}, "stop.at_step": None})
     if is_on_the_hub(run):
         draft.override({"tracking.wandb": False, "resources": {}})
-    parent.require_consent(saved, draft.override(overrides).job())
+    parent.require_consent(saved, draft.override(overrides).add_callbacks(callbacks, replacing=True).job())
     return train_draft(draft, out, launch)
 
 
 def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch) -> Result:
-    with stop_requests() as stop, ExitStack() as exits:
+    with stop_requests() as stop, torch_defaults(), ExitStack() as exits:
         with draft.locating():
             given = draft.job()
 
@@ -161,22 +170,28 @@ def train_draft(draft: Draft, out: str | os.PathLike[str] | None, launch: Launch
 
 
 def resume_folder(
-    folder: RunFolder, overrides: Overrides, launch: Launch, home: Path | None = None, trust_code: bool = True
+    folder: RunFolder,
+    overrides: Overrides,
+    launch: Launch,
+    home: Path | None = None,
+    trust_code: bool = True,
+    callbacks: Callbacks = None,
 ) -> Result:
     """`home` is the folder that the job's relative paths start from, if that isn't the working folder."""
-    with stop_requests() as stop, ExitStack() as exits:
+    with stop_requests() as stop, torch_defaults(), ExitStack() as exits:
         exits.enter_context(folder.claimed())
         draft = Draft.from_file(folder.job_file)
         trained = draft.job()
         source, trained_in = SavedRun(str(folder.path), folder, trust_code), folder.provenance().get("run_folder")
-        job = draft.override({"module_paths": source.module_paths(trained, trained_in)}).override(overrides).job()
-        source.require_consent_to(trained, trained_in, job)
+        draft.override({"module_paths": source.module_paths(trained, trained_in)}).override(overrides)
+        job = draft.add_callbacks(callbacks, replacing=True).job()
+        source.untrusted(trained, trained_in).refuse_any_in(job)
         if start := starting_point(folder, job):
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()
         with draft.locating():
-            if trained.algorithm.name == job.algorithm.name:  # so that no other algorithm is imported
+            if trained.algorithm.name == job.algorithm.name or is_from_caller(trained.algorithm.name):
                 job = configured(job, home)
-                trained = configured(trained.model_copy(update={"module_paths": job.module_paths}), home)
+                trained = configured_like(trained, job, home)
             check_changes(trained, job := refitted(trained, job))
             if start and (reason := reason_to_end(job, counters := Counters(**start.state["tally"]))):
                 key = reason if reason == "steps" else f"stop.{reason}"
@@ -243,6 +258,7 @@ def prepare(
     plan = planned("elsewhere", capacity)
     for source in plan.sources.distinct:
         source.require_portable()
+    plan.learner.algorithm.code.objects.require_portable()
     require_memory(plan, cluster.memories() if cluster else None)
     may_skip_ray = job.resources.actors == "auto" and launch.may_train_here and not (cluster or launch.name)
     if may_skip_ray and is_too_short_for_ray(plan):
@@ -285,9 +301,10 @@ def _run(
     resources = plan.job.resources
     where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if placement.is_on_ray else "one process"
     where += f", {resources.learners} learners" * (resources.learners > 1) + ", cuda" * (resources.device == "cuda")
-    title = f"{plan.job.algorithm.name} on {plan.job.env.name}, {where}, into {folder.path}"
+    title = f"{label_of(plan.job.algorithm.name)} on {label_of(plan.job.env.name)}, {where}, into {folder.path}"
     with watchers.observing(plan.job, folder, launch.name or folder.path.name, title) as observers:
-        runner = Runner(plan, placement, folder, start, stop, Audience(*observers, launch.observer))
+        audience = Audience(*observers, launch.observer)
+        runner = Runner(plan, placement, folder, start, stop, audience, partial(current_policy, plan.job.objects))
         try:
             return runner.run(runtime)
         except KeyboardInterrupt:
@@ -297,7 +314,7 @@ def _run(
 
 
 def _new_folder(plan: Plan) -> Path:
-    algorithm, env = (re.sub(r"[^\w.-]+", "-", part.name)[:60] for part in (plan.job.algorithm, plan.job.env))
+    algorithm, env = (re.sub(r"[^\w.-]+", "-", label_of(part.name))[:60] for part in (plan.job.algorithm, plan.job.env))
     stem = f"runs/{algorithm}-{env}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in count(1):
         path = Path(stem if attempt == 1 else f"{stem}-{attempt}")

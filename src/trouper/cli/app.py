@@ -81,11 +81,13 @@ def train(
 
 @app.command(context_settings=PASS_UNKNOWN_OPTIONS)
 def check(words: JobWords = None) -> None:
-    """Validate a job, step its env, and print the resolved job."""
+    """Validate a job or a sweep, step its env, and print it with its defaults."""
     with working():
         from trouper.api import training
+        from trouper.sweep.checking import check_sweep, is_sweep_file
 
-        text = training.check(*split(words))
+        job, overrides = split(words)
+        text = check_sweep(Path(job), overrides) if job and is_sweep_file(job) else training.check(job, overrides)
     print(text, end="")
 
 
@@ -172,13 +174,15 @@ def export(
     onnx: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.", show_default=False)],
     checkpoint: Which = "final",
     policy: Annotated[str | None, typer.Option(metavar="NAME", help="One of several policies, or an agent.")] = None,
+    opset: Annotated[int, typer.Option(metavar="N", help="The version of ONNX's operators.")] = 18,
     trust_code: Trust = False,
 ) -> None:
     """Export a run's policy, from raw observations to the env's actions."""
     with working():
-        from trouper.api.export import export_onnx
+        from trouper.api.export import export
+        from trouper.api.policy import load_policy
 
-        ends = export_onnx(run, onnx, checkpoint, policy, trust_code)
+        ends = export(load_policy(run, policy, checkpoint, trust_code=trust_code), onnx, opset=opset)
     print(f"wrote {onnx}", *ends, sep="\n")
 
 

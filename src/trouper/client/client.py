@@ -15,7 +15,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from trouper import bundles
 from trouper.client.connection import Connection
 from trouper.client.downloads import save
-from trouper.errors import JobError, RunError
+from trouper.errors import JobError, RunError, dotted
 from trouper.v1 import job_service_pb2 as pb
 
 if TYPE_CHECKING:
@@ -138,10 +138,15 @@ class Client:
     def _submit(
         self, job: "JobLike | None", overrides: _Overrides, code: _Place | None, seconds: float, fields: dict[str, Any]
     ) -> Any:
+        from trouper.spec import reach
         from trouper.spec.draft import Draft
 
         draft = Draft.of(job).override(overrides)
-        draft.job()  # Only this side knows its files and lines.
+        for key, _ in reach.from_caller(draft.job()):  # Only this side knows the job's files and lines.
+            raise JobError(
+                f"{dotted(key)} is an object of this program, and a server takes only data and modules; define it in "
+                "a module, name it as module:name, and pass that module's folder as `code`"
+            )
         bundle = b"" if code is None else bundles.pack(code)
         with draft.locating():
             response = self._connection.call("SubmitJob", seconds, job=draft.text(), code=bundle, **fields)

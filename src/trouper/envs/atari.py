@@ -1,6 +1,7 @@
 """Atari games, in ale-py's native vector env."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
@@ -11,6 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 from trouper.arrays import Array, State
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild
+from trouper.envs.calls import PastCall
 from trouper.envs.faults import refuse_reserved
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.vector import VectorBatch
@@ -102,7 +104,7 @@ class AtariBatch(VectorBatch):
             "actions": self._log.latest(int(self._ages.max())),
         }
 
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._seeds.bit_generator.state = snapshot["seeds"]
         ages, actions = snapshot["ages"], snapshot["actions"]
         self._game_seeds[:] = snapshot["game_seeds"]

@@ -1,11 +1,13 @@
 """The NumPy interface that shards and evaluation step."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trouper.arrays import Array, State, Tree
+from trouper.envs.calls import EnvCall, PastCall, make_call
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import MASK, Mismatch, Spaces
 
@@ -75,12 +77,20 @@ class EnvBatch(ABC):
 class ShardBatch(EnvBatch):
     """One that a shard can save. Call `reset` or `restore` first."""
 
+    copies: Sequence[Any]  # the envs as they were built. A vector env is one.
+
+    def call(self, call: EnvCall) -> None:
+        """Makes a callback's call on each env, between two steps."""
+        for env in self.copies:
+            make_call(env, call)
+
     @abstractmethod
     def snapshot(self) -> State:
         """Enough to rebuild these envs in another process. Later steps don't change it."""
 
     @abstractmethod
-    def restore(self, snapshot: State) -> Rebuild: ...
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
+        """The `calls` are all that the envs had been given by then."""
 
 
 def check_step(spaces: Spaces, observations: Tree, live: Array, outcome: Outcome | None) -> None:

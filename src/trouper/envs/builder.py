@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -32,13 +32,23 @@ from trouper.errors import JobError
 from trouper.secrecy import Secrets
 from trouper.spaces import Mismatch
 from trouper.user_code import UserCode
-from trouper.variables import filled_in, named_in
+from trouper.variables import named_in
 
 Maker = EnvSpec | Callable[..., Any]
 E = TypeVar("E")
 
 _INDEX = "env_index"
 _STOCK_ENTRY_POINTS = ("gymnasium.envs.", "ale_py.")
+
+
+@dataclass(frozen=True)
+class BuiltEnv:
+    """The factory of an env that its owner has built, for one evaluation. Nothing else may step it."""
+
+    env: Any
+
+    def __call__(self) -> Any:
+        return self.env
 
 
 class EnvBuilder:
@@ -54,8 +64,9 @@ class EnvBuilder:
         self._first_folder = ""  # the working folder once the env's module has loaded
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker can't find by name what the user's own script defined or registered.
-        by_value = self.settings.module in ("", "__main__") and self.settings.source not in SOURCES
+        # A worker can't find by its id what the user's own script registered.
+        settings = self.settings
+        by_value = settings.id and settings.module in ("", "__main__") and settings.source not in SOURCES
         shipped = cloudpickle.dumps(self.maker) if by_value else None
         return {**vars(self), "_maker": None, "_shipped": shipped}
 
@@ -95,7 +106,7 @@ class EnvBuilder:
     def is_stock(self) -> bool:
         """Whether it is a supported library's own env, as it comes. Those repeat, and keep nothing between episodes."""
         settings, maker = self.settings, self.maker
-        if settings.module or settings.wrappers:
+        if settings.module or settings.factory or settings.wrappers:
             return False
         if not isinstance(maker, EnvSpec):
             return True
@@ -119,7 +130,7 @@ class EnvBuilder:
         spec, kwargs = self.maker, copy.deepcopy(self.settings.kwargs)
         if not isinstance(spec, EnvSpec) or self.settings.wrappers or is_atari(spec) or callable(spec.entry_point):
             return None
-        if named_in(kwargs) or Secrets().hidden_in(kwargs) != kwargs:
+        if named_in(kwargs) or "${object:" in repr(kwargs) or Secrets().hidden_in(kwargs) != kwargs:
             return None
         limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
         return replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
@@ -152,14 +163,16 @@ class EnvBuilder:
         if is_atari(maker):
             if settings.isolated is True:
                 raise Mismatch("Atari's games can share a process; remove env.isolated")
-            return AtariGames.of(maker, filled_in(settings.kwargs), size, self.filmed) or self._make_single(kwargs)
+            return AtariGames.of(maker, self.code.arguments(settings.kwargs), size, self.filmed) or self._make_single(
+                kwargs
+            )
         if maker.vector_entry_point:
             with suppress(TypeError):  # The vector form may not take all that the single one does.
                 return gymnasium.make_vec(maker, size, "vector_entry_point", **copy.deepcopy(kwargs))
         return self._make_single(kwargs)
 
     def _kwargs(self, index: int) -> dict[str, Any]:
-        kwargs: dict[str, Any] = filled_in(self.settings.kwargs)
+        kwargs: dict[str, Any] = self.code.arguments(self.settings.kwargs)
         if self.takes_index:
             kwargs[_INDEX] = index
         if self.filmed and (self.settings.id or "render_mode" in _parameters(self.maker)):
@@ -215,7 +228,7 @@ class EnvBuilder:
             except TypeError as error:
                 takes = ", ".join(list(inspect.signature(wrap).parameters)[1:]) or "nothing"
                 raise JobError(f"{wrapper.name}: {error}. Its kwargs may hold: {takes}", key) from None
-            refuse_other_protocols(env := wrap(env, **filled_in(wrapper.kwargs)))
+            refuse_other_protocols(env := wrap(env, **self.code.arguments(wrapper.kwargs)))
             if not (hasattr(env, "step") if foreign else isinstance(env, kind)):
                 raise JobError(f"{wrapper.name} must give an env, not {type(env).__name__}", key)
         return env

@@ -1,11 +1,13 @@
 """Gymnasium's vector CartPole, whose whole state is a few arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from trouper.arrays import Array, State
 from trouper.envs.batch import Outcome, Rebuild
+from trouper.envs.calls import PastCall
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.vector import VectorBatch
 from trouper.spaces import Spaces
@@ -48,7 +50,7 @@ class CartPoleBatch(VectorBatch):
         arrays = {field: getattr(self._env, field).copy() for field in _FIELDS}
         return {**arrays, "generator": dict(self._env.np_random.bit_generator.state)}
 
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self.reset()
         for field in _FIELDS:
             setattr(self._env, field, np.array(snapshot[field]))

@@ -17,7 +17,7 @@ from trouper.user_code import is_installed
 
 _ENTRY_POINT = re.compile(r"([A-Za-z_][\w.]*):[A-Za-z_]\w*")
 _NATIVE_FORMATS = (".xml", ".urdf", ".sdf", ".mjcf", ".h5", ".hdf5", ".parquet", ".feather", ".nc", ".safetensors")
-_SET_WORDS = {"set", "frozenset", "hash"}
+SET_WORDS = {"set", "frozenset", "hash"}
 
 
 @dataclass
@@ -53,10 +53,10 @@ def find_dependencies(names: Iterable[str]) -> Dependencies:
         with suppress(OSError, SyntaxError, ValueError):
             tree = ast.parse(source := file.read_bytes())
             used = _used_by(attribute.partition(".")[0], tree)
-            if module == "__main__":  # The rest of a script trains or resumes, and may change.
-                found.digests[name] = source_digest("".join(map(ast.dump, _behind(attribute, tree))).encode())
-            else:
+            if module != "__main__":
                 found.files[module], found.digests[module] = file, source_digest(source)
+            elif behind := _behind(attribute, tree):  # The rest of a script trains or resumes, and may change.
+                found.digests[name] = source_digest("".join(map(ast.dump, behind)).encode())
             found.uses_sets |= any(_builds_a_set(node) for statement in used for node in ast.walk(statement))
             found.data |= set(_native_files(used, file.parent))
             waiting += _imports(used, module if file.name == "__init__.py" else module.rpartition(".")[0])
@@ -113,7 +113,7 @@ def _bound_by(statement: ast.stmt) -> set[str]:
 
 
 def _builds_a_set(node: ast.AST) -> bool:
-    return isinstance(node, ast.Set | ast.SetComp) or (isinstance(node, ast.Name) and node.id in _SET_WORDS)
+    return isinstance(node, ast.Set | ast.SetComp) or (isinstance(node, ast.Name) and node.id in SET_WORDS)
 
 
 def _texts(statements: list[ast.stmt]) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """What it takes to rebuild each of a shard's single envs: a saved state, the seeds since, and the number of steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from trouper.arrays import Array, State
 from trouper.envs.batch import SEED_LIMIT, Rebuild
+from trouper.envs.calls import PastCalls
 from trouper.envs.replaying import DIFFERENT, describe_exception
 from trouper.envs.state.keeper import StateKeeper, describe_loss
 
@@ -63,7 +64,12 @@ class Histories:
         return {"histories": np.array(numbers), "states": self._shown_states}
 
     def restore(
-        self, snapshot: State, reset: Callable[[int], None], advance: Callable[[int, int], bool], logged: int
+        self,
+        snapshot: State,
+        reset: Callable[[int], None],
+        advance: Callable[[int, int], bool],
+        logged: int,
+        calls: Sequence[PastCalls],
     ) -> Rebuild:
         """`advance` takes an env and a row of the `logged` actions, and says whether the episode has ended."""
         self._first_seeds, self._first_episodes, episodes, ages, checksums = snapshot["histories"].tolist()
@@ -71,13 +77,15 @@ class Histories:
         restarted, reasons, raised = np.zeros(len(ages), bool), [], False
         for env, age in enumerate(ages):
             try:
-                self._go_to_start(env, reset)
+                self._go_to_start(env, reset, calls[env], age)
                 for row in range(logged - age, logged) if age <= logged else ():
+                    calls[env].make(logged - row)
                     if advance(env, row):
                         self._begin(env, self._episodes[env] + 1, reset)
                 problem = "" if self.checksums[env] == checksums[env] else DIFFERENT
             except Exception as error:
                 problem, raised = describe_exception(error), True
+            calls[env].make()  # A replay that was cut short has left some.
             if age > logged:
                 problem = f"an episode was over {logged:,} steps old, which is too long to replay"
             loss = describe_loss(self._keeper.savers[env].lost()) if self._keeper else ""
@@ -88,14 +96,17 @@ class Histories:
                 self._begin(env, episodes[env] + 1, reset)
         return Rebuild(restarted, max(reasons), raised)
 
-    def _go_to_start(self, env: int, reset: Callable[[int], None]) -> None:
+    def _go_to_start(self, env: int, reset: Callable[[int], None], calls: PastCalls, age: int) -> None:
         state, episode = self._states[env], self._first_episodes[env]
-        if self._keeper:
+        if self._keeper or calls.has_any(age + 1):
             self._begin(env, 0, reset)
+        if self._keeper:
             self._keeper.mark(env)
             if state is None:
                 return
-            self._keeper.savers[env].load(state)
+            self._keeper.load(env, state, calls, age + 1)
+        else:
+            calls.make(age + 1)
         self.checksums[env] = 0
         self._begin(env, episode, reset)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from trouper.envs import forms
 from trouper.envs.builder import EnvBuilder, seed_spaces
+from trouper.envs.calls import RemoteEnv
 from trouper.envs.child import Fork
 from trouper.envs.forms import Adapter, Form
 from trouper.envs.state.saver import StateSaver
@@ -23,7 +24,7 @@ _SAFE_TO_FORK = {
 }  # Importing one opens no device and no connection.
 
 
-class IsolatedEnv(Adapter):
+class IsolatedEnv(Adapter, RemoteEnv):
     """It passes each attribute and call on to the env. The process starts at once, so that several start together."""
 
     def __init__(self, builder: EnvBuilder, size: int, index: int, seed: int, libraries: set[str]) -> None:
@@ -59,6 +60,9 @@ class IsolatedEnv(Adapter):
         if value is None:
             raise AttributeError(name)
         return value
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._child.call(_with_env, function, *args)
 
     def close(self) -> None:
         with closing(self._child):
@@ -106,3 +110,7 @@ def _get(memory: dict[str, Any], name: str) -> tuple[bool, Any]:
 
 def _invoke(memory: dict[str, Any], target: str, method: str, args: Any, kwargs: Any) -> Any:
     return _find(memory[target], method)(*args, **kwargs)
+
+
+def _with_env(memory: dict[str, Any], function: Callable[..., Any], *args: Any) -> Any:
+    return function(memory["env"], *args)

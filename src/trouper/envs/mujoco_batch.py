@@ -9,8 +9,9 @@ from zlib import crc32
 import gymnasium
 import numpy as np
 
-from trouper.arrays import Array
-from trouper.envs.batch import Outcome
+from trouper.arrays import Array, State
+from trouper.envs.batch import Outcome, Rebuild
+from trouper.envs.calls import EnvCall, PastCall
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.locomotion import TASKS
 from trouper.envs.serial import SerialBatch
@@ -38,8 +39,22 @@ class MujocoBatch(SerialBatch):
         self._views = cache(lambda name: [getattr(data, name) for data in self._data])
         self._fields: dict[str, Array] = {}  # those that have been read since the simulations last changed
         (self._seen,) = self.observations.values()
+        self._is_as_built = True
+
+    def call(self, call: EnvCall) -> None:
+        """A call may change anything of an env or its wrappers, so from then on they take their own steps."""
+        for env, steps in zip(self.copies, self._histories.steps, strict=True):
+            env.set_wrapper_attr("_elapsed_steps", steps)
+        self._is_as_built = False
+        super().call(call)
+
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
+        self._is_as_built = not calls
+        return super().restore(snapshot, calls)
 
     def step(self, actions: Array) -> Outcome:
+        if not self._is_as_built:
+            return super().step(actions)
         env, task, histories, model = self._first, self._task, self._histories, self._first.model
         self._log.append(actions, needed=max(histories.ages))
         before, controls = task.position(env, self._field), self.spaces.action.to_env(actions)

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from trouper.agents import Agents
 from trouper.envs import forms, quirks
 from trouper.envs.atari import Games, is_atari
+from trouper.envs.builder import BuiltEnv
 from trouper.envs.child import ChildFailed
 from trouper.envs.describe import as_codes
 from trouper.envs.faults import refusing_the_job
@@ -68,6 +69,9 @@ def probe(source: EnvSource, place: Place, purpose: Purpose, with_stacks: bool) 
         if source.own_process and purpose in ("here", "score"):
             source.keep(copy.env, *place)
             exits.pop_all()
+            return _findings(source, copy, place, stacks, trace, 0)
+        if isinstance(source.builder.maker, BuiltEnv):
+            copy.quirks[quirks.GIVES_MASKS] = quirks.LATE_MASK  # Where none comes, every action is legal.
             return _findings(source, copy, place, stacks, trace, 0)
         with refusing_the_job(name, "step"), _forgiving(purpose):
             try:

@@ -10,6 +10,7 @@ import numpy as np
 from trouper.arrays import Array, State, as_array
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
+from trouper.envs.calls import PastCall, PastCalls
 from trouper.envs.faults import note_episode
 from trouper.envs.forms import mask_method
 from trouper.envs.history import Histories
@@ -39,7 +40,7 @@ class SerialBatch(ShardBatch):
         keeper: StateKeeper | None,
     ) -> None:
         super().__init__(len(envs), spaces, seeds, meter)
-        self._envs = envs
+        self.copies = envs
         self._mask_methods = [mask_method(env) if spaces.has_mask_in_info else None for env in envs]
         self._rewards = np.zeros(self.size)
         self._reward_slots = [self._rewards[i : i + 1] for i in range(self.size)]
@@ -72,22 +73,23 @@ class SerialBatch(ShardBatch):
         histories, limit = self._histories, self._log.limit
         return histories.snapshot(limit) | {"actions": self._log.latest(histories.replayable_steps(limit))}
 
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._log, actions = ActionLog(snapshot["actions"]), snapshot["actions"]
 
         def advance(i: int, row: int) -> bool:
             terminated, truncated, _ = self._advance(i, self.spaces.action.for_each_env(actions[row, i : i + 1])[0])
             return terminated or truncated
 
-        return self._histories.restore(snapshot, self._begin, advance, len(actions))
+        past = [PastCalls(env, calls) for env in self.copies]
+        return self._histories.restore(snapshot, self._begin, advance, len(actions), past)
 
     def close(self) -> None:
         with ExitStack() as exits:  # which goes on if one of them fails
-            for env in self._envs:
+            for env in self.copies:
                 exits.callback(env.close)
 
     def render(self) -> tuple[Any, dict[str, Any]]:
-        return self._envs[0].render(), self._envs[0].metadata
+        return self.copies[0].render(), self.copies[0].metadata
 
     def _acting(self, actions: Array) -> Any:
         """Pairs of an env's index and its action."""
@@ -97,7 +99,7 @@ class SerialBatch(ShardBatch):
         self._histories.next_episode(i, self._begin, self._log.limit)
 
     def _begin(self, i: int) -> None:
-        result = self._call(i, self._envs[i].reset, seed=self._histories.seed(i))
+        result = self._call(i, self.copies[i].reset, seed=self._histories.seed(i))
         self._observe(i, *unpack_reset(result), checksum=self._histories.checksums[i], ended=False)
 
     def _call(self, i: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +111,7 @@ class SerialBatch(ShardBatch):
 
     def _advance(self, i: int, action: Any) -> tuple[bool, bool, dict[str, Any]]:
         try:  # This is `_call`, written out since it runs at every step.
-            result = self._envs[i].step(action)
+            result = self.copies[i].step(action)
         except BaseException as error:
             note_episode(error, i, self._histories.seed(i), self._histories.steps[i])
             raise

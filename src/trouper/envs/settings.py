@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trouper.actions import UNBOUNDED
-from trouper.settings import AnyCase, BoolOrAuto, Importable, Kwargs, Positive, Section, as_list, can_be_imported
+from trouper.objects import is_placeholder
+from trouper.settings import AnyCase, BoolOrAuto, Kwargs, NamedSection, Positive, Section, as_list, can_be_imported
 
 # Each with the module of `trouper.envs` that has its `maker`.
 TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
@@ -33,24 +34,15 @@ def _wrapper_name(name: str) -> str:
     """`gymnasium.wrappers.TimeLimit`, as other libraries write it, is `gymnasium.wrappers:TimeLimit`."""
     name = name.strip() if ":" in name else ":".join(name.strip().rsplit(".", 1))
     if not (name.isidentifier() or can_be_imported(name)):
-        raise ValueError("must be one of Gymnasium's wrappers, or module:name in a module other than the script")
+        raise ValueError("must be one of Gymnasium's wrappers, or module:name")
     return name
 
 
-class WrapperSettings(Section):
-    name: Annotated[str, Importable, AfterValidator(_wrapper_name)]
+class WrapperSettings(NamedSection):
+    name: Annotated[str, AfterValidator(_wrapper_name)]
     """One of `gymnasium.wrappers`, or `module:name`."""
     kwargs: Kwargs = Field({})
     """Its arguments after the env."""
-
-    @classmethod
-    def _long_form(cls, value: Any) -> Any:
-        """Also takes a bare name, {NAME: kwargs}, and `factory` for `name`, as the env itself does."""
-        if not isinstance(value, dict):
-            return value if isinstance(value, WrapperSettings) else {"name": value}
-        if len(value) == 1 and not value.keys() & {"name", "factory", "kwargs"}:
-            return dict(zip(("name", "kwargs"), *value.items(), strict=True))
-        return {"name" if key == "factory" and "name" not in value else key: inner for key, inner in value.items()}
 
 
 Source = Annotated[
@@ -64,7 +56,7 @@ class EnvOverlay(Section):
 
     id: Annotated[str, Field(min_length=1)] | None = None
     """With an id or a factory, it is another env, which takes none of the keys of the job's."""
-    factory: Annotated[str | None, Importable] = None
+    factory: str | None = None
     """As in `env`."""
     source: Source | None = None
     """As in `env`."""
@@ -92,7 +84,7 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)] | None = None
     """The env's id, as its `source` [names it](environments.md#naming-an-env)."""
-    factory: Annotated[str | None, Importable] = None
+    factory: str | None = None
     """A class or a function that gives the env, as `module:name`, in place of an id."""
     source: Source = "gymnasium"
     """The library that the id belongs to. See [tensor envs](tensor-envs.md), [several agents](agents.md) and
@@ -147,7 +139,7 @@ class EnvSettings(Section):
     @property
     def module(self) -> str:
         """The module to import first, or "" for an id that needs none."""
-        return self.name.partition(":")[0] if ":" in self.name else ""
+        return self.name.partition(":")[0] if ":" in self.name and not is_placeholder(self.name) else ""
 
     @property
     def names_modules(self) -> bool:

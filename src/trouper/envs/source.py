@@ -54,6 +54,7 @@ class EnvSource:
         return {**vars(self), "_kept": None}
 
     def require_portable(self) -> None:
+        self.code.objects.require_portable()
         try:
             self.builder.__getstate__()
         except Exception as error:

@@ -1,5 +1,6 @@
 """Gymnasium vector envs, under each of the three auto-reset modes."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 from zlib import crc32
@@ -11,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from trouper.arrays import Array, State, Tree, as_array
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Outcome, Rebuild, ShardBatch, unpack_reset, unpack_step
+from trouper.envs.calls import EnvCall, PastCall, PastCalls
 from trouper.envs.forms import mask_method
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.quirks import GIVES_MASKS, LATE_MASK
@@ -38,7 +40,7 @@ class VectorBatch(ShardBatch):
         keeper: StateKeeper | None = None,
     ) -> None:
         super().__init__(env.num_envs, spaces, seeds, meter)
-        self._env, self._keeper = env, keeper
+        self._env, self._keeper, self.copies = env, keeper, [env]
         self._mask_method = mask_method(env) if spaces.has_mask_in_info else None
         self._mode = _declared_mode(env)  # If there is none, the first ending settles it.
         self._guessed = self._mode is None
@@ -55,6 +57,11 @@ class VectorBatch(ShardBatch):
         self._log.append(actions, needed=self._steps_to_replay())
         return self._count(self._advance(actions, self._meter))
 
+    def call(self, call: EnvCall) -> None:
+        super().call(call)
+        if self._keeper and self._saved and not self._steps_since_saving():
+            self._save(self._keeper)  # A rebuild takes a state to hold the calls of its own step.
+
     def snapshot(self) -> State:
         return {
             "seeds": dict(self._seeds.bit_generator.state),
@@ -65,17 +72,18 @@ class VectorBatch(ShardBatch):
             "actions": self._log.latest(self._steps_to_replay()),
         }
 
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._seeds.bit_generator.state = snapshot["seeds"]
         self._begin(snapshot["seed"])
         self._log, self._saved, raised = ActionLog(snapshot["actions"]), deepcopy(snapshot["saved"]), False
+        past = PastCalls(self._env, calls)
         try:
-            problem = self._replay(snapshot)
+            problem = self._replay(snapshot, past)
         except Exception as error:
             problem, raised = describe_exception(error), True
         loss = describe_loss(self._keeper.savers[0].lost()) if self._keeper else ""
         if problem:
-            self._start_afresh(snapshot["age"])
+            self._start_afresh(snapshot["age"], past)
         return Rebuild(np.full(self.size, bool(problem)), "; ".join(filter(None, (problem, loss))), raised)
 
     def close(self) -> None:
@@ -101,31 +109,35 @@ class VectorBatch(ShardBatch):
             "mode": self._mode and self._mode.name,
         }
 
-    def _replay(self, snapshot: State) -> str:
+    def _replay(self, snapshot: State, calls: PastCalls) -> str:
         """Gives the reason why it failed, if it did."""
         actions, saved = snapshot["actions"], self._saved
         if snapshot["age"] > len(actions):
             too_many = f"the vector env had taken {snapshot['age']:,} steps, which is too many to replay"
             if not (saved and self._keeper):
                 return too_many
-            if outside := self._keeper.savers[0].load(saved["state"]):
+            if outside := self._keeper.load(0, saved["state"], calls, snapshot["age"] - saved["age"]):
                 return f"{too_many}, and the state behind {outside[0]} can't be saved"
             self._age, self._checksum, self.live = saved["age"], saved["checksum"], saved["live"].copy()
             self._mode = autoreset_mode(saved["mode"])
             for name, values in saved["observations"].items():
                 self.observations[name][...] = values
         for row in actions[len(actions) - (snapshot["age"] - self._age) :]:
+            calls.make(snapshot["age"] - self._age)
             self._count(self._advance(row, None))
+        calls.make()
         return "" if self._checksum == snapshot["checksum"] else DIFFERENT
 
-    def _start_afresh(self, age: int) -> None:
+    def _start_afresh(self, age: int, calls: PastCalls) -> None:
         """Every env begins a new episode, and keeps what was saved of its state."""
         self._log = ActionLog()
+        if self._keeper and self._saved:
+            calls.make(age - self._saved["age"])
+            self._keeper.savers[0].load(self._saved["state"])
+        calls.make()
         if not self._keeper:
             self.reset()
             return
-        if self._saved:
-            self._keeper.savers[0].load(self._saved["state"])
         self._age, self.live = age, np.ones(self.size, bool)
         self._observe(*unpack_reset(self._env.reset(seed=self._new_seed())))
         self._save(self._keeper)

@@ -5,20 +5,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trouper.networks.settings import InitSettings
-from trouper.settings import AnyCase, Count, Fraction, Importable, Kwargs, Names, Section, Whole, can_be_imported
+from trouper.settings import AnyCase, Count, Fraction, Kwargs, Names, Section, Whole, can_be_imported
 
 SCRIPTS = {"random": "", "tracker": "trouper.envs.tensor.pong:track"}
 
 
 def _script(name: str) -> str:
     if name not in SCRIPTS and not can_be_imported(name):
-        raise ValueError(
-            "must be random, tracker (for the built-in Pong), or module:name in a module other than the script"
-        )
+        raise ValueError("must be random, tracker (for the built-in Pong), or module:name")
     return name
 
 
-Script = Annotated[str, Importable, AfterValidator(_script)]
+Script = Annotated[str, AfterValidator(_script)]
 
 
 class FrozenSettings(InitSettings):

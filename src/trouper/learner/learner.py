@@ -17,6 +17,7 @@ from trouper.devices.base import Device
 from trouper.devices.context import UpdateContext
 from trouper.devices.opening import open_device
 from trouper.devices.team import Link, Team
+from trouper.envs.calls import EnvCall
 from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
 from trouper.experience import Episodes, Fragment, Kept, Part, Report, Totals, Upcoming, add_totals
@@ -71,9 +72,9 @@ class Learner(TeamMember):
         """Moves the schedules of a policy among several, which follow the whole run."""
         self._version, self._env_steps = version, env_steps
 
-    def keep(self, index: int, weights: Weights, learned: int) -> tuple[Kept, None]:
+    def keep(self, index: int, weights: Weights, learned: int, calls: Sequence[EnvCall]) -> tuple[Kept, None]:
         """Does what `Actor.deliver` does, for a resident shard, whose fragment and snapshots stay here."""
-        fragment = self.residents.collect(index, learned, weights)
+        fragment = self.residents.collect(index, learned, weights, calls)
         assert isinstance(fragment, Fragment)
         return self._intake.stage(fragment), None
 

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from trouper.arrays import State
 from trouper.devices.settings import Place
+from trouper.envs.calls import EnvCall
 from trouper.experience import Kept, Report, Upcoming
 from trouper.learner.plan import LearnerPlan
 from trouper.replay.messages import Feedback
@@ -36,7 +37,7 @@ class SingleAgentWorker(LearnerWorker, Protocol):
 
     def feedback(self) -> Feedback | None: ...
 
-    def keep(self, index: int, weights: Weights, learned: int) -> tuple[Kept, None]: ...
+    def keep(self, index: int, weights: Weights, learned: int, calls: Sequence[EnvCall]) -> tuple[Kept, None]: ...
 
     def call_residents(self, method: Callable[..., Any], *args: Any) -> Any: ...
 

@@ -9,7 +9,7 @@ from trouper.errors import RunError
 from trouper.logits import ILLEGAL_LOGIT
 from trouper.networks.heads import Head, make_head
 from trouper.networks.model_config import ModelConfig
-from trouper.networks.settings import VARIANCE_FLOOR
+from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK, VARIANCE_FLOOR
 from trouper.spaces import MASK
 from trouper.weights import Probe, Weights
 
@@ -53,8 +53,18 @@ class ActingPolicy(ABC):
             raise ValueError("only the policy of an on-policy algorithm has a value; this one learned from replay")
         predictions = self._predictions(observations, memory)
         values: Array = predictions * self._deviation("value_moments") + self._arrays["value_moments.mean"]
-        values *= self._deviation("return_moments") / self._config.normalize.reward_scale
+        values *= self.reward_divisor
         return values
+
+    @property
+    def reward_divisor(self) -> float:
+        """What rewards were divided by before they were learned from."""
+        divisor = float(self._deviation("return_moments"))
+        if "reward_size.totals" in self._arrays:  # as `RewardSize.divisor` is
+            (squares, count), peak = self._arrays["reward_size.totals"], float(self._arrays["reward_size.peak"])
+            if_large = max(1, np.sqrt(squares / max(1, count)) / LARGEST_REWARD_SIZE)
+            divisor = min(1, peak / LEAST_REWARD_PEAK or 1) * if_large
+        return float(divisor) / self._config.normalize.reward_scale
 
     @abstractmethod
     def _take_arrays(self) -> None: ...

@@ -1,12 +1,12 @@
 """`Action.to_env` in torch, for tensor envs and exported graphs."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trouper.actions import Action, Choices, Group, MultiChoices, Part, parts
+from trouper.actions import Action, Choices, Group, MultiChoices, Part, Ranges, parts
 
 
 class EnvActions(nn.Module):
@@ -18,6 +18,15 @@ class EnvActions(nn.Module):
         """From the policy's actions to the env's, nested as its space is. They are the env's to overwrite."""
         values = self.by_part(actions.reshape(len(actions), -1))
         return self._action.nest(iter(values)) if isinstance(self._action, Group) else values[0]
+
+    def narrowed(self) -> Self:
+        """From now on it scales in float32 each Box whose values fit that, since many runtimes have no float64."""
+        for module, part in zip(self._parts, parts(self._action), strict=True):
+            if isinstance(part.action, Ranges) and part.action.dtype != "float64":
+                bounds = np.abs(part.action.limits)
+                if part.action.dtype.startswith("float") or bounds.max() <= 2**24:
+                    module.float()
+        return self
 
     def by_part(self, actions: Tensor) -> list[Tensor]:
         return [part.forward(actions) for part in self._parts]

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from trouper.errors import JobError
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.settings import OwnModule
-from trouper.variables import filled_in
 
 TRIAL_ROWS = 3  # of the batch with which a new module is tried
 
@@ -20,7 +19,7 @@ class Wrapper(nn.Module):
     def __init__(self, own: OwnModule, config: ModelConfig, *arguments: Any) -> None:
         super().__init__()
         self._name, self._key, self._bf16 = own.name, own.key, config.bf16
-        module = config.code.find(own.name, own.key)(*arguments, **filled_in(own.kwargs))
+        module = config.code.find(own.name, own.key)(*arguments, **config.code.arguments(own.kwargs))
         if not isinstance(module, nn.Module):
             raise JobError(f"{own.name} must give a torch.nn.Module, not {type(module).__name__}", own.key)
         self.module = module.eval()

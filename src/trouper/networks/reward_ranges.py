@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from trouper.devices.context import current
+from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK
 
-_LARGEST_ROOT_MEAN_SQUARE, _LEAST_PEAK = 10.0, 1.0
 _HEADROOM = 2.0
 
 
@@ -36,8 +36,8 @@ class RewardSize(nn.Module):
     @property
     def divisor(self) -> Tensor:
         root_mean_square = (self.totals[0] / self.totals[1].clamp(min=1)).sqrt()
-        if_small = torch.where(self.peak > 0, self.peak / _LEAST_PEAK, 1).clamp(max=1)
-        return if_small * (root_mean_square / _LARGEST_ROOT_MEAN_SQUARE).clamp(min=1)
+        if_small = torch.where(self.peak > 0, self.peak / LEAST_REWARD_PEAK, 1).clamp(max=1)
+        return if_small * (root_mean_square / LARGEST_REWARD_SIZE).clamp(min=1)
 
 
 class ReturnRange(nn.Module):

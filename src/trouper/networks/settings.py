@@ -21,7 +21,6 @@ from trouper.settings import (
     AnyCase,
     BoolOrAuto,
     Count,
-    Importable,
     Kwargs,
     Names,
     Positive,
@@ -33,6 +32,7 @@ from trouper.spaces import Leaf
 
 VARIANCE_FLOOR = 1e-8
 LAYER_NORM_FLOOR = 1e-5
+LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK = 10.0, 1.0  # beyond which `normalize.rewards: auto` rescales them
 ENCODERS, BODIES, MEMORIES = ("nature", "resnet", "flat"), ("mlp", "residual"), ("none", "lstm", "gru")
 
 
@@ -41,7 +41,7 @@ def _built_in_or_own(built_in: tuple[str, ...]) -> AfterValidator:
         name = name.strip() if ":" in name else name.strip().lower()
         if name not in built_in and not can_be_imported(name):
             choices = "".join(f"{known}, " for known in built_in) + "or " * bool(built_in)
-            raise ValueError(f"must be {choices}module:name in a module other than the script")
+            raise ValueError(f"must be {choices}module:name")
         return name
 
     return AfterValidator(check)
@@ -49,7 +49,7 @@ def _built_in_or_own(built_in: tuple[str, ...]) -> AfterValidator:
 
 Hidden = Annotated[tuple[Annotated[Count, Field(le=16384)], ...], Field(max_length=32)]
 Activation = Annotated[Literal["tanh", "relu", "leaky_relu", "elu", "selu", "silu", "gelu", "mish"], AnyCase]
-BodyName = Annotated[str, Importable, _built_in_or_own(BODIES)]
+BodyName = Annotated[str, _built_in_or_own(BODIES)]
 
 
 class OwnModule(NamedTuple):
@@ -121,20 +121,18 @@ class NetworkSettings(Section):
     """Keys that apply to the actor alone."""
     critic: CriticSettings = CriticSettings()
     """Keys that apply to the critics alone."""
-    head: Annotated[str, Importable, _built_in_or_own(())] | None = None
+    head: Annotated[str, _built_in_or_own(())] | None = None
     """An [action head of your own](extending.md#an-action-head), as `module:name`."""
     head_kwargs: Kwargs = Field({})
     """The arguments of your own action head."""
-    encoder: Annotated[str, Importable, _built_in_or_own(ENCODERS)] = "nature"
+    encoder: Annotated[str, _built_in_or_own(ENCODERS)] = "nature"
     """The [CNN for pictures](networks.md#pictures): `nature`, `resnet` or `flat`. `module:name` is [your
     own](extending.md#an-encoder)."""
     encoder_kwargs: Kwargs = Field({})
     """The arguments of your own encoder."""
     channels: Annotated[Literal["auto", "first", "last"], AnyCase] = "auto"
     """Whether a picture's channels are its first axis or its last."""
-    memory: Annotated[str, Importable, _built_in_or_own(MEMORIES), BeforeValidator(lambda given: given or "none")] = (
-        "none"
-    )
+    memory: Annotated[str, _built_in_or_own(MEMORIES), BeforeValidator(lambda given: given or "none")] = "none"
     """A [recurrent core](networks.md#memory), for on-policy algorithms: `none`, `lstm`, `gru`, or [your
     own](extending.md#a-recurrent-core) as `module:name`."""
     memory_size: Annotated[Count, Field(le=8192)] = 64

@@ -10,6 +10,7 @@ from trouper.devices.opening import open_device
 from trouper.devices.settings import DeviceSettings
 from trouper.distributions import Distribution
 from trouper.logits import ILLEGAL_LOGIT
+from trouper.machine import torch_defaults
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.heads import Head, make_head
@@ -45,7 +46,10 @@ def probe_outputs(model: Model, device: Device, observations: Tree, memory: Arra
 class TorchPolicy(ActingPolicy):
     def __init__(self, config: ModelConfig, weights: Weights, device: DeviceSettings) -> None:
         self._device = open_device(device)
-        with GlobalGenerators(0, "acting").active():  # so that the caller's generators stay as they are
+        with (
+            torch_defaults(),
+            GlobalGenerators(0, "acting").active(),
+        ):  # so that the caller's generators stay as they are
             self.model = new_model(config).requires_grad_(False).to(self._device.place)
         super().__init__(config, weights, self.model.memory.width if self.model.memory else 0)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from trouper.arrays import State, is_tensor, mapped, on_host
 from trouper.devices.settings import DeviceSettings
+from trouper.envs.calls import EnvCall, problem_with
+from trouper.envs.forms import Form
 from trouper.envs.watchdog import SECONDS_TO_BUILD, Hang, watchdog
 from trouper.errors import RunError
 from trouper.experience import Fragment, Play
@@ -46,21 +48,21 @@ class Actor:
         use_one_thread()  # again, for the libraries that the env has loaded
         return shard.inexact
 
-    def deliver(self, index: int, weights: Weights) -> tuple[Fragment | Play, State]:
+    def deliver(self, index: int, weights: Weights, calls: Sequence[EnvCall] = ()) -> tuple[Fragment | Play, State]:
         """`collect` for a runner that keeps the shard's `Journal`. It also gives what to add to that."""
         count = self._shards[index].fragments
-        fragment, snapshots = self.collect(index, count, weights), self._snapshots[index]
+        fragment, snapshots = self.collect(index, count, weights, calls), self._snapshots[index]
         before = snapshots[count] if index in self._delivered else None
         self._delivered.add(index)
         return fragment, changes(snapshots[count + 1], before)
 
-    def deliver_several(self, indices: Sequence[int], weights: Weights) -> tuple[Any, ...]:
-        """Gives all of their changes as one value, and then each one's fragment."""
-        fragments, all_changes = zip(*(self.deliver(index, weights) for index in indices), strict=True)
+    def deliver_several(self, shards: Sequence[tuple[int, Sequence[EnvCall]]], weights: Weights) -> tuple[Any, ...]:
+        """Takes shards with their calls. Gives all of their changes as one value, and then each one's fragment."""
+        fragments, all_changes = zip(*(self.deliver(index, weights, calls) for index, calls in shards), strict=True)
         return all_changes, *fragments
 
-    def collect(self, index: int, learned: int, weights: Weights) -> Fragment | Play:
-        """The shard's next fragment. The learner has had `learned` of those before it.
+    def collect(self, index: int, learned: int, weights: Weights, calls: Sequence[EnvCall] = ()) -> Fragment | Play:
+        """Makes the `calls`, and gives the shard's next fragment. The learner has had `learned` of those before it.
 
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
@@ -79,6 +81,8 @@ class Actor:
             policy.load(weights)
         try:
             with self._calling_envs(index):
+                for call in calls:
+                    shard.call(call)
                 fragment = shard.collect(policy)
                 snapshot = shard.snapshot()
         except RunError as error:
@@ -89,6 +93,16 @@ class Actor:
         kept = {count: older for count, older in self._snapshots[index].items() if count >= learned}
         self._snapshots[index] = kept | {shard.fragments: snapshot}
         return fragment
+
+    def problem_with(self, index: int, call: EnvCall) -> str:
+        """Says why a shard's envs can't take a call. It gives "" if they can."""
+        source, copies = self._plans[index].source, self._shards[index].copies
+        if source.settings.source == "gymnasium" and source.builder.is_stock and source.form is Form.VECTOR:
+            return "it runs in its vector form, which has no methods to call; set env.native: false"
+        if not copies:
+            return "this job steps no env that has methods to call"
+        with self._calling_envs(index):
+            return problem_with(copies[0], call)
 
     def snapshot(self, index: int, learned: int) -> State:
         """The shard as it was after `learned` fragments."""

@@ -17,7 +17,6 @@ from trouper.networks.model_config import ModelConfig
 from trouper.networks.policies import acting_policy
 from trouper.spaces import MASK, Mismatch, Spaces, random_actions
 from trouper.user_code import UserCode
-from trouper.variables import filled_in
 from trouper.weights import Weights
 
 _CACHED_SNAPSHOTS = 32
@@ -53,7 +52,7 @@ class Scripted:
     """Calls a function for each observation. It is also given `mask`, `agent` and `rng`, if it names them."""
 
     def __init__(self, name: str, kwargs: dict[str, Any], code: UserCode) -> None:
-        self._name, self._kwargs, target = name, filled_in(kwargs), SCRIPTS.get(name, name)
+        self._name, self._kwargs, target = name, code.arguments(kwargs), SCRIPTS.get(name, name)
         self._function: Callable[..., Any] | None = code.find(target, ("policies",)) if target else None
         self._wants = (
             {"mask", "agent", "rng"} & set(inspect.signature(self._function).parameters) if self._function else set()

@@ -1,12 +1,15 @@
 """The shard of a job with a dataset. Its first fragments are the dataset's steps, which count as none of the job's."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from trouper.arrays import State, Tree
 from trouper.datasets.reading import Episode
+from trouper.envs.calls import EnvCall
 from trouper.errors import JobError, RunError
 from trouper.experience import Episodes, Fragment
 from trouper.networks.acting import ActingPolicy
@@ -41,6 +44,14 @@ class DatasetShard:
             fragment = replace(self._blank(1, policy.version), steps=self._plan.envs * self._plan.length)
         self.fragments += 1
         return replace(fragment, number=number, seconds=time.perf_counter() - started)
+
+    @property
+    def copies(self) -> Sequence[Any]:
+        return self._live.copies if self._live else ()
+
+    def call(self, call: EnvCall) -> None:
+        if self._live:
+            self._live.call(call)
 
     def snapshot(self) -> State:
         live = self._live.snapshot() if self._live else None

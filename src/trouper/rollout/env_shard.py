@@ -1,12 +1,15 @@
 """A shard of envs that have one agent and give NumPy's arrays."""
 
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.envs.batch import ShardBatch
+from trouper.envs.calls import EnvCall
 from trouper.envs.faults import blaming_a_shard
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.quirks import refuse_unforeseen
@@ -89,6 +92,14 @@ class EnvShard:
             seconds=time.perf_counter() - started,
         )
 
+    @property
+    def copies(self) -> Sequence[Any]:
+        return self._envs.copies
+
+    def call(self, call: EnvCall) -> None:
+        with self._blame(), self._globals.active():
+            self._envs.call(call)
+
     def snapshot(self) -> State:
         return {
             "step": self._step,
@@ -113,7 +124,12 @@ class EnvShard:
 
     def _restore(self, snapshot: State) -> None:
         self._envs, rebuild = opening.rebuilt(
-            self._open, snapshot["envs"], self._globals, snapshot["globals"], self._plan.source
+            self._open,
+            snapshot["envs"],
+            self._globals,
+            snapshot["globals"],
+            self._plan.source,
+            self._plan.past_calls(self._step),
         )
         self._episodes.load(snapshot["episodes"], rebuild.restarted)
         self._returns.open = np.where(rebuild.restarted, 0.0, snapshot["running"])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,15 +42,44 @@ class Trial:
 
 @dataclass(frozen=True)
 class Score:
-    episodes: int
-    mean_return: float
-    std_return: float
-    mean_length: float
+    """What an evaluation found. `returns` and `lengths` have an entry for each episode."""
+
+    returns: list[float]
+    lengths: list[int]
     unfinished: int  # episodes that were ended at `max_length`
     details: dict[str, float] = field(default_factory=dict)  # from `info`, and where there are several agents
 
+    @staticmethod
+    def of(returns: Array, lengths: Array, unfinished: int, details: dict[str, float]) -> "Score":
+        return Score(returns.tolist(), lengths.astype(int).tolist(), unfinished, details)
+
+    @property
+    def episodes(self) -> int:
+        return len(self.returns)
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def std_return(self) -> float:
+        return float(np.std(self.returns))
+
+    @property
+    def mean_length(self) -> float:
+        return float(np.mean(self.lengths))
+
+    @property
+    def info(self) -> dict[str, float]:
+        """The mean over all steps of each number in the env's `info`, by its key, and the other `details`."""
+        return {name.removeprefix("info/"): value for name, value in self.details.items()}
+
     def as_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "details"} | self.details
+        names = ("episodes", "mean_return", "std_return", "mean_length", "unfinished")
+        return {name: getattr(self, name) for name in names} | self.details
+
+    def __repr__(self) -> str:
+        return f"Score({', '.join(f'{name}={value:.6g}' for name, value in self.as_dict().items())})"
 
 
 Film = Callable[[Array, float], None]
@@ -103,14 +132,8 @@ def evaluate(
                 memory[ended] = 0
                 have_reset_themselves = bool((ended & np.logical_not(outcome.continues) & envs.live).all())
         refuse_unforeseen(envs.quirks, trial.source.known_quirks)
-    return Score(
-        episodes=trial.episodes,
-        mean_return=float(returns[counted].mean()),
-        std_return=float(returns[counted].std()),
-        mean_length=float(lengths[counted].mean()),
-        unfinished=int(playing.sum()),
-        details=info_means(meter, int(playing.sum())),
-    )
+    unfinished = int(playing.sum())
+    return Score.of(returns[counted], lengths[counted], unfinished, info_means(meter, unfinished))
 
 
 def info_means(meter: InfoMeter, unfinished: int) -> dict[str, float]:

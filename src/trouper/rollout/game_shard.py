@@ -1,11 +1,14 @@
 """A shard of envs with several agents. It gives a fragment for each policy that learns."""
 
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from trouper.arrays import Array, State
+from trouper.envs.calls import EnvCall
 from trouper.envs.faults import blaming_a_shard
 from trouper.envs.games.base import Games, Hall, Turn
 from trouper.envs.info_meter import InfoMeter
@@ -93,6 +96,14 @@ class GameShard:
         steps, seconds = self._plan.length * self._plan.envs, time.perf_counter() - started
         return Play(self._plan.index, policy_cache.version, steps, fragments, results, episodes, self._totals, seconds)
 
+    @property
+    def copies(self) -> Sequence[Any]:
+        return self._table.games.copies
+
+    def call(self, call: EnvCall) -> None:
+        with self._blame(), self._globals.active():
+            self._table.games.call(call)
+
     def snapshot(self) -> State:
         return {
             "step": self._step,
@@ -176,7 +187,12 @@ class GameShard:
 
     def _restore(self, snapshot: State) -> None:
         games, rebuild = opening.rebuilt(
-            self._open, snapshot["games"], self._globals, snapshot["globals"], self._plan.source
+            self._open,
+            snapshot["games"],
+            self._globals,
+            snapshot["globals"],
+            self._plan.source,
+            self._plan.past_calls(self._step),
         )
         self._table = Table(games, self._agent_spec)
         self._table.load(snapshot["table"])

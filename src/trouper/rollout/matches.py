@@ -102,14 +102,7 @@ def evaluate_company(setup: Setup, trial: Trial, weights: Weights, film: Film | 
         }
     if (gain := _exploitability(agent_spec, main, trial.source.solver())) is not None:
         details["exploitability"] = gain
-    return Score(
-        trial.episodes,
-        float(returns.mean()),
-        float(returns.std()),
-        float(played.lengths.mean()),
-        played.unfinished,
-        details,
-    )
+    return Score.of(returns, played.lengths, played.unfinished, details)
 
 
 def _exploitability(agent_spec: AgentSpec, team: Team, solver: Callable[[Any], float | None] | None) -> float | None:

@@ -1,11 +1,12 @@
 """Building a shard's envs, and bringing them to where a snapshot left them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from trouper.arrays import State
 from trouper.envs.batch import Rebuild, ShardBatch
+from trouper.envs.calls import PastCall
 from trouper.envs.games.base import Games
 from trouper.envs.replaying import ATTEMPTS
 from trouper.envs.source import EnvSource
@@ -23,7 +24,12 @@ def started(build: Callable[[], Envs], start: Callable[[Envs], None], generators
 
 
 def rebuilt(
-    build: Callable[[], Envs], saved: State, generators: GlobalGenerators, saved_generators: State, source: EnvSource
+    build: Callable[[], Envs],
+    saved: State,
+    generators: GlobalGenerators,
+    saved_generators: State,
+    source: EnvSource,
+    calls: Sequence[PastCall],
 ) -> tuple[Envs, Rebuild]:
     """An attempt in which an env raises may have spoiled its state, so the next has new envs."""
     fresh = generators.state()
@@ -34,7 +40,7 @@ def rebuilt(
                 exits.callback(_close, envs := build())
             before = generators.state()
             with generators.active():
-                rebuild = envs.restore(saved)
+                rebuild = envs.restore(saved, calls)
             if not (rebuild.raised and attempts_left):
                 exits.pop_all()
                 break

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trouper.datasets.split import DatasetSplit
 from trouper.devices.settings import DeviceSettings
+from trouper.envs.calls import EnvCall, PastCall
 from trouper.envs.source import EnvSource
 from trouper.networks.model_config import ModelConfig
 from trouper.rollout.agent_spec import AgentSpec
@@ -34,6 +35,13 @@ class ShardPlan:
     return_gamma: float | None  # if the learner needs running returns
     least_columns: int = 1  # of a policy's fragment, where there are several agents
     dataset: DatasetSplit | None = None  # its part of the job's dataset
+    calls: tuple[
+        tuple[int, EnvCall], ...
+    ] = ()  # that a rebuilt one has had, each with the fragment that it came before
+
+    def past_calls(self, step: int) -> list[PastCall]:
+        """For envs that have taken so many steps."""
+        return [PastCall(step - fragment * self.length, call) for fragment, call in self.calls]
 
     @property
     def acts_on(self) -> DeviceSettings | None:

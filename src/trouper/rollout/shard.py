@@ -1,8 +1,10 @@
 """What an actor asks of a shard."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from trouper.arrays import State
+from trouper.envs.calls import EnvCall
 from trouper.experience import Fragment, Play
 
 
@@ -17,6 +19,13 @@ class Shard(Protocol):
 
     def collect(self, policy: Any, /) -> Fragment | Play:
         """Steps its envs with an `ActingPolicy`, or with a `PolicyCache` if they have several agents."""
+
+    @property
+    def copies(self) -> Sequence[Any]:
+        """The envs whose methods a callback can call."""
+
+    def call(self, call: EnvCall) -> None:
+        """Makes a callback's call on each of those, before the next fragment."""
 
     def snapshot(self) -> State:
         """Gives enough to rebuild it in another process. Later steps don't change that."""

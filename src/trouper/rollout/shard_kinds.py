@@ -1,6 +1,7 @@
 """Building the kind of shard that a plan calls for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from trouper.arrays import State
 from trouper.rollout.dataset_shard import DatasetShard
@@ -19,5 +20,7 @@ def open_shard(setup: Setup, plan: ShardPlan, snapshot: State | None) -> Shard:
         kind = TensorShard
     if not plan.dataset:
         return kind(setup, plan, snapshot)
-    live = kind(setup, plan, snapshot and snapshot["live"]) if plan.dataset.online else None
+    rounds = snapshot["rounds"] if snapshot else 0  # in which its envs took no step
+    calls = tuple((max(0, fragment - rounds), call) for fragment, call in plan.calls)
+    live = kind(setup, replace(plan, calls=calls), snapshot and snapshot["live"]) if plan.dataset.online else None
     return DatasetShard(live, setup, plan, snapshot)

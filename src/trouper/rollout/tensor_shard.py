@@ -1,7 +1,8 @@
 """A shard of tensor envs. Its whole rollout stays on its device, and is one graph where the env allows."""
 
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from trouper.arrays import State, mapped, on_host
 from trouper.devices.opening import open_device
 from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
 from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
+from trouper.envs.calls import EnvCall, make_call
 from trouper.envs.faults import blaming_a_shard
 from trouper.envs.quirks import refuse_unforeseen
 from trouper.envs.replaying import replayed
@@ -59,6 +61,7 @@ class TensorShard:
         self.fragments: int = snapshot["fragments"] if snapshot else 0
         self._step = self.fragments * plan.length
         self.inexact = ""
+        self._past_calls = deque(plan.calls)
         with self._blame():
             self._envs = TensorEnvs(
                 plan.source.tensor_env(plan.envs, setup.seed, plan.index), setup.spaces, self._device
@@ -68,9 +71,8 @@ class TensorShard:
                 self._begin(0)
             else:
                 self._restore(snapshot)
-        whole = self._envs.capturable
-        self._launch = self._device.graphed(self._roll_out) if whole else self._roll_out
-        self._choose = self._act if whole else self._device.graphed(self._act)
+        self._choose = self._act if self._envs.capturable else self._device.graphed(self._act)
+        self._launch = self._new_launch()
 
     def collect(self, policy: ActingPolicy) -> Fragment:
         """Its arrays are tensors. `policy` must be the same object each time, since a graph holds its addresses."""
@@ -91,6 +93,15 @@ class TensorShard:
         self._remember(rollout.actions)
         return fragment
 
+    @property
+    def copies(self) -> Sequence[Any]:
+        return [self._envs.env]
+
+    def call(self, call: EnvCall) -> None:
+        with self._blame():
+            self._call(self.fragments, call)
+        self._launch = self._new_launch()  # A graph holds the env's Python values as they were at its capture.
+
     def snapshot(self) -> State:
         """Its tensors are still on the device."""
         with self._blame():
@@ -107,6 +118,18 @@ class TensorShard:
 
     def close(self) -> None:
         self._envs.close()
+
+    def _new_launch(self) -> Callable[[_Carry, Tensor], _Rollout]:
+        return self._device.graphed(self._roll_out) if self._envs.capturable else self._roll_out
+
+    def _call(self, fragment: int, call: EnvCall) -> None:
+        with self._stepping("call", fragment):
+            make_call(self._envs.env, call)
+
+    def _call_again(self, last_fragment: int) -> None:
+        """Makes the past calls that came before this fragment or an earlier one, unless it has."""
+        while self._past_calls and self._past_calls[0][0] <= last_fragment:
+            self._call(*self._past_calls.popleft())
 
     def _roll_out(self, carry: _Carry, noise: Tensor) -> _Rollout:
         (now, memory, _), plan = carry, self._plan
@@ -206,14 +229,17 @@ class TensorShard:
         observations, live, memory, sums = self._device.restore(snapshot["carry"])
         if snapshot["env"] is not None and self._envs.has_state:
             self._begin(snapshot["began"])
+            self._call_again(self.fragments)  # for whatever they set that the env's state_dict leaves out
             self._envs.env.load_state_dict(self._device.restore(snapshot["env"]))
         elif snapshot["history"] is None:
             self.inexact = "the env has no state_dict, and had taken too many steps to replay"
         else:
             history = self._device.restore(snapshot["history"])
+            self._call_again(snapshot["began"] - 1)
             self.inexact = replayed(
                 lambda: self._begin(snapshot["began"]), lambda: self._replays_to(history, observations)
             )
+        self._call_again(self.fragments)
         self._globals.load(snapshot["globals"])
         self._carry = _Carry(Moment(observations, live), memory, sums)
         if self.inexact:
@@ -222,6 +248,7 @@ class TensorShard:
     def _replays_to(self, history: list[Tensor], observations: Tensors) -> bool:
         now = self._carry.now
         for fragment, actions in enumerate(history, self._began):
+            self._call_again(fragment)
             with self._stepping("steps", fragment):
                 for row in actions:
                     _, now, _ = self._envs.step(now, row)

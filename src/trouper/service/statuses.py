@@ -7,10 +7,9 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from trouper.errors import JobError
+from trouper.errors import JobError, dotted
 from trouper.secrecy import Secrets
 from trouper.service.jobs import errors
-from trouper.spec.explain import dotted
 
 log = logging.getLogger(__name__)
 

@@ -8,21 +8,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from trouper.errors import JobError, Key
+from trouper.errors import JobError, Key, dotted
 from trouper.hints import nearest
+from trouper.objects import is_from_caller, short_name
 from trouper.recipes import recipes
 from trouper.secrecy import Secrets
-from trouper.settings import importable_name
+from trouper.settings import as_list
 from trouper.spec import syntax
 from trouper.spec.data_paths import relocated
-from trouper.spec.explain import dotted, explain, without_repeats
+from trouper.spec.explain import explain, without_repeats
 from trouper.spec.job import Job
+from trouper.spec.python_data import plain
 from trouper.storage.run_folder import RunFolder
 
 JobLike = str | os.PathLike[str] | Mapping[str, Any] | Job
+Overrides = Mapping[str, Any] | Iterable[str]
 
 _MOST_ERRORS = 10
 _SHORT_FORMS: dict[Key, str] = {
@@ -34,11 +36,6 @@ _SHORT_FORMS: dict[Key, str] = {
     ("league",): "scheme",
     ("tracking", "wandb"): "project",
 }
-_TAKES_CODE = re.compile(
-    r"env\.factory|env\.wrappers(\[\d+](\.name|\.factory)?)?|algorithm(\.name)?"
-    r"|network\.(encoder|memory|head|((actor|critic)\.)?body)"
-    r"|policies\..*\.scripted|evaluation\.opponent"
-)
 
 
 class Draft:
@@ -53,13 +50,17 @@ class Draft:
             data["league"] = {}
         self._places: dict[Key, str] = {(): origin}
         self.folder = folder  # of the job's file
+        self.objects: dict[str, Any] = {}  # by their placeholders in the data
 
     @staticmethod
     def of(job: JobLike | None) -> "Draft":
         if isinstance(job, str | os.PathLike):
             return Draft.from_file(_find(os.fspath(job)))
         if job is None or isinstance(job, Mapping | Job):
-            return Draft(_plain(job or {}, ()))
+            objects = job.objects.as_dict() if isinstance(job, Job) else {}
+            draft = Draft(plain(job or {}, (), objects))
+            draft.objects = objects
+            return draft
         raise JobError(f"a job is a path, a recipe's name, a dict or a trouper.Job, not {type(job).__name__}")
 
     @staticmethod
@@ -80,14 +81,27 @@ class Draft:
         draft._places |= {key: f"{origin}:{line}" for key, line in parsed.lines.items()}
         return draft
 
-    def override(self, assignments: Iterable[str] | Mapping[str, Any]) -> "Draft":
+    def override(self, assignments: Overrides) -> "Draft":
         """Replaces what is at each dotted key. Sections are set before the keys inside them."""
         if isinstance(assignments, Mapping):
-            changes = [(name, _plain(value, (name,)), name) for name, value in assignments.items()]
+            keys = {name: _with_index(tuple(name.split("."))) for name in assignments}
+            changes = [(name, plain(value, keys[name], self.objects), name) for name, value in assignments.items()]
         else:
             changes = [_read_assignment(text) for text in assignments]
         for name, value, place in sorted(changes, key=lambda change: change[0].count(".")):
             self.set(tuple(name.split(".")), value, place)
+        return self
+
+    def add_callbacks(self, callbacks: Any, replacing: bool = False) -> "Draft":
+        """They come after the job's own. `replacing` first removes those that a caller gave, or of the same names."""
+        if callbacks is None:
+            return self
+        given, kept = list(as_list(callbacks)), [dict(own) for own in self.job().callbacks]
+        if replacing:
+            names = {short_name(own) for own in given}
+            kept = [own for own in kept if not (is_from_caller(own["name"]) or own["name"].rpartition(":")[2] in names)]
+        added = [plain(own, ("callbacks", i), self.objects) for i, own in enumerate(given, len(kept))]
+        self._data["callbacks"] = kept + added
         return self
 
     def text(self) -> str:
@@ -104,7 +118,7 @@ class Draft:
 
     def job(self) -> Job:
         try:
-            return Job.model_validate(self._data)
+            return Job.model_validate(self._data, context=self.objects)
         except ValidationError as failure:
             # An unknown key comes first, because it is often why another is missing.
             errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
@@ -179,6 +193,8 @@ def job_text(job: Job) -> str:
     data["algorithm"] |= job.algorithm.model_extra or {}
     for name, policy in job.policies.items() if isinstance(job.policies, dict) else ():
         data["policies"][name]["kwargs"] = policy.kwargs
+    for written, callback in zip(data["callbacks"], job.callbacks, strict=True):
+        written["kwargs"] = callback.kwargs
     envs: list[tuple[Any, Any]] = [(data["env"], job.env)]
     if job.evaluation and job.evaluation.env:
         envs.append((data["evaluation"]["env"], job.evaluation.env))
@@ -221,31 +237,3 @@ def _find(name: str) -> Path:
     meant = nearest(name, [*recipes(), *nearby])
     advice = f"did you mean {meant}?" if meant else "see `trouper recipes`, or name an env by env=ID"
     raise JobError(f"no job file or recipe is named {name!r}; {advice}")
-
-
-def _plain(value: Any, key: Key) -> Any:
-    """A private copy of what a Python caller gave, holding only what job.yaml can."""
-    if len(key) > syntax.MOST_DEPTH:
-        raise JobError(f"{dotted(key[:3])} is nested more than {syntax.MOST_DEPTH} levels deep")
-    if isinstance(value, BaseModel):
-        value = {name: given for name, given in value if name in value.model_fields_set or name == "name"}
-    elif isinstance(value, np.generic):
-        value = value.item()
-    elif isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, Mapping):
-        return {_plain(name, key): _plain(inner, (*key, name)) for name, inner in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_plain(inner, (*key, i)) for i, inner in enumerate(value)]
-        return items if isinstance(value, list) else tuple(items)
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if callable(value) and _TAKES_CODE.fullmatch(dotted(_without_group(key))):
-        try:
-            return importable_name(value)
-        except ValueError as error:
-            raise JobError(f"{dotted(key)} {error}") from None
-    raise JobError(
-        f"{dotted(key)} is a {type(value).__name__}, which job.yaml can't hold; pass numbers, text, lists and "
-        "dicts, and build anything else inside an env factory"
-    )

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic_core import ErrorDetails
 
 from trouper.algorithms.configs import ALGORITHMS, KINDS
-from trouper.errors import Key
+from trouper.errors import Key, dotted
 from trouper.hints import nearest, suggest
 from trouper.settings import Schedule
 from trouper.spec.job import Job
@@ -85,10 +85,6 @@ _WORDING = {
     "literal_error": "must be {expected}",
     "value_error": "{error}",
 }
-
-
-def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
 
 
 def explain(error: ErrorDetails, data: dict[str, Any], own: type[BaseModel] | None = None) -> tuple[Key, str]:

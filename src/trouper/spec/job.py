@@ -3,10 +3,13 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
+    BeforeValidator,
     Field,
     ModelWrapValidatorHandler,
     PlainSerializer,
     PlainValidator,
+    PrivateAttr,
     SerializationInfo,
     TypeAdapter,
     ValidationError,
@@ -22,12 +25,15 @@ from trouper.envs.settings import EnvOverlay, EnvSettings
 from trouper.league.settings import LeagueSettings, PolicySettings, Script
 from trouper.machine import usable_cpus
 from trouper.networks.settings import InitSettings, NetworkSettings, NormalizeSettings
+from trouper.objects import Objects
 from trouper.replay.settings import ReplaySettings
 from trouper.settings import (
     AnyCase,
     BoolOrAuto,
     Count,
     CountOrAuto,
+    Kwargs,
+    NamedSection,
     Positive,
     Real,
     Section,
@@ -36,7 +42,9 @@ from trouper.settings import (
     Whole,
     WholeOrAuto,
     as_list,
+    can_be_imported,
 )
+from trouper.spec.python_data import plain
 from trouper.telemetry.settings import TrackingSettings
 
 ARRIVAL_LAG = 16
@@ -151,6 +159,19 @@ class EvaluationSettings(Section):
         return self.model_dump_json(exclude={"every_steps"}, warnings=False)
 
 
+def _callback_name(name: str) -> str:
+    if not can_be_imported(name := name.strip()):
+        raise ValueError("must be module:name, such as trouper.callbacks:Curriculum or my_code:Logger")
+    return name
+
+
+class CallbackSettings(NamedSection):
+    name: Annotated[str, AfterValidator(_callback_name)]
+    """A class or a function, as `module:name`."""
+    kwargs: Kwargs = Field({})
+    """Its arguments."""
+
+
 class CheckpointSettings(Section):
     every_steps: Count = 100_000
     """The env steps between checkpoints. The last round is saved too."""
@@ -246,6 +267,8 @@ class Job(Section):
     names the scheme."""
     evaluation: Annotated[EvaluationSettings | None, Switch] = None
     """`true`, or any of its keys, turns on evaluation and keeps the best checkpoint."""
+    callbacks: Annotated[tuple[CallbackSettings, ...], BeforeValidator(as_list), Field(max_length=64)] = ()
+    """[Code that is called between rounds](callbacks.md), in this order."""
     tracking: TrackingSettings = TrackingSettings()
     """Where metrics go, besides the run folder."""
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -255,12 +278,19 @@ class Job(Section):
     module_paths: tuple[str, ...] = ()
     """More folders to find your modules in, relative to the job file."""
 
+    _objects: Objects = PrivateAttr(default_factory=Objects)
+
     @model_validator(mode="wrap")
     @classmethod
-    def _with_the_algorithms_defaults(cls, value: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _with_the_algorithms_defaults(
+        cls, value: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo
+    ) -> Self:
+        """The validation's context holds any objects that the data has placeholders for already."""
         if not isinstance(value, dict):
             return validate(value)
-        data = {**value, "algorithm": (algorithm := algorithm_long_form(value.get("algorithm")))}
+        objects = dict(info.context or {})
+        data = plain(value, (), objects)
+        algorithm = data["algorithm"] = algorithm_long_form(data.get("algorithm"))
         if isinstance(algorithm, dict) and algorithm["name"] == "mappo":  # which is PPO with a central critic
             algorithm["name"] = "ppo"
             if isinstance(network := data.get("network") or {}, dict):
@@ -276,6 +306,7 @@ class Job(Section):
         job = validate(data | {name: sections[name] | keys for name, keys in given.items()})
         for name, keys in given.items():  # They stay defaults, which later ones may replace.
             getattr(job, name).model_fields_set.intersection_update(keys)
+        job._objects = Objects(objects)
         return job
 
     @field_validator("evaluation")
@@ -292,6 +323,11 @@ class Job(Section):
         return evaluation
 
     @property
+    def objects(self) -> Objects:
+        """What its placeholders stand for. A job that was read from a file has none."""
+        return self._objects
+
+    @property
     def evaluated_env(self) -> EnvSettings:
         return self.env.under(self.evaluation.env) if self.evaluation and self.evaluation.env else self.env
 
@@ -304,7 +340,8 @@ class Job(Section):
         envs = (self.env, self.evaluated_env, *(group.env for group in self.rollout.groups))
         scripts = [policy.scripted for policy in self.policies.values()] if isinstance(self.policies, dict) else []
         scripted = any(":" in name for name in (*scripts, self.evaluation and self.evaluation.opponent) if name)
-        return self.has_own_learner_code or scripted or any(env.names_modules for env in envs if env)
+        in_an_env = any(env.names_modules for env in envs if env)
+        return self.has_own_learner_code or scripted or in_an_env or bool(self.callbacks)
 
 
 def changed(job: Job, section: str, **keys: Any) -> Job:

@@ -8,6 +8,7 @@ from trouper.algorithms.configs import OWN, kind_of
 from trouper.envs.settings import EnvSettings
 from trouper.errors import Key
 from trouper.networks.settings import InitSettings
+from trouper.objects import is_from_caller, is_placeholder
 from trouper.spec.job import Job
 from trouper.variables import is_reference, named_in
 
@@ -35,11 +36,22 @@ def imports(job: Job) -> Iterator[tuple[Key, str]]:
 
 def callables(job: Job) -> Iterator[tuple[Key, str]]:
     """Each `module:name` that will be called."""
+    return ((key, name) for key, name in _code(job) if not is_placeholder(name))
+
+
+def from_caller(job: Job) -> Iterator[tuple[Key, str]]:
+    """The placeholders of its objects, and the names that the caller's own script defines."""
+    yield from ((key, name) for key, name in _code(job) if is_from_caller(name))
+    yield from ((key, text) for key, text in argument_texts(job) if is_placeholder(text))
+
+
+def _code(job: Job) -> Iterator[tuple[Key, str]]:
     named: list[tuple[Key, str | None]] = [
         (("algorithm", "name"), job.algorithm.name),
         *((own.key, own.name) for own in job.network.own_modules),
         (("evaluation", "opponent"), job.evaluation.opponent if job.evaluation else None),
         *((("policies", name, "scripted"), policy.scripted) for name, policy in _policies(job).items()),
+        *((("callbacks", i), callback.name) for i, callback in enumerate(job.callbacks)),
     ]
     for key, env in _envs(job):
         named.append(((*key, "factory"), env.factory))
@@ -99,6 +111,8 @@ def argument_texts(job: Job) -> Iterator[tuple[Key, str]]:
         yield from _texts(("network", *key), kwargs)
     for name, policy in _policies(job).items():
         yield from _texts(("policies", name, "kwargs"), policy.kwargs)
+    for i, callback in enumerate(job.callbacks):
+        yield from _texts(("callbacks", i, "kwargs"), callback.kwargs)
     for key, env in _envs(job):
         yield from _texts((*key, "kwargs"), env.kwargs)
         for i, wrapper in enumerate(env.wrappers):
@@ -116,7 +130,7 @@ def _texts(key: Key, value: Any) -> Iterator[tuple[Key, str]]:
 
 
 def is_path(key: Key, text: str) -> bool:
-    if is_reference(text):
+    if is_reference(text) or is_placeholder(text):
         return False
     name = next(part for part in reversed(key) if isinstance(part, str))
     return bool(text and (_PATH_KEY.search(name) or (_PATH_TEXT.search(text) and not _ENV_ID.fullmatch(text))))

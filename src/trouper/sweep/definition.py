@@ -11,12 +11,12 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from trouper.errors import JobError, Key
+from trouper.errors import JobError, Key, dotted
 from trouper.hints import suggest
 from trouper.settings import Section
 from trouper.spec import syntax
 from trouper.spec.draft import Draft, read_text
-from trouper.spec.explain import dotted, wording
+from trouper.spec.explain import wording
 from trouper.spec.job import Job
 from trouper.sweep.settings import PopulationSettings, SearchSettings, SweepSettings
 from trouper.sweep.space import Dimension

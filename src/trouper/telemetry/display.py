@@ -1,5 +1,7 @@
-"""Progress on standard error: a live panel in a terminal, and plain lines elsewhere."""
+"""Showing progress: a live panel in a terminal or a notebook, and plain lines on standard error elsewhere."""
 
+import html
+import importlib
 import logging
 import sys
 import time
@@ -9,7 +11,7 @@ from contextlib import contextmanager, suppress
 from trouper.telemetry.observer import Observer, Progress
 
 WARNING, _INDENT = "warning: ", "    "  # which start a warning's first line, and its others
-_PLAIN_SECONDS = 5.0
+_PLAIN_SECONDS, _NOTEBOOK_SECONDS = 5.0, 0.5
 
 
 class _Warnings(logging.Handler):
@@ -70,6 +72,9 @@ def phrases(progress: Progress) -> list[str]:
 @contextmanager
 def display(title: str, at_first: str = "starting workers") -> Iterator[Observer]:
     """Shows the progress as often as suits the stream."""
+    if _is_in_a_notebook():
+        yield _NotebookPanel(title, at_first)
+        return
     if not sys.stderr.isatty():
         print(title, file=sys.stderr, flush=True)
         yield _PlainLines()
@@ -101,3 +106,33 @@ class _PlainLines(Observer):
             self._due = time.monotonic() + _PLAIN_SECONDS
             with suppress(OSError):  # A reader that has gone away is no reason to stop training.
                 print(" | ".join(phrases(progress)), file=sys.stderr, flush=True)
+
+
+def _is_in_a_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython.get_ipython(), "kernel") if ipython else False
+
+
+class _NotebookPanel(Observer):
+    """One output that is updated in place. It is plain HTML, so it needs no widgets and stays in the saved notebook."""
+
+    def __init__(self, title: str, at_first: str) -> None:
+        self._title, self._due = title, 0.0
+        show = importlib.import_module("IPython.display").display
+        self._output = show(self._contents(0, [at_first]), raw=True, display_id=True)
+
+    def progress(self, progress: Progress) -> None:
+        if progress.last or time.monotonic() >= self._due:
+            self._due = time.monotonic() + _NOTEBOOK_SECONDS
+            done = min(1, progress.env_steps / progress.total_steps)
+            self._output.update(self._contents(done, phrases(progress)), raw=True)
+
+    def _contents(self, done: float, figures: list[str]) -> dict[str, str]:
+        line = " | ".join(figures)
+        bar = f'<progress value="{done:.3f}" max="1" style="width: 30em"></progress>'
+        # Jupyter would typeset what stands between two dollar signs, unless it is code.
+        title = f"<code>{html.escape(self._title)}</code>"
+        return {
+            "text/html": f"<div>{title}<br>{bar}<br>{html.escape(line)}</div>",
+            "text/plain": f"{self._title}\n{line}",
+        }

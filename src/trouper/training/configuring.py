@@ -11,11 +11,13 @@ from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.on_policy import OwnConfig
 from trouper.algorithms.loading import KEY, config_class, find_algorithm
 from trouper.envs.faults import refusing_the_job
-from trouper.errors import JobError
+from trouper.errors import JobError, dotted
+from trouper.objects import is_from_caller
 from trouper.replay.settings import ReplaySettings
+from trouper.spec import reach
 from trouper.spec.explain import explain, without_repeats
 from trouper.spec.job import Job
-from trouper.user_code import UserCode
+from trouper.spec.job_code import code_of
 
 SHIPPED = Path()
 """The folder of a job that came with its code. That is every process's working folder, so its paths stay relative."""
@@ -41,10 +43,15 @@ def configured(job: Job, folder: Path | None) -> Job:
     given = job.algorithm
     if not isinstance(given, OwnConfig):
         return job
+    code = code_of(with_module_paths(job, folder), ["algorithm"])
     with refusing_the_job(given.name, "load", KEY):
-        kind = config_class(find_algorithm(given.name, UserCode(with_module_paths(job, folder).module_paths)))
+        kind = config_class(find_algorithm(given.name, code))
         if kind is OwnConfig:
             return job
+        if key := next((key for key, _ in reach.from_caller(job) if key[0] == "algorithm" and key != KEY), None):
+            raise JobError(
+                f"{dotted(key)} must be plain data, as a config's keys are; bind an object with partial", key
+            )
         config = _validated(kind, given)
     sections: dict[str, Any] = {}
     for name in OwnConfig.section_defaults | kind.section_defaults:
@@ -53,6 +60,16 @@ def configured(job: Job, folder: Path | None) -> Job:
         replaced = OwnConfig.section_defaults.get(name, {}) | kind.section_defaults.get(name, {})
         sections[name] = section.defaulting(**{key: getattr(defaults, key) for key in replaced})
     return job.model_copy(update={"algorithm": config, **sections})
+
+
+def configured_like(old: Job, job: Job, folder: Path | None) -> Job:
+    """Configures the job of a checkpoint with the algorithm of the `job` that goes on from it, and imports no other."""
+    if old.algorithm.name != job.algorithm.name and not is_from_caller(old.algorithm.name):
+        return old
+    algorithm = old.algorithm.model_copy(update={"name": job.algorithm.name})
+    return configured(
+        job.model_copy(update=dict(old) | {"algorithm": algorithm, "module_paths": job.module_paths}), folder
+    )
 
 
 def _validated(kind: type[AlgorithmConfig], given: OwnConfig) -> AlgorithmConfig:

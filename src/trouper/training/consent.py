@@ -89,7 +89,7 @@ class ConsentCheck:
         goes_through_standard = any(part in sys.stdlib_module_names for part in attribute.split(".")[:-1])
         if is_standard or goes_through_standard:
             return True
-        section = key if "wrappers" in key else key[:1] if key[0] == "network" else key[:-1]
+        section = key if "wrappers" in key or key[0] == "callbacks" else key[:1] if key[0] == "network" else key[:-1]
         arguments = ((at, text) for at, text in reach.argument_texts(self._job) if at[: len(section)] == section)
         texts = (text for at, text in arguments if any(_COMMAND_KEY.search(str(part)) for part in at))
         return not is_users and any(_COMMAND_TEXT.search(text) and not os.path.exists(text) for text in texts)

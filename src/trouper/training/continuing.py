@@ -11,13 +11,13 @@ from trouper.spec.draft import job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
-from trouper.training.configuring import SHIPPED, configured
+from trouper.training.configuring import SHIPPED, configured_like
 from trouper.training.counters import Counters
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Parent, Plan, make_plan
 from trouper.training.resuming import carry_over, check_changes, saved_stacks
 from trouper.training.runner import reason_to_end
-from trouper.training.saved_runs import SavedRun
+from trouper.training.saved_runs import SavedRun, is_on_the_hub
 from trouper.training.warm_start import shaped_like
 
 _KEY = ("continue_from",)
@@ -35,6 +35,8 @@ def continuing_plan(
         start = replace(run.folder.checkpoints.whole(saved.env_steps), policy=saved)
     except (JobError, RunError) as error:
         raise JobError(f"continue_from: {error}", _KEY) from None
+    if start.state.get("env_calls") and is_on_the_hub(run.name) and not run.trusted:
+        raise JobError(f"{run.name} would call methods of its envs. If you trust its author, add --trust-code", _KEY)
     old = with_absolute_paths(run.draft(saved).job(), None) if folder != SHIPPED else run.draft(saved).job()
     job = job.model_copy(update={"env": job.env.defaulting(isolated=old.env.isolated)})
     job = changed(shaped_like(job, old), "network", init_from=old.network.init_from)
@@ -45,9 +47,7 @@ def continuing_plan(
         message = f"{run.name} holds no replay, and so no dataset; start from its weights with network.init_from"
         raise JobError(message, _KEY)
     plan = make_plan(job, folder, purpose, saved_stacks(start), capacity, saved)
-    if old.algorithm.name == plan.job.algorithm.name:  # so that no other algorithm is imported
-        old = old.model_copy(update={"module_paths": plan.job.module_paths})
-        old = configured(old, folder)
+    old = configured_like(old, plan.job, folder)
     check_changes(old, plan.job, retuning=True)
     carry_over(start, old, plan)
     if reason := reason_to_end(job, Counters(**start.state["tally"])):

@@ -36,6 +36,7 @@ class Counters:
     # Since the last row:
     totals: Totals = field(default_factory=dict)
     most_lag: int = 0
+    logged: dict[str, float] = field(default_factory=dict)  # by callbacks, each with its latest value
 
     def add(self, report: Report, seconds: float, warm: bool, hosts: Sequence[int]) -> Totals:
         """Counts a round that took `seconds`, and gives its rates."""
@@ -93,12 +94,19 @@ class Counters:
         return self.rounds % stride == 0
 
     def take_row(self) -> dict[str, Any]:
+        row = self.row(self.totals) | {"policy_lag_max": self.most_lag}
         self.reports_success |= SUCCESSES in self.totals
-        means = means_of(self.totals, self.reports_success)
+        row |= {name: value for name, value in self.logged.items() if name not in row}
+        self.totals, self.most_lag, self.logged = {}, 0, {}
+        return row
+
+    def row(self, totals: Totals) -> dict[str, Any]:
+        """Gives the counts so far, with the means of these totals."""
+        means = means_of(totals, self.reports_success or SUCCESSES in self.totals)
         for share in BUSY_SHARES.keys() & means:  # A fragment may have been collected before the last row.
             means[share] = min(1.0, means[share])
         means = {name: mean for name, mean in means.items() if math.isfinite(mean)}  # an env's info may overflow
-        row = {
+        return {
             "env_steps": self.env_steps,
             "seconds": round(self.seconds, 3),
             "updates": self.updates,
@@ -107,7 +115,4 @@ class Counters:
             "episode_length": fmean(self.recent_lengths) if self.recent_lengths else None,
             **({} if self.replay_size is None else {"replay_size": self.replay_size}),
             **means,
-            "policy_lag_max": self.most_lag,
         }
-        self.totals, self.most_lag = {}, 0
-        return row

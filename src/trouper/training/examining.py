@@ -6,19 +6,25 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from trouper.envs.dependencies import Dependencies, find_dependencies
+from trouper.digests import digest_of
+from trouper.envs.dependencies import SET_WORDS, Dependencies, find_dependencies
 from trouper.envs.examination import Examination, Verdict
 from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
-from trouper.errors import JobError
+from trouper.errors import JobError, Key, dotted
+from trouper.objects import is_placeholder
 from trouper.spaces import Mismatch
 from trouper.spec import reach
 from trouper.spec.data_paths import data_paths
+from trouper.spec.job import Job
+from trouper.spec.job_code import code_of
 from trouper.training.plan import Plan
 from trouper.training.provenance import Inputs
 from trouper.training.sources import Tried, with_findings
 
 log = logging.getLogger(__name__)
+
+_LEARNING: list[Key] = [("algorithm",), ("network",), ("policies",)]
 
 
 def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
@@ -26,6 +32,7 @@ def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
     job, started = plan.job, []
     for tried in plan.sources.tried:
         code = _code_of(tried.source)
+        _add_objects(code, job, [tried.key])
         tried.source.libraries = code.libraries
         examination = Examination(tried.source, tried.findings, code, job.rollout.timeout_s + SECONDS_TO_BUILD)
         exits.callback(examination.close)
@@ -33,8 +40,9 @@ def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
 
     def finish(plan: Plan) -> Plan:
         inputs, inexact = Inputs(job.module_paths), list(plan.inexact)
-        learning = (name for key, name in reach.callables(job) if key[0] in ("algorithm", "network", "policies"))
-        inputs.add_code(find_dependencies(learning))
+        learning = find_dependencies(name for key, name in reach.callables(job) if key[:1] in _LEARNING)
+        _add_objects(learning, job, _LEARNING)
+        inputs.add_code(learning)
         for tried, code, examination in started:
             try:
                 verdict = examination.finish()
@@ -60,12 +68,22 @@ def examined(plan: Plan) -> Plan:
 
 def _code_of(source: EnvSource) -> Dependencies:
     settings = source.settings
-    names = [wrapper.name for wrapper in settings.wrappers if ":" in wrapper.name]
+    names = [wrapper.name for wrapper in settings.wrappers if ":" in wrapper.name and not is_placeholder(wrapper.name)]
     names += [settings.factory or settings.module] * bool(settings.module and settings.name[:9] != "__main__:")
     if not source.builder.is_stock:
         creator = inspect.unwrap(getattr(source.builder.creator, "func", source.builder.creator))
         names.append(f"{getattr(creator, '__module__', '')}:{getattr(creator, '__qualname__', '')}")
     return find_dependencies(names)
+
+
+def _add_objects(code: Dependencies, job: Job, sections: list[Key]) -> None:
+    """Adds what the caller gave under these keys, unless its script's file has been read for that."""
+    objects = code_of(job, [str(section[0]) for section in sections]).objects
+    for key, name in reach.from_caller(job):
+        if name not in code.digests and any(key[: len(section)] == section for section in sections):
+            digest = digest_of(objects[name])
+            code.digests[dotted(key)] = digest.hash
+            code.uses_sets |= bool(digest.words & SET_WORDS)
 
 
 def _apply(tried: Tried, verdict: Verdict) -> list[str]:

@@ -54,7 +54,7 @@ def device_settings(job: Job, name: DeviceName | str) -> DeviceSettings:
 def for_scoring(job: Job) -> Job:
     """With only the evaluated env, on whichever device this machine has. The sizes stay, since keys depend on them."""
     gpus = Capacity.here(job).gpus
-    groups, job = job.rollout.groups, job.model_copy(update={"dataset": None})
+    groups, job = job.rollout.groups, job.model_copy(update={"dataset": None, "callbacks": ()})
     if isinstance(job.rollout.shards, tuple):
         device = next((group.device for group in groups if group.env in (None, job.env) and gpus), "cpu")
         job = changed(

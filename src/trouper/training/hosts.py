@@ -1,20 +1,24 @@
 """The processes that step a run's shards. A lost actor is replaced here, and no one else sees more than a delay."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from trouper.arrays import State
+from trouper.envs.calls import EnvCall
 from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
 from trouper.errors import EnvFault, EvaluationFailed, RetryableError, RunError, WorkerLost
 from trouper.learner.worker import SingleAgentWorker
+from trouper.objects import label_of
 from trouper.rollout.actor import Actor
 from trouper.rollout.evaluation import Score, Trial
 from trouper.rollout.journal import Journal
+from trouper.rollout.setup import ShardPlan
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker, awaited
+from trouper.training.call_log import CallLog, Entry
 from trouper.training.incidents import Incidents
 from trouper.training.learners import Collected
 from trouper.training.placement import Placement
@@ -50,6 +54,7 @@ class Request:
     shard: int
     version: int
     weights: Future[Weights]
+    calls: list[EnvCall]  # of callbacks, which come before it
     fragment: Collected = field(init=False)
     receipt: Future[Sequence[State] | None] = field(init=False)  # of the changes to its batch's snapshots
     place: int = 0  # in its batch, which is the fragments that one call gives
@@ -78,6 +83,8 @@ class Hosts:
         self._journals: list[Journal] = []  # each shard as it was after `learned` fragments
         self.learned: list[int] = []  # how many of each shard's fragments the learner has been given
         self._open: list[Request] = []  # those that it hasn't, oldest first
+        self._asked: list[int] = []  # how many it has been asked for
+        self.calls = CallLog()
         self._cold: set[int] = set()  # hosts that have yet to build their policy
         self._cpus = 0.0
 
@@ -113,7 +120,7 @@ class Hosts:
     def move(self, shards: Sequence[int], actor: Worker[Actor]) -> str:
         """Raises, or gives a reason, if they can't be rebuilt exactly. Their hosts then keep them."""
         host, process = self._recruits.pop(actor), self._runtime.get(actor.ready)
-        building = {actor.call(Actor.host, self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
+        building = {actor.call(Actor.host, self._shard_plan(i), self._journals[i].snapshot()): i for i in shards}
         if reason := next(filter(None, self._reasons(building)), ""):
             return reason
         self._incidents.started("actor", process)
@@ -130,6 +137,7 @@ class Hosts:
     def build(self, snapshots: Sequence[State | None], learned: Sequence[int]) -> dict[Future[str], int]:
         """Starts on every shard. Pass the result to `built`."""
         self._journals, self.learned = [Journal(snapshot) for snapshot in snapshots], list(learned)
+        self._asked = list(learned)
         return self._build(range(self._plan.shards))
 
     def built(self, building: dict[Future[str], int]) -> None:
@@ -145,7 +153,9 @@ class Hosts:
         return reasons
 
     def ask(self, shards: Sequence[int], version: int, weights: Future[Weights]) -> list[Request]:
-        requests = [Request(shard, version, weights) for shard in shards]
+        requests = [Request(shard, version, weights, self.calls.due(shard, self._asked[shard])) for shard in shards]
+        for shard in shards:
+            self._asked[shard] += 1
         self._open += requests
         self._send(requests)
         return requests
@@ -186,6 +196,18 @@ class Hosts:
         asked = {shard: self._call(shard, Actor.snapshot, shard, self.learned[shard]) for shard in residents}
         return [self._runtime.get(asked[i]) if i in asked else own.snapshot() for i, own in enumerate(self._journals)]
 
+    def schedule(self, callback: str, call: EnvCall, delay: int) -> None:
+        """A shard makes it before the next fragment that it is asked for, and `delay` ahead of the learner at least."""
+        fragments = [max(asked, learned + delay) for asked, learned in zip(self._asked, self.learned, strict=True)]
+        self.calls.add(Entry(fragments, callback, call), self.learned)
+
+    def problem_with(self, call: EnvCall) -> str:
+        """Asks a shard of each env why it couldn't take a call. It gives "" if all can."""
+        for source, shard in {source: shard for shard, source in enumerate(self._plan.sources.by_shard)}.items():
+            if problem := self._answer(shard, Actor.problem_with, shard, call):
+                return f"{label_of(source.settings.name)}: {problem}"
+        return ""
+
     def evaluate(self, trial: Trial, weights: Future[Weights]) -> Score:
         """It has no time limit here, but each of its steps has."""
         shard = next((i for i, source in enumerate(self._plan.sources.by_shard) if source is trial.source), 0)
@@ -205,6 +227,15 @@ class Hosts:
         except EnvFault as fault:
             self._incidents.record_retry(fault, "evaluating again")
             return None
+
+    def _answer(self, shard: int, method: Callable[Concatenate[Actor, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Waits for a quick call on a shard's actor, which it replaces if that is lost."""
+        while True:
+            self._drain({self._host(shard)})
+            try:
+                return self._runtime.get(self._call(shard, method, *args, **kwargs))
+            except WorkerLost as loss:
+                self._replace(self._host(shard), loss)
 
     def _receive(self, batches: Sequence[Sequence[Request]]) -> None:
         for batch in batches:
@@ -253,7 +284,10 @@ class Hosts:
 
     def _build(self, shards: Sequence[int]) -> dict[Future[str], int]:
         self._cold |= set(map(self._host, shards))
-        return {self._call(i, Actor.host, self._plan.shard(i), self._journals[i].snapshot()): i for i in shards}
+        return {self._call(i, Actor.host, self._shard_plan(i), self._journals[i].snapshot()): i for i in shards}
+
+    def _shard_plan(self, shard: int) -> ShardPlan:
+        return replace(self._plan.shard(shard), calls=self.calls.made(shard, self.learned[shard]))
 
     def _send(self, requests: Sequence[Request]) -> None:
         """An actor gets one call for several shards, because each call takes a millisecond of the runner's time."""
@@ -262,11 +296,11 @@ class Hosts:
             if learner := self._learners.get(host):
                 for request in own:
                     request.fragment, request.receipt = learner.call_for_two(
-                        SingleAgentWorker.keep, request.shard, weights, self.learned[request.shard]
+                        SingleAgentWorker.keep, request.shard, weights, self.learned[request.shard], request.calls
                     )
                 continue
             for batch in (own[first : first + _LARGEST_BATCH] for first in range(0, len(own), _LARGEST_BATCH)):
-                shards = [request.shard for request in batch]
+                shards = [(request.shard, request.calls) for request in batch]
                 receipt, *fragments = self._workers[host].call_for_many(
                     1 + len(batch), Actor.deliver_several, shards, weights
                 )

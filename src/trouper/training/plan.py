@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from trouper.algorithms.loading import AlgorithmSpec
 from trouper.arrays import State
 from trouper.datasets.split import DatasetSplit
 from trouper.envs.probe import Purpose
-from trouper.errors import JobError
+from trouper.errors import JobError, dotted
 from trouper.league.league import learning_players
 from trouper.learner.plan import LearnerPlan
 from trouper.machine import one_thread, usable_cpus
@@ -24,19 +26,20 @@ from trouper.rollout.setup import Setup, ShardPlan
 from trouper.spaces import Spaces, Stacks
 from trouper.spec import reach
 from trouper.spec.data_paths import with_absolute_paths
-from trouper.spec.explain import dotted
+from trouper.spec.draft import job_text
 from trouper.spec.job import EvaluationSettings, Job, changed
+from trouper.spec.job_code import FOR_ENVS, code_of
 from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
 from trouper.storage.run_folder import RunFolder
 from trouper.storage.segment_writer import MOST_WAITING
+from trouper.training.callback import Callback, load_callbacks
 from trouper.training.configuring import SHIPPED, configured, with_module_paths
-from trouper.training.hardware import Capacity, device_settings, with_devices
+from trouper.training.hardware import Capacity, device_settings, for_scoring, with_devices
 from trouper.training.offline import split_dataset, with_dataset
 from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
 from trouper.training.resolving import masked_as_trained, model_config_for, require_normalised_keys, resolve
 from trouper.training.sources import Sources, try_envs
-from trouper.user_code import UserCode
 from trouper.variables import value_of
 from trouper.weights import Weights
 
@@ -72,6 +75,8 @@ class Plan:
     dataset: DatasetSplit | None = None
     inputs: Inputs | None = None  # like the next, once its envs have been examined
     inexact: tuple[str, ...] = ()  # why a run of it would not repeat
+    callbacks: tuple[Callback, ...] = ()
+    trained: SavedPolicy | None = None  # whose action head it keeps
 
     @property
     def setup(self) -> Setup:
@@ -79,7 +84,9 @@ class Plan:
             agent_spec = self.policy_mapping.agent_spec
             first = next(role.model_config for role in agent_spec.roles if role.learns and role.model_config)
             return Setup(self.job.seed, first, agent_spec, self.job.rollout.timeout_s)
-        config = model_config_for(self.job, self.spaces, self.sources.own.code)
+        config = model_config_for(
+            self.job, self.spaces, self.sources.own.code, self.trained.head if self.trained else None
+        )
         return Setup(self.job.seed, config, None, self.job.rollout.timeout_s)
 
     @property
@@ -87,7 +94,7 @@ class Plan:
         job, algorithm, resources = self.job, self.job.algorithm, self.job.resources
         return LearnerPlan(
             setup=self.setup,
-            algorithm=AlgorithmSpec.of(algorithm, UserCode(job.module_paths)),
+            algorithm=AlgorithmSpec.of(algorithm, code_of(job, ["algorithm"])),
             total_steps=job.steps,
             threads=int(resources.threads),
             device=device_settings(job, resources.device),
@@ -173,6 +180,14 @@ class Plan:
             dataset=self.dataset and self.dataset.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
         )
 
+    def saved_policy(self, weights: Weights, env_steps: int, best_step: int | None, folder: Path) -> SavedPolicy:
+        head, place = self.setup.model_config.head, os.path.abspath(folder)
+        return SavedPolicy(env_steps, self._job_text, self.spaces, weights, best_step, self.saved_roles, place, head)
+
+    @cached_property
+    def _job_text(self) -> str:
+        return job_text(self.job)
+
     def require_spaces(self, trained: SavedPolicy) -> None:
         """A policy that was trained may be played beside others than it was."""
         now, then = (
@@ -214,9 +229,8 @@ def make_plan(
     holds its own frozen policies. Observations reach the networks as they did in that run, or in the `origin_policy`
     that a new one starts from.
     """
-    for key, name in reach.variables(job):
-        if name not in os.environ:
-            raise JobError(f"{dotted(key)} names the environment variable {name}, which is not set; set it", key)
+    _require_variables(job, Job.model_fields)
+    code_of(job, Job.model_fields)  # which names every object that is missing
     job = configured(job, folder)
     algorithm = job.algorithm
     if job.replay and not isinstance(algorithm, OffPolicyConfig):
@@ -227,6 +241,44 @@ def make_plan(
     job = with_module_paths(
         with_dataset(job if folder == SHIPPED else with_absolute_paths(job, folder), folder), folder
     )
+    callbacks = load_callbacks(job)
+    plan = _plan_envs(job, folder, purpose, stacks, capacity, trained, origin_policy)
+    dataset = split_dataset(plan.job, plan.spaces)
+    job = resolve(plan.job, plan.sources, Layout(plan.spaces, plan.stacks), dataset)
+    plan = replace(plan, job=job, dataset=dataset, callbacks=callbacks)
+    if not job.has_own_learner_code:
+        return plan
+    from trouper.learner.rehearsal import rehearse
+
+    size, inexact = rehearse(plan.learner)
+    return replace(plan, measured_bytes=size, inexact=tuple(inexact))
+
+
+def scoring_plan(job: Job, trained: SavedPolicy) -> Plan:
+    """Gives a plan that can only evaluate a trained policy. It needs neither the job's algorithm nor its callbacks."""
+    _require_variables(job := for_scoring(job), FOR_ENVS)
+    job = with_module_paths(with_absolute_paths(job, None), None)
+    plan = replace(_plan_envs(job, None, "score", Stacks(), None, trained, None), trained=trained)
+    plan.require_spaces(trained)
+    return plan
+
+
+def _require_variables(job: Job, sections: Collection[str]) -> None:
+    for key, name in reach.variables(job):
+        if key[0] in sections and name not in os.environ:
+            raise JobError(f"{dotted(key)} names the environment variable {name}, which is not set; set it", key)
+
+
+def _plan_envs(
+    job: Job,
+    folder: Path | None,
+    purpose: Purpose,
+    stacks: Stacks | None,
+    capacity: Capacity | None,
+    trained: SavedPolicy | None,
+    origin_policy: SavedPolicy | None,
+) -> Plan:
+    """Tries the job's envs, and settles its devices, its spaces, and which policy plays each agent."""
     graphs, job = job.resources.graphs, with_devices(job, capacity or Capacity.here(job))
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
@@ -249,11 +301,4 @@ def make_plan(
     else:
         refuse_without_agents(job)
         spaces = route(spaces, job.network, start.spaces if start else None)
-    job = resolve(job, sources, Layout(spaces, stacks), dataset := split_dataset(job, spaces))
-    plan = Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping, dataset=dataset)
-    if not job.has_own_learner_code:
-        return plan
-    from trouper.learner.rehearsal import rehearse
-
-    size, inexact = rehearse(plan.learner)
-    return replace(plan, measured_bytes=size, inexact=tuple(inexact))
+    return Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping)

@@ -18,6 +18,7 @@ from trouper.rollout.agent_spec import AgentSpec, Role, Scripted
 from trouper.spaces import Spaces
 from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings, Job, changed
+from trouper.spec.job_code import code_of
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
 from trouper.training.resolving import model_config_for
 from trouper.training.saved_runs import SavedRun, head_of
@@ -75,7 +76,8 @@ def cast(
         else:
             spaces = agents.with_central_critic(members[0]) if job.network.central_critic else agents.spaces[members[0]]
             spaces = route(spaces, job.network, _spaces_of(start, policy.agents[0]) if start else None)
-            model_config = model_config_for(job, spaces, source.code)
+            role = (trained.roles or {}).get(name) if trained else None
+            model_config = model_config_for(job, spaces, source.code, role.head if role else None)
         roles.append(Role(name, members, model_config, policy.learns, policy.scripted or "", policy.kwargs))
         if model_config:
             saved[name] = SavedRole(
@@ -181,7 +183,11 @@ def _frozen_model_config(name: str, origin: SavedPolicy, spaces: Spaces, code: U
             f"policies.{name} was trained on other spaces than its agents have", ("policies", name, "frozen")
         )
     old = Draft.from_text(origin.job, f"the job of policies.{name}").job()
-    code = UserCode(old.module_paths) if old.network.own_modules else code
+    try:
+        code = code_of(old, ["network"]) if old.network.own_modules else code
+    except JobError:
+        message = f"a network of policies.{name} came from the program that trained it; define it here, or in a module"
+        raise JobError(message, ("policies", name, "frozen")) from None
     return ModelConfig(origin.spaces, old.network, old.normalize, head_of(origin, old), code, kernels=kernels)
 
 

@@ -11,6 +11,7 @@ from trouper.errors import JobError
 from trouper.machine import usable_cpus
 from trouper.networks.inputs import under
 from trouper.networks.model_config import ModelConfig
+from trouper.networks.settings import HeadSettings
 from trouper.replay.layout import Layout
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, changed
@@ -22,9 +23,9 @@ from trouper.user_code import UserCode
 log = logging.getLogger(__name__)
 
 
-def model_config_for(job: Job, spaces: Spaces, code: UserCode) -> ModelConfig:
-    """Describes a model that this job trains."""
-    head, resources = job.algorithm.head(spaces.action), job.resources
+def model_config_for(job: Job, spaces: Spaces, code: UserCode, head: HeadSettings | None = None) -> ModelConfig:
+    """Describes a model that this job trains. A saved one has its `head`, so the algorithm need not be asked."""
+    head, resources = head or job.algorithm.head(spaces.action), job.resources
     return ModelConfig(spaces, job.network, job.normalize, head, code, resources.precision == "bf16", resources.kernels)
 
 

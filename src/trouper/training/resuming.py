@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from trouper.errors import JobError, Key
+from trouper.arrays import mapped
+from trouper.errors import JobError, Key, dotted
+from trouper.objects import is_from_caller
 from trouper.spaces import Stacks
-from trouper.spec.explain import dotted
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
@@ -21,6 +22,7 @@ MAY_CHANGE = (
     "stop",
     "resources",
     "evaluation",
+    "callbacks",
     "tracking",
     "checkpoint",
     "module_paths",
@@ -48,7 +50,7 @@ def check_changes(before: Job, after: Job, retuning: bool = False) -> None:
     """Refuses a job that differs from the one that was trained, except where that is allowed."""
     tunable = retunable(before)
     allowed = (*MAY_CHANGE, *tunable, "continue_from") if retuning else MAY_CHANGE
-    for key, old, new in _differences(_as_data(before), _as_data(after), ()):
+    for key, old, new in differences(_as_data(before), _as_data(after)):
         if key[0] not in allowed and dotted(key[:2]) not in allowed:
             cure = "add --out DIR to branch off" if dotted(key[:2]) in tunable else "train a new run"
             raise JobError(
@@ -86,7 +88,7 @@ def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:
     plan.require_spaces(checkpoint.policy)
     if before.evaluation:  # The first release didn't note how its best checkpoint was scored.
         checkpoint.state["tally"].setdefault("best_protocol", before.evaluation.protocol)
-    for key, old, new in _differences(_what_rounds(before), _what_rounds(plan.job), ()):
+    for key, old, new in differences(_what_rounds(before), _what_rounds(plan.job)):
         reason = f"{dotted(key)} went from {old} to {new}"
         log.warning(f"this resume is not exact: {reason}")
         checkpoint.state["tally"]["inexact"].append(f"at step {checkpoint.policy.env_steps}: {reason}")
@@ -99,9 +101,21 @@ def _what_rounds(job: Job) -> dict[str, Any]:
     return {"resources": resources, "rollout": {"shards": groups}}
 
 
-def _differences(old: Any, new: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:
+def differences(old: Any, new: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
+    """What came from the caller may be given again in any form. The provenance tells whether it is the same."""
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:
-            yield from _differences(old.get(name), new.get(name), (*key, name))
+            yield from differences(old.get(name), new.get(name), (*key, name))
+    elif isinstance(old, list | tuple) and type(old) is type(new) and len(old) == len(new) and _has_objects(old):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, (*key, index))
+    elif is_from_caller(old) and new is not None:
+        return
     elif old != new and repr(old) != repr(new):  # NaN, which an env's kwargs may hold, differs from itself
         yield key, old, new
+
+
+def _has_objects(items: Any) -> bool:
+    found: list[bool] = []
+    mapped(lambda part: found.append(is_from_caller(part)), items)
+    return any(found)

@@ -9,16 +9,17 @@ from typing import Any
 
 from trouper.errors import EvaluationFailed, RetryableError, RunError
 from trouper.experience import RECENT_EPISODES
-from trouper.rollout.evaluation import describe_unfinished
 from trouper.runtime.base import Process, Runtime
 from trouper.secrecy import Secrets
 from trouper.spec.draft import job_text
-from trouper.spec.job import EvaluationSettings, Job
+from trouper.spec.job import Job
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
+from trouper.training.callback_runner import CallbackRunner, PolicyMaker
 from trouper.training.consent import remember_as_own
 from trouper.training.counters import Counters
+from trouper.training.evaluator import Evaluator
 from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
 from trouper.training.placement import Placement
@@ -65,13 +66,15 @@ class Runner:
         start: Checkpoint | None,
         stop: StopRequest,
         observer: Observer,
+        make_policy: PolicyMaker,
     ) -> None:
         self._plan, self._job, self._folder, self._stop, self._observer = plan, plan.job, folder, stop, observer
         self._placement = placement
         self._take_up(start)
         assert plan.inputs
-        self._inputs, self._has_warned_of_cuts = plan.inputs, False
+        self._inputs, self._evaluator = plan.inputs, Evaluator(plan, folder)
         self._incidents = Incidents(folder, stop, self._counters.inexact, observer, plan.inputs)
+        self._callbacks = CallbackRunner(plan, folder.path, self._incidents, make_policy)
         self._meter = ProgressMeter(plan.job, observer)
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
 
@@ -94,6 +97,8 @@ class Runner:
             with suppress(OSError):
                 self._end("failed", str(failure))
             raise failure from error.__cause__
+        finally:
+            self._callbacks.leave(self._saver.on_disk, self._saver.callbacks_on_disk)
 
     def _compare_provenance(self) -> None:
         counters, provenance = self._counters, self._inputs.provenance
@@ -122,15 +127,18 @@ class Runner:
             with self._stop.interruptible():
                 workers.assemble()
                 workers.begin(self._start)
+                self._callbacks.begin(workers, self._counters, self._saver.callbacks_on_disk)
             self._start = None
             self._finished_version = workers.version
             first_counters = copy.deepcopy(self._counters)
             try:
-                return self._train(workers)
+                reason = self._callbacks.stop_reason or self._train(workers)
             except (KeyboardInterrupt, RetryableError):
                 if self._stop.wants_checkpoint:
                     self._save_last_round(workers, first_counters)
                 raise
+            self._callbacks.end()
+            return reason
 
     def _roll_back(self, runtime: Runtime) -> None:
         """Every worker starts anew, so none is left with a call from after the checkpoint."""
@@ -144,7 +152,7 @@ class Runner:
         self._counters = Counters(**start.state["tally"]) if start else Counters()
 
     def _train(self, workers: WorkerGroup) -> str:
-        job, counters = self._job, self._counters
+        job, counters, callbacks = self._job, self._counters, self._callbacks
         order = ORDERS[job.rollout.order](workers, self._plan.shards, job.rollout.lag)
         warm, clock = False, time.perf_counter()
         while True:
@@ -152,21 +160,21 @@ class Runner:
             with self._stop.interruptible():
                 report = order.run_round()
             previous, clock = clock, time.perf_counter()
-            self._meter.add(counters.add(report, clock - previous, warm, workers.hosts.by_shard), clock - previous)
+            rates = counters.add(report, clock - previous, warm, workers.hosts.by_shard)
+            self._meter.add(rates, clock - previous)
             self._incidents.at(counters.env_steps, counters.seconds)
             warm, self._meter.ratings = warm or report.updates > 0, report.ratings or self._meter.ratings
             if not counters.env_steps:  # A large dataset takes many rounds, and there is nothing to save yet.
                 self._stop.raise_if_made()
             if not report.env_steps:  # Every env spent the round on resetting, or on the dataset.
                 continue
-            reason = reason_to_end(job, counters)
-            scores = {}
-            if job.evaluation and (reason or _crossed(before, counters.env_steps, job.evaluation.every_steps)):
-                scores = self._evaluate(workers, job.evaluation)
-                reason = reason_to_end(job, counters)
+            with self._stop.interruptible():
+                callbacks.after_round(report.totals, rates, report.episodes.returns)
+            scores = self._evaluate_if_due(workers, before)
+            reason = self._reason_to_end()
             if reason or scores or counters.row_is_due:
                 self._log(counters.take_row() | scores)
-            stopping = bool(reason or self._stop.signal_number)
+            stopping = bool(reason or self._stop.signal_number or callbacks.failure)
             periodic = _crossed(before, counters.env_steps, job.checkpoint.every_steps)
             self._finished_version = workers.version
             if stopping or periodic or counters.best_step == counters.env_steps:
@@ -176,6 +184,8 @@ class Runner:
             elif self._saver.should_take(time.perf_counter() - previous):
                 self._take(workers)
             self._meter.show(counters, last=stopping)
+            if callbacks.failure:
+                raise _saved_first(callbacks.failure, "`trouper resume` calls it again for this round")
             if reason:
                 return reason
             if stopping:
@@ -183,31 +193,26 @@ class Runner:
             with self._stop.interruptible():
                 workers.spread()
 
-    def _evaluate(self, workers: WorkerGroup, settings: EvaluationSettings) -> dict[str, float]:
+    def _reason_to_end(self) -> str | None:
+        return self._callbacks.stop_reason or reason_to_end(self._job, self._counters)
+
+    def _evaluate_if_due(self, workers: WorkerGroup, steps_before: int) -> dict[str, float]:
+        settings = self._job.evaluation
+        is_scheduled = bool(settings and _crossed(steps_before, self._counters.env_steps, settings.every_steps))
+        if not (settings and (is_scheduled or self._reason_to_end())):
+            return {}
         try:
             with self._stop.interruptible(), self._meter.evaluating():
-                score, counters = workers.evaluate(self._plan.trial(settings)), self._counters
+                scores = self._evaluator.evaluate(workers, settings, self._counters)
         except EvaluationFailed as error:
             with suppress(RunError):  # Its workers may be lost too.
                 self._log(self._counters.take_row())
                 self._save(workers)
-                error.args = (f"{error}\nThe run was saved first; `trouper resume` with evaluation=false goes on",)
+                _saved_first(error, "`trouper resume` with evaluation=false goes on")
             raise
-        merit = -score.details["exploitability"] if "exploitability" in score.details else score.mean_return
-        if counters.best_return is None or counters.best_protocol != settings.protocol or merit >= counters.best_return:
-            counters.best_return, counters.best_step, counters.best_protocol = (
-                merit,
-                counters.env_steps,
-                settings.protocol,
-            )
-        counters.eval_return = score.mean_return
-        if score.unfinished and not self._has_warned_of_cuts:
-            self._has_warned_of_cuts = True
-            log.warning(describe_unfinished(score, settings.max_length))
-        self._folder.add_event("evaluated", env_steps=counters.env_steps, **score.as_dict())
-        details = {name if name == "exploitability" else f"eval_{name}": value for name, value in score.details.items()}
-        unfinished = {"eval_unfinished": score.unfinished} if score.unfinished else {}
-        return {"eval_return": score.mean_return, "eval_length": score.mean_length, **unfinished, **details}
+        with self._stop.interruptible():
+            self._callbacks.after_evaluation(scores, is_scheduled)
+        return scores
 
     def _log(self, row: dict[str, Any]) -> None:
         self._silent_info_keys = {key for key in self._silent_info_keys if f"info/{key}" not in row}
@@ -216,7 +221,7 @@ class Runner:
 
     def _take(self, workers: WorkerGroup) -> None:
         self._counters.provenance = asdict(self._inputs.provenance)
-        self._saver.take(workers, self._counters)
+        self._saver.take(workers, self._counters, self._callbacks)
 
     def _save(self, workers: WorkerGroup, timed: bool = False) -> None:
         self._take(workers)
@@ -250,6 +255,11 @@ class Runner:
 
     def _summarise(self, status: str, reason: str | None = None) -> Result:
         return write_summary(self._folder, self._job, self._counters, self._saver.on_disk, status, reason)
+
+
+def _saved_first(error: RunError, remedy: str) -> RunError:
+    error.args = (f"{error}\nThe run was saved first; {remedy}",)
+    return error
 
 
 def _crossed(before: int, after: int, interval: int) -> bool:

@@ -1,15 +1,14 @@
 """Reading an earlier run, which may be a stranger's. Then it chooses no code or file without consent."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trouper.errors import JobError, Key
+from trouper.errors import JobError, Key, dotted
 from trouper.networks.settings import HeadSettings, InitSettings
 from trouper.spec import reach
 from trouper.spec.draft import Draft, relocated_text
-from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.storage import hub
 from trouper.storage.checkpoints import SavedPolicy
@@ -45,6 +44,28 @@ def relocated(saved: SavedPolicy, folder: RunFolder) -> SavedPolicy:
 
 
 @dataclass(frozen=True)
+class Untrusted:
+    """The modules, files and variables that a run's job names, and that the user has not consented to."""
+
+    run: str = ""
+    named: tuple[tuple[Key, str], ...] = ()
+
+    def refuse_any_in(self, job: Job, sections: Collection[str] = Job.model_fields) -> None:
+        """The user's overrides may have replaced them in this job."""
+        kept = set(reach.needing_trust(job))
+        wanted = [
+            f"{text!r:.100} ({dotted(key)!r:.60})"
+            for key, text in self.named
+            if (key, text) in kept and key[0] in sections
+        ]
+        if wanted:
+            raise JobError(
+                f"{self.run} would import or open {', '.join(wanted[:10])}, and so could do anything that you can. "
+                "If you trust its author, add --trust-code; in Python, or beside `run` in a job, set trust_code"
+            )
+
+
+@dataclass(frozen=True)
 class SavedRun:
     name: str  # which finds the same files again, from any working folder
     folder: RunFolder
@@ -67,8 +88,12 @@ class SavedRun:
 
     def policy(self, which: str | int | None) -> SavedPolicy:
         """Its networks are safe to build. To build its env too, first `require_consent`."""
+        return self.policy_and_untrusted(which)[0]
+
+    def policy_and_untrusted(self, which: str | int | None) -> tuple[SavedPolicy, Untrusted]:
         saved = self._saved(which)
-        return with_jobs(saved, lambda text: self._confined(text, saved.run_folder))
+        untrusted = self.untrusted(self.draft(saved).job(), saved.run_folder)
+        return with_jobs(saved, lambda text: self._confined(text, saved.run_folder)), untrusted
 
     def draft(self, saved: SavedPolicy) -> Draft:
         return Draft.from_text(saved.job, f"the job of {self.name}")
@@ -76,12 +101,14 @@ class SavedRun:
     def require_consent(self, saved: SavedPolicy, ours: Job) -> None:
         """For what the job of one of its policies names, unless the user's overrides have replaced that."""
         if not self.trusted:
-            given = self._saved(saved.env_steps)
-            self.require_consent_to(self.draft(given).job(), given.run_folder, ours)
+            self.policy_and_untrusted(saved.env_steps)[1].refuse_any_in(ours)
 
-    def require_consent_to(self, theirs: Job, trained_in: str | None, ours: Job) -> None:
-        kept = set(reach.needing_trust(ours))
-        self._refuse(named for named in self._needing_consent(theirs, trained_in) if named in kept)
+    def untrusted(self, job: Job, trained_in: str | None) -> Untrusted:
+        if self.trusted:
+            return Untrusted()
+        on_the_hub = is_on_the_hub(self.name)
+        named = reach.needing_trust(job) if on_the_hub else ConsentCheck(job, self.folder, trained_in).named()
+        return Untrusted(self.name, tuple(dict.fromkeys(named)))
 
     def module_paths(self, job: Job, trained_in: str | None) -> list[str]:
         """Those that its job may search. Even a job that names no module could have one take a library's place."""
@@ -96,23 +123,8 @@ class SavedRun:
         saved = self.folder.checkpoints.policy(which)
         return saved if is_on_the_hub(self.name) else relocated(saved, self.folder)
 
-    def _needing_consent(self, job: Job, trained_in: str | None) -> Iterable[tuple[Key, str]]:
-        if is_on_the_hub(self.name):
-            return reach.needing_trust(job)
-        return ConsentCheck(job, self.folder, trained_in).named()
-
     def _confined(self, text: str, trained_in: str | None) -> str:
         job = (draft := Draft.from_text(text, f"the job of {self.name}")).job()
-        self._refuse(named for named in self._needing_consent(job, trained_in) if named[0][0] == "network")
+        self.untrusted(job, trained_in).refuse_any_in(job, ["network"])
         folders = self.module_paths(job, trained_in)
         return text if tuple(folders) == job.module_paths else draft.override({"module_paths": folders}).text()
-
-    def _refuse(self, named: Iterable[tuple[Key, str]]) -> None:
-        if self.trusted:
-            return
-        wanted = [f"{text!r:.100} ({dotted(key)!r:.60})" for key, text in dict.fromkeys(named)]
-        if wanted:
-            raise JobError(
-                f"{self.name} would import or open {', '.join(wanted[:10])}, and so could do anything that you can. "
-                "If you trust its author, add --trust-code; in Python, or beside `run` in a job, set trust_code"
-            )

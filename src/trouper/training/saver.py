@@ -4,12 +4,12 @@ The workers' state can be read only between rounds. The one in memory is what a 
 """
 
 import copy
-import os
 import time
 
-from trouper.spec.draft import job_text
-from trouper.storage.checkpoints import Checkpoint, SavedPolicy
+from trouper.arrays import State
+from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
+from trouper.training.callback_runner import CallbackRunner
 from trouper.training.counters import Counters
 from trouper.training.plan import Plan
 from trouper.training.worker_group import WorkerGroup
@@ -23,8 +23,9 @@ class Saver:
     """Takes checkpoints of the workers' state, keeps the newest in memory, and writes it on request."""
 
     def __init__(self, plan: Plan, folder: RunFolder, start: Checkpoint | None) -> None:
-        self._plan, self._folder, self._job_text = plan, folder, job_text(plan.job)
+        self._plan, self._folder = plan, folder
         self.on_disk = start.policy if start else None  # of the newest checkpoint there
+        self.callbacks_on_disk: State | None = start.state.get("callbacks") if start else None
         self.newest: Checkpoint | None = None  # of those that were taken here
         self._taken_at, self._cost = 0.0, 0.0
         self._written_at = time.monotonic()
@@ -41,24 +42,14 @@ class Saver:
     def is_time_to_write(self) -> bool:
         return time.monotonic() - self._written_at >= 60 * self._plan.job.checkpoint.every_minutes
 
-    def take(self, workers: WorkerGroup, counters: Counters) -> None:
+    def take(self, workers: WorkerGroup, counters: Counters, callbacks: CallbackRunner) -> None:
         """Call it between rounds."""
         started, plan = time.monotonic(), self._plan
         # In one process, the arrays are those that training goes on to change.
         (weights, state, segments), counts = copy.deepcopy((workers.state(), vars(counters)))
-        place = os.path.abspath(self._folder.path)
-        policy = SavedPolicy(
-            counters.env_steps,
-            self._job_text,
-            plan.spaces,
-            weights,
-            counters.best_step,
-            plan.saved_roles,
-            place,
-            plan.setup.model_config.head,
-        )
+        policy = plan.saved_policy(weights, counters.env_steps, counters.best_step, self._folder.path)
         self._folder.checkpoints.pinned = segments or []
-        self.newest = Checkpoint(policy, {**state, "tally": counts}, segments)
+        self.newest = Checkpoint(policy, {**state, "tally": counts, "callbacks": callbacks.state()}, segments)
         self._taken_at = time.monotonic()
         self._cost = self._taken_at - started
 
@@ -75,5 +66,6 @@ class Saver:
         self._folder.checkpoints.save(self.newest, keep + 1 if timed else keep, replaces=replaced)
         self._folder.add_event("checkpoint", env_steps=step, **({"timed": True} if timed else {}))
         self.on_disk, self._written_at = self.newest.policy, time.monotonic()
+        self.callbacks_on_disk = self.newest.state["callbacks"]
         self._timed_step = step if timed else None
         return True

@@ -13,8 +13,8 @@ from trouper.envs.watchdog import SECONDS_TO_BUILD, watchdog
 from trouper.errors import JobError, Key
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, ShardGroup, changed
+from trouper.spec.job_code import FOR_ENVS, code_of
 from trouper.training.hardware import device_settings
-from trouper.user_code import UserCode
 
 _CRITICS_GROUPS = {"policy": "critic", "state": "privileged_state"}  # Isaac Lab's and MuJoCo Playground's
 _ROUNDS_BETWEEN_PAUSES = 100
@@ -64,7 +64,7 @@ def try_envs(job: Job, purpose: Purpose, with_stacks: bool) -> tuple[Job, Source
     if isinstance(shards := job.rollout.shards, tuple):
         shards = tuple(group.model_copy(update={"env": group.env and group.env.acting_as(job.env)}) for group in shards)
         job = changed(job, "rollout", shards=shards)
-    code, groups = UserCode(job.module_paths), job.rollout.groups
+    code, groups = code_of(job, FOR_ENVS), job.rollout.groups
     tried: dict[tuple[str, str], Tried] = {}
 
     def source_for(env: EnvSettings, group: ShardGroup, shard: int, key: Key) -> EnvSource:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from trouper.spec.job import Job
 from trouper.storage.checkpoints import SavedPolicy
@@ -15,7 +16,7 @@ class Result:
 
     path: Path
     status: str  # running, succeeded, interrupted or failed
-    reason: str | None  # which of steps, mean_return, eval_return, at_step and minutes ended the run, or its error
+    reason: str | None  # the key that ended the run, such as steps or mean_return; a callback's reason; or its error
     env_steps: int
     updates: int
     episodes: int
@@ -27,6 +28,14 @@ class Result:
     restarts: int
     exact: bool
     inexact_reasons: list[str]
+
+    def __fspath__(self) -> str:
+        """Lets it stand for its run folder, as in `load_policy(result)`."""
+        return str(self.path)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Gives the rows of `metrics.jsonl`, as `pandas.DataFrame` takes them."""
+        return RunFolder(self.path).rows(until=self.env_steps)
 
 
 def write_summary(

@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 from trouper.arrays import State
+from trouper.envs.calls import EnvCall
 from trouper.experience import Report
 from trouper.learner.parameter_server import ParameterServer
 from trouper.learner.worker import LearnerWorker
 from trouper.rollout.evaluation import Score, Trial
 from trouper.runtime.base import Future, Runtime, Worker, awaited
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
+from trouper.training.call_log import CallLog
 from trouper.training.feeds import start_feed
 from trouper.training.hosts import Hosts, Request
 from trouper.training.incidents import Incidents
@@ -45,7 +47,7 @@ class WorkerGroup:
         self._mover = Mover(self.hosts, runtime, placement.most_actors) if placement.most_actors else None
         self._published: dict[int, Future[Weights]] = {}
         self.version = 0  # the newest, which the learner may still be making
-        self._is_learning = False
+        self._is_learning, self.is_open = False, True
 
     def assemble(self) -> None:
         """Starts the actors, and waits for every worker."""
@@ -67,6 +69,7 @@ class WorkerGroup:
             self._publish(0, awaited(self._learners.first.call(LearnerWorker.weights)))
         else:
             state, newest = checkpoint.state, checkpoint.policy.weights
+            self.hosts.calls = CallLog(state.get("env_calls"))
             building = self.hosts.build(state["shards"], state["learned"])
             self._incidents.rebuilt(self._learners.tell(LearnerWorker.load, state["learner"], newest)[0])
             for older in state["older_weights"]:
@@ -110,6 +113,18 @@ class WorkerGroup:
     def evaluate(self, trial: Trial) -> Score:
         return self.hosts.evaluate(trial, self._published[self.version])
 
+    def call_envs(self, callback: str, call: EnvCall) -> None:
+        """In fixed order, it comes before the first round that the newest weights collect."""
+        rollout = self._plan.job.rollout
+        self.hosts.schedule(callback, call, rollout.lag if self.version and rollout.order == "fixed" else 0)
+
+    def weights(self) -> Weights:
+        """Gives the newest. Call it between rounds, like the next."""
+        return self._runtime.get(self._published[self.version])
+
+    def learner_state(self) -> State:
+        return self._runtime.get(self._learners.first.call(LearnerWorker.state))
+
     def state(self) -> tuple[Weights, State, list[list[str]] | None]:
         """The newest weights, all else that `begin` needs, and the replay's segments. Call it between rounds."""
         learner, versions = self._learners.first.call(LearnerWorker.state), self._server.call(ParameterServer.versions)
@@ -124,10 +139,12 @@ class WorkerGroup:
             "shards": shards,
             "pool": self._runtime.get(self._server.call(ParameterServer.pool)),
             "learned": list(self.hosts.learned),
+            "env_calls": self.hosts.calls.state(),
         }
         return newest, state | feed_state, segments
 
     def close(self) -> None:
+        self.is_open = False
         self._feed.close()
 
     @property

@@ -7,7 +7,7 @@ from rig import small_job, toy, train
 from user_envs import Entities, ManyStates
 
 import trouper
-from trouper.api.policy import model_config_of
+from trouper.api.trained import model_config_of
 from trouper.devices.settings import DeviceSettings
 from trouper.networks.policies import acting_policy
 from trouper.storage.run_folder import RunFolder

@@ -10,6 +10,7 @@ import numpy as np
 from trouper.agents import Agents
 from trouper.arrays import Array, State, Tree
 from trouper.envs.batch import SEED_LIMIT, BadValue, Rebuild
+from trouper.envs.calls import EnvCall, PastCall, make_call
 from trouper.envs.info_meter import InfoMeter
 from trouper.spaces import MASK, Leaf
 
@@ -45,6 +46,8 @@ class Games(ABC):
     A step leaves the final observations in place, and the envs that are over then wait for `start`.
     """
 
+    copies: Sequence[Any] = ()  # the envs as they were built, if their methods can be called
+
     def __init__(self, hall: Hall) -> None:
         self.size, self.agents, self.count = hall.size, hall.agents, len(hall.agents.names)
         self._central, self._seeds, self._meter = hall.central, hall.seeds, hall.meter
@@ -68,7 +71,8 @@ class Games(ABC):
         """Enough to rebuild these envs in another process. Later steps don't change it."""
 
     @abstractmethod
-    def restore(self, snapshot: State) -> Rebuild: ...
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
+        """The `calls` are all that the envs had been given by then."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -76,6 +80,11 @@ class Games(ABC):
     @abstractmethod
     def render(self) -> tuple[Any, dict[str, Any]]:
         """What the first env's `render` gives, and its metadata."""
+
+    def call(self, call: EnvCall) -> None:
+        """Makes a callback's call on each env, between two steps."""
+        for env in self.copies:
+            make_call(env, call)
 
     def blank_actions(self) -> Actions:
         actions = {}

@@ -1,6 +1,6 @@
 """OpenSpiel's games. An agent sees its information-state tensor, or where a game has none, its observation tensor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from trouper.actions import Choices
 from trouper.agents import Agents
 from trouper.arrays import Array, State, Tree
 from trouper.envs.batch import Rebuild
+from trouper.envs.calls import PastCall
 from trouper.envs.games.base import Actions, Games, Hall, Turn
 from trouper.envs.quirks import GIVES_MASKS, LATE_MASK
 from trouper.errors import JobError
@@ -135,7 +136,7 @@ class SpielGames(Games):
         boards = [board.serialize() for board in self._boards]
         return {"seeds": dict(self._seeds.bit_generator.state), "boards": boards, "paid": self._paid.copy()}
 
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._seeds.bit_generator.state, self._paid = snapshot["seeds"], np.array(snapshot["paid"])
         try:
             self._boards = [self._game.deserialize_state(text) for text in snapshot["boards"]]

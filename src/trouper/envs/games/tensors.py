@@ -1,6 +1,6 @@
 """Tensor envs with several agents, who all act at every step. Their values pass through the host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from zlib import crc32
 
@@ -14,6 +14,7 @@ from trouper.devices.base import Device
 from trouper.envs import forms
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
+from trouper.envs.calls import EnvCall, PastCall, PastCalls
 from trouper.envs.describe import describe
 from trouper.envs.games.base import Actions, Games, Hall, Turn
 from trouper.envs.replaying import replayed
@@ -39,6 +40,7 @@ class TensorGames(Games):
         self._env, self._device, self._has_state = env, device, hasattr(type(env), "load_state_dict")
         self._logs = {kind: ActionLog() for kind in self._observations}
         self._seed = self._age = 0
+        self.copies = [env]
         self.acting[:] = True
 
     @torch.no_grad()
@@ -72,6 +74,10 @@ class TensorGames(Games):
         self._observe(observations)
         return turn
 
+    @torch.no_grad()
+    def call(self, call: EnvCall) -> None:
+        super().call(call)
+
     def snapshot(self) -> State:
         replayable = all(self._age <= log.limit for log in self._logs.values())
         return {
@@ -84,15 +90,17 @@ class TensorGames(Games):
         }
 
     @torch.no_grad()
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._seeds.bit_generator.state = snapshot["seeds"]
-        problem = ""
+        problem, past = "", PastCalls(self._env, calls)
         if self._has_state:
             self._begin(snapshot["seed"])
+            past.make()
             self._env.load_state_dict(self._device.restore(snapshot["env"]))
             self._age = snapshot["age"]
             self._observations = dict(zip(self._observations, mapped(np.array, snapshot["observations"]), strict=True))
-        elif problem := self._replay(snapshot):
+        elif problem := self._replay(snapshot, past):
+            past.make()
             self._begin(self._new_seed())
         return Rebuild(np.full(self.size, bool(problem)), problem)
 
@@ -102,16 +110,18 @@ class TensorGames(Games):
     def render(self) -> tuple[Any, dict[str, Any]]:
         return (forms.attribute(self._env, "render") or tuple)(), dict(forms.attribute(self._env, "metadata") or {})
 
-    def _replay(self, snapshot: State) -> str:
+    def _replay(self, snapshot: State, calls: PastCalls) -> str:
         if snapshot["age"] > len(snapshot["actions"][0]):
             return f"the env has no state_dict, and had taken {snapshot['age']:,} steps, which is too many to replay"
 
         def arrives() -> bool:
             for rows in zip(*snapshot["actions"], strict=True):
+                calls.make(snapshot["age"] - self._age)
                 if (over := self.step(dict(zip(self._logs, rows, strict=True))).over).any():
                     self._start_some(np.flatnonzero(over))
             return bool(self._checksum() == snapshot["observations"])
 
+        calls.make(snapshot["age"] + 1)
         meter, self._meter = self._meter, None
         problem, self._meter = replayed(lambda: self._begin(snapshot["seed"]), arrives), meter
         return problem

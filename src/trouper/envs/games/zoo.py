@@ -13,6 +13,7 @@ from trouper.agents import STATE, Agents
 from trouper.arrays import Array, State, as_array
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
+from trouper.envs.calls import PastCall, PastCalls
 from trouper.envs.describe import describe, describe_state
 from trouper.envs.faults import note_episode
 from trouper.envs.forms import Form, form_of, mask_method
@@ -51,7 +52,7 @@ class ZooGames(Games):
 
     def __init__(self, envs: Sequence[Any], hall: Hall, keeper: StateKeeper | None) -> None:
         super().__init__(hall)
-        self._envs, self._turns = envs, form_of(envs[0]) is Form.TURNS
+        self.copies, self._turns = envs, form_of(envs[0]) is Form.TURNS
         self._ids = list(envs[0].possible_agents)
         self._indices = {agent: index for index, agent in enumerate(self._ids)}
         masked = any(spaces.has_mask_in_info for spaces in self.agents.spaces)
@@ -75,7 +76,7 @@ class ZooGames(Games):
         steps = self._histories.replayable_steps(self._limit)
         return self._histories.snapshot(self._limit) | {"actions": [log.latest(steps) for log in self._logs.values()]}
 
-    def restore(self, snapshot: State) -> Rebuild:
+    def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         logged = dict(zip(self._logs, snapshot["actions"], strict=True))
         self._logs = {kind: ActionLog(rows) for kind, rows in logged.items()}
 
@@ -85,17 +86,18 @@ class ZooGames(Games):
             return bool(turn.over[env])
 
         meter, self._meter = self._meter, None
-        rebuild = self._histories.restore(snapshot, self._begin, advance, len(snapshot["actions"][0]))
+        past = [PastCalls(env, calls) for env in self.copies]
+        rebuild = self._histories.restore(snapshot, self._begin, advance, len(snapshot["actions"][0]), past)
         self._meter = meter
         return rebuild
 
     def close(self) -> None:
         with ExitStack() as exits:  # which goes on if one of them fails
-            for env in self._envs:
+            for env in self.copies:
                 exits.callback(env.close)
 
     def render(self) -> tuple[Any, dict[str, Any]]:
-        return self._envs[0].render(), self._envs[0].metadata
+        return self.copies[0].render(), self.copies[0].metadata
 
     @property
     def _limit(self) -> int:
@@ -119,18 +121,18 @@ class ZooGames(Games):
         for rows in self._observations.values():  # A central critic sees zeros for an agent that is not there yet.
             for values in rows.values():
                 values[i * self.count : (i + 1) * self.count] = 0
-        result = self._envs[i].reset(seed=self._histories.seed(i))
+        result = self.copies[i].reset(seed=self._histories.seed(i))
         if self._turns:
             self._to_next_turn(i, self._blank_turn())
         else:
             observations, infos = unpack_reset(result)
-            self._observe_all(i, list(self._envs[i].agents), observations, infos)
+            self._observe_all(i, list(self.copies[i].agents), observations, infos)
         if not self.acting[i].any():
             raise Mismatch("no agent can act after reset()")
         self._finish(i)
 
     def _advance(self, i: int, given: list[Sequence[Any]], turn: Turn) -> None:
-        env, first = self._envs[i], i * self.count
+        env, first = self.copies[i], i * self.count
         chosen = {self._ids[a]: given[a][first + a] for a in np.flatnonzero(self.acting[i]).tolist()}
         if self._turns:
             env.step(*chosen.values())
@@ -145,7 +147,7 @@ class ZooGames(Games):
 
     def _to_next_turn(self, i: int, turn: Turn) -> None:
         """`last` gives the reward since an agent last acted. One that is done must step with None."""
-        env = self._envs[i]
+        env = self.copies[i]
         self.acting[i] = False
         for _ in range(self.count + 1):
             if not env.agents:
@@ -171,7 +173,7 @@ class ZooGames(Games):
             turn.rewards[i, a := self._index(agent)] = as_array(reward).item()
             if agent not in chosen and self._has_ended[i, a] and turn.rewards[i, a]:
                 self.quirks[PAYS_AFTER_THE_END] = LATE_REWARD.format(agent=agent)
-        listed = list(self._envs[i].agents)
+        listed = list(self.copies[i].agents)
         living = [agent for agent in listed if not (terminated.get(agent) or truncated.get(agent))]
         ended = [agent for agent in chosen if agent not in living]
         for agent in ended:
@@ -229,7 +231,7 @@ class ZooGames(Games):
 
     def _finish(self, i: int) -> None:
         if self._states:
-            state = self._envs[i].state()
+            state = self.copies[i].state()
             for leaf in self.agents.state:
                 self._states[leaf.name][i] = leaf.read(state, {})
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from trouper.arrays import Array
+from trouper.envs.calls import PastCalls
 from trouper.envs.state.saver import StateSaver
 
 PAUSE_FACTOR = 200  # So saving takes at most 0.5% of the time of a process that steps all of a job's envs.
@@ -42,6 +43,16 @@ class StateKeeper:
         saved = self.savers[env].save()
         self._pause(env, started)
         return None if needs_all and not saved.is_complete and started < self._started + REPLAY_SECONDS else saved.data
+
+    def load(self, env: int, state: Array, calls: PastCalls, steps_ago: int) -> list[str]:
+        """Does what `StateSaver.load` does, after making the calls from before the state was saved.
+
+        Those may have changed what no saved state holds, such as a physics engine's model.
+        """
+        if calls.has_any(steps_ago):
+            self.savers[env].expect_changes()
+            calls.make(steps_ago)
+        return self.savers[env].load(state)
 
     def _pause(self, env: int, started: float) -> None:
         now = time.perf_counter()

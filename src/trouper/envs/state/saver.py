@@ -11,6 +11,7 @@ from trouper.envs.forms import layers
 from trouper.envs.state.kinds import builtins_digest, is_generator, kind_of
 from trouper.envs.state.loading import Loading
 from trouper.envs.state.objects import has_state_dict
+from trouper.envs.state.originals import Originals
 from trouper.envs.state.saving import Baseline, Walk
 from trouper.user_code import is_users
 
@@ -27,6 +28,7 @@ class StateSaver:
         self._env, self._owns_process = env, owns_process
         self._baseline = Baseline({}, (), owns_process)
         self._loading: Loading | None = None
+        self._originals: Originals | None = None
 
     def mark(self, digests: dict[int, int | None]) -> bool:
         """Says whether the env has a `state_dict` anywhere. Envs that are marked together may share `digests`."""
@@ -43,8 +45,15 @@ class StateSaver:
         walk = Walk(self._baseline, {})
         return Saved(walk.packed(), walk.is_complete)
 
+    def expect_changes(self) -> None:
+        """Call it straight after `mark`, if the env may change before the next `load`."""
+        self._originals = Originals(self._baseline)
+
     def load(self, data: Array) -> list[str]:
         """Gives the paths of the simulators and connections, which only a reset puts in order."""
+        originals, self._originals = self._originals, None
+        if originals:
+            originals.restore(data)
         self._loading = Loading(self._baseline, data)
         return self._loading.outside
 

@@ -8,12 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from trouper.datasets.settings import is_id
-from trouper.errors import JobError, Key, RunError
+from trouper.errors import JobError, Key, RunError, dotted
 from trouper.service.jobs.errors import NotAllowed
 from trouper.service.jobs.record import Data
 from trouper.spec import reach
 from trouper.spec.draft import Draft
-from trouper.spec.explain import dotted
 from trouper.spec.job import Job
 from trouper.training.saved_runs import JOB_SCHEME, SavedRun, is_on_the_hub
 from trouper.user_code import UserCode

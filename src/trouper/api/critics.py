@@ -1,0 +1,45 @@
+"""The critics of a trained off-policy algorithm. They stay with the learner, so they are rebuilt from its state."""
+
+import os
+
+import torch
+
+from trouper.algorithms.loading import AlgorithmSpec
+from trouper.api.trained import Trained
+from trouper.arrays import Array, Tree
+from trouper.devices.base import Device
+from trouper.devices.context import UpdateContext
+from trouper.learner.algorithm_state import AlgorithmState
+from trouper.machine import torch_defaults
+from trouper.networks.critics import Critics
+from trouper.networks.model_config import ModelConfig
+from trouper.networks.torch_policy import new_model
+from trouper.randomness import GlobalGenerators
+from trouper.spec.job_code import code_of
+from trouper.training.configuring import configured
+
+
+class TrainedCritics:
+    """The algorithm's attribute `critics`, which must be a `trouper.networks.Critics`."""
+
+    def __init__(self, trained: Trained, config: ModelConfig) -> None:
+        job, device = trained.draft().job(), Device()
+        trained.untrusted.refuse_any_in(job, ["algorithm"])
+        spec = AlgorithmSpec.of(configured(job, None).algorithm, code_of(job, ["algorithm"], [os.getcwd()]))
+        with torch_defaults(), GlobalGenerators(0, "acting").active(), UpdateContext(device, kernels=False).active():
+            self._model = new_model(config)
+            algorithm = spec.build(self._model)
+            if not isinstance(critics := getattr(algorithm, "critics", None), Critics):
+                raise ValueError(f"{job.algorithm.name} has no `critics`, so its policy has no action values")
+            self._model.take(trained.saved.weights.unpack())
+            AlgorithmState(algorithm, self._model, device).load(trained.learner_state()["algorithm"])
+        self._critics = critics
+
+    @torch.no_grad()
+    def values(self, observations: Tree, actions: Array | None) -> Array:
+        """Gives the lowest critic's values, as [N] or [N, options]. Of quantiles, it takes the mean."""
+        inputs = self._model.normalize({name: torch.tensor(values) for name, values in observations.items()})
+        values = self._critics.evaluate(inputs, None if actions is None else torch.tensor(actions))
+        has_quantiles = values.dim() > 2 + (actions is None)
+        found: Array = (values.mean(-1) if has_quantiles else values).amin(0).numpy()
+        return found
