@@ -68,7 +68,17 @@ def test_every_command_parses_and_every_example_is_valid():
         "docs/sweeps.md",
         *(
             pytest.param(f"docs/{name}.md", marks=pytest.mark.long)
-            for name in ("offline", "runs", "migrating", "extending", "networks", "algorithms", "parts")
+            for name in (
+                "offline",
+                "runs",
+                "python",
+                "callbacks",
+                "migrating",
+                "extending",
+                "networks",
+                "algorithms",
+                "parts",
+            )
         ),
     ],
 )

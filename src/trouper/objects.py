@@ -39,9 +39,9 @@ def is_from_caller(value: Any) -> bool:
 
 
 def label_of(name: str) -> str:
-    """Gives a placeholder's short name, such as `lambda`. Any other name stays as it is."""
+    """Gives a placeholder's short name, such as `lambda`, or the name that a script gave. Any other stays."""
     found = _PLACEHOLDER.fullmatch(name)
-    return found[1] if found else name
+    return found[1] if found else name.removeprefix("__main__:")
 
 
 class Objects:

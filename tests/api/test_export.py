@@ -15,6 +15,18 @@ from trouper.api.export import export
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def doubles_in(file):
+    import onnx
+
+    graph = onnx.shape_inference.infer_shapes(onnx.load(file)).graph
+    values = [
+        own.name
+        for own in (*graph.value_info, *graph.output)
+        if own.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE
+    ]
+    return values + [own.name for own in graph.initializer if own.data_type == onnx.TensorProto.DOUBLE]
+
+
 def exported(job):
     import onnxruntime
 
@@ -22,6 +34,9 @@ def exported(job):
     export("run", Path("out/policy.onnx"))
     assert os.listdir("out") == ["policy.onnx"]
     session = onnxruntime.InferenceSession("out/policy.onnx")
+    leaves = trouper.load_policy("run").saved.spaces.inputs
+    if not any(leaf.dtype in ("float64", "int64") for leaf in leaves if leaf.kind == "real"):
+        assert not doubles_in("out/policy.onnx")
     names = [output.name for output in session.get_outputs()]
     return trouper.load_policy("run"), lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
 
@@ -149,3 +164,15 @@ def test_a_video_that_cannot_be_made_says_why_and_leaves_no_file():
         with pytest.raises(error, match=cause):
             evaluate_run("run", video=Path(file))
     assert os.listdir() == ["run"]
+
+
+def test_the_graph_has_the_opset_that_is_asked_for():
+    import onnx
+
+    train(small_job("Pendulum-v1", network={"memory": "gru"}))
+    for opset in (11, 17, 21):
+        export("run", "policy.onnx", opset=opset)
+        onnx.checker.check_model(model := onnx.load("policy.onnx"), full_check=True)
+        assert [own.version for own in model.opset_import if not own.domain] == [opset]
+    with pytest.raises(trouper.JobError, match="opset must be from 11 to"):
+        export("run", "policy.onnx", opset=99)

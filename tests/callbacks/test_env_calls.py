@@ -25,6 +25,7 @@ ENVS = {
     "parallel": level("Pair"),
     "turns": level("turns"),
     "tensor": level("Batch") | {"batched": True},
+    "tensor with agents": level("Teams") | {"batched": True},
     "tensor with state": level("SavedBatch") | {"batched": True},
 }
 

@@ -111,6 +111,18 @@ class SavedBatch(Batch):
         vars(self).update(state)
 
 
+class Teams(Batch):
+    possible_agents, metadata = ["a", "b"], {"autoreset_mode": "DISABLED", "own_process": False}
+    single_observation_space, single_action_space = {"a": SEEN, "b": SEEN}, {"a": DONE, "b": DONE}
+
+    def reset(self, seed=None, options=None):
+        return dict.fromkeys("ab", super().reset()[0]), {}
+
+    def step(self, actions):
+        seen, rewards, *rest = super().step(actions["a"])
+        return dict.fromkeys("ab", seen), dict.fromkeys("ab", rewards), *rest
+
+
 class Raiser:
     """Its schedule depends on its own state and on the run's score. It has no state_dict."""
 

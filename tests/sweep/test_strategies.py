@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rig import ROOT, command
 
 from trouper import JobError
+from trouper.sweep.checking import check_sweep, is_sweep_file
 from trouper.sweep.definition import Definition
 from trouper.sweep.population import Population
 from trouper.sweep.search import Search
@@ -131,3 +133,19 @@ def test_a_population_replaces_its_laggards_and_its_failures():
             assert after.parent in ([before.name] if rank < 6 else [leader.name for leader in ranked[:2]])
             assert after.settings == before.settings or rank >= 6
     assert np.mean([trial.score for trial in trials[-8:]]) > np.mean([trial.score for trial in trials[:8]]) + 0.5
+
+
+def test_check_takes_a_sweep_and_tries_each_of_its_values():
+    sweep = "job: {env: CartPole-v1}\nseeds: [1, 2]\ngrid:\n  env: [CartPole-v1, Acrobot-v1]\n  algorithm: [ppo, dqn]\n"
+    Path("sweep.yaml").write_text(sweep)
+    done = command("check", "sweep.yaml", "steps=5k")
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "# 8 runs"), done.stderr
+    Path("again.yaml").write_text(done.stdout)
+    assert Definition(Path("again.yaml")).job({}).steps == 5000
+    Path("sweep.yaml").write_text(sweep.replace("Acrobot", "Acrobat"))
+    with pytest.raises(JobError, match=r"sweep.yaml:4: .*did you mean Acrobot-v1"):
+        check_sweep(Path("sweep.yaml"), [])
+    for example in (ROOT / "examples/sweeps").iterdir():
+        assert is_sweep_file(str(example))
+        Path("again.yaml").write_text(check_sweep(example, []))
+        assert Definition(Path("again.yaml")).space == Definition(example).space

@@ -101,7 +101,7 @@ def test_its_failure_shows_its_own_traceback():
         ("network.encoder=own_code:Impure network.encoder_kwargs.how=random", "draw no random numbers"),
         ("network.encoder=own_code:Impure network.encoder_kwargs.how=batch", "the others in its batch"),
         ("network.encoder=own_code:Impure network.encoder_kwargs.how=loose", "register_buffer"),
-        ("network.encoder=__main__:Mine", "a module other than the script"),
+        ("network.encoder=__main__:Mine", "a script or a notebook defined"),
         ("algorithm=own_code:Forgetful", "add load_state_dict"),
         ("algorithm=own_code:Jitter algorithm.sise=1", "it takes: size, fail_at"),
         ("algorithm=own_code:Jitter replay.n_step=2", "has no replay"),

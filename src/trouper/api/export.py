@@ -72,7 +72,7 @@ def _export(saved: SavedPolicy, model_config: ModelConfig, file: Path, opset: in
         except Exception as error:
             raise RunError(f"onnxruntime can't run this policy's graph, so nothing was written: {error}") from None
         for inputs in map(sample, _CHECKED_BATCHES):
-            found = session.run(None, {name: inputs[name] for name in deployed.input_names})
+            found = session.run(None, {end.name: inputs[end.name] for end in session.get_inputs()})
             _compare(policy, saved.spaces, inputs, dict(zip(deployed.output_names, found, strict=True)))
         draft.write_bytes(content)
     sides = (("input", session.get_inputs()), ("output", session.get_outputs()))
@@ -80,28 +80,37 @@ def _export(saved: SavedPolicy, model_config: ModelConfig, file: Path, opset: in
 
 
 def _trace(deployed: Deployed, example: Tree, opset: int) -> bytes:
-    values, batch = [torch.tensor(example[name]) for name in deployed.input_names], torch.export.Dim("batch")
+    import onnx
+
+    values = [torch.tensor(example[name]) for name in deployed.input_names]
+    names: dict[str, Any] = {"input_names": deployed.input_names, "output_names": deployed.output_names}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         # onnxscript 0.6 prints how many rewrite rules it has applied.
         with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
-            program: Any = torch.onnx.export(
-                deployed.eval(),
-                (values,),
-                input_names=deployed.input_names,
-                output_names=deployed.output_names,
-                dynamic_shapes=([{0: batch} for _ in values],),
-                opset_version=opset,
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
+            if opset >= OPSET:
+                batch = torch.export.Dim("batch")
+                shapes = ([{0: batch} for _ in values],)
+                program: Any = torch.onnx.export(
+                    deployed, (values,), **names, dynamic_shapes=shapes, opset_version=opset, dynamo=True, verbose=False
+                )
+                graph = program.model_proto
+            else:  # Only torch's older exporter writes these, and ONNX can convert few graphs down to them.
+                file: Any = io.BytesIO()
+                axes = {name: {0: "batch"} for name in (*deployed.input_names, *deployed.output_names)}
+                torch.onnx.export(
+                    deployed, (values,), file, **names, dynamic_axes=axes, opset_version=opset, dynamo=False
+                )
+                graph = onnx.load_from_string(file.getvalue())
+    except (RuntimeError, torch.onnx.OnnxExporterError) as error:
         raise JobError(
-            f"this policy's network can't be expressed in ONNX: {error.__cause__ or error!s:.1500}"
+            f"this policy's network can't be expressed in ONNX's opset {opset}: {error.__cause__ or error!s:.1500}"
         ) from None
-    graph = program.model_proto
+    if (written := next(own.version for own in graph.opset_import if not own.domain)) != opset:
+        raise JobError(f"this policy's graph can't be converted to opset {opset}; choose {written}")
     for node in graph.graph.node:
-        node.ClearField("metadata_props")  # tracebacks, with this machine's paths
+        for field in ("metadata_props", "doc_string"):  # tracebacks, with this machine's paths
+            node.ClearField(field)
     return bytes(graph.SerializeToString())
 
 

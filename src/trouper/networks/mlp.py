@@ -96,7 +96,7 @@ class Mlp(nn.ModuleList):
         for layer in layers[:-1]:
             x = layer(x)
             if self._layer_norm:
-                x = nn.functional.layer_norm(x, x.shape[-1:], eps=LAYER_NORM_FLOOR)
+                x = nn.functional.layer_norm(x, [int(x.shape[-1])], eps=LAYER_NORM_FLOOR)
             x = self._activate(x)
         return layers[-1](x)
 

@@ -149,7 +149,7 @@ class Model(nn.Module):
         if head.kind == "deterministic":
             return Deterministic(outputs.tanh(), self.action_noise)
         if head.kind == "greedy":
-            outputs = outputs.unflatten(1, (head.actions + head.duelling, -1))
+            outputs = outputs.reshape(-1, head.actions + head.duelling, len(head.support) or 1)
             if head.duelling:
                 state_values, advantages = outputs.split([1, head.actions], 1)
                 outputs = advantages + (state_values - advantages.mean(1, keepdim=True))

@@ -1,8 +1,10 @@
 """Choosing and opening a runtime. Ray is imported only once it is needed."""
 
 import ipaddress
+import logging
 import socket
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,10 @@ from trouper.runtime.embedded import embedded_head
 
 if TYPE_CHECKING:
     from trouper.runtime.cluster import RayRuntime
+
+# In a notebook, importing Ray would ask for widgets to be installed, for displays that no run uses.
+warnings.filterwarnings("ignore", "IProgress not found")
+logging.getLogger("ray.widgets.util").setLevel(logging.WARNING)
 
 
 def already_on_ray() -> bool:

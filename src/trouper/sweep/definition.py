@@ -66,7 +66,8 @@ class Definition:
     def draft(self, values: Values) -> Draft:
         draft = copy.deepcopy(self._base)
         for name in sorted(values, key=lambda name: name.count(".")):
-            line = next((line for key, line in self._lines.items() if dotted(key).endswith(f".{name}")), None)
+            listed = (line for key, line in self._lines.items() if key[0] != "job" and dotted(key).endswith(f".{name}"))
+            line = next(listed, None)
             draft.set(tuple(name.split(".")), copy.deepcopy(values[name]), f"{self._path}" + f":{line}" * bool(line))
         return draft
 
