@@ -11,7 +11,7 @@ from trouper.networks.settings import LAYER_NORM_FLOOR
 
 ArrayMlp = Callable[[Array], Array]
 
-_ROWS_AT_ONCE = 512  # so that their activations stay in the cache
+_VALUES_AT_ONCE, _LEAST_ROWS = 2**15, 128  # More activations would leave the cache, and fault in new pages.
 
 
 def _elu(x: Array, alpha: float = 1.0) -> Array:
@@ -57,11 +57,13 @@ class _NumpyMlp:
     def __init__(self, parameters: Sequence[Array], activation: str, layer_norm: bool) -> None:
         self._weights, self._biases = [aligned_copy(weight.T) for weight in parameters[::2]], parameters[1::2]
         self._activation, self._layer_norm = activation, layer_norm
+        self._rows_at_once = max(_LEAST_ROWS, _VALUES_AT_ONCE // max(map(len, self._biases)))
 
     def __call__(self, x: Array) -> Array:
-        if len(x) <= _ROWS_AT_ONCE:
+        rows = self._rows_at_once
+        if len(x) <= rows:
             return self._through(x)
-        return np.concatenate([self._through(x[i : i + _ROWS_AT_ONCE]) for i in range(0, len(x), _ROWS_AT_ONCE)])
+        return np.concatenate([self._through(x[i : i + rows]) for i in range(0, len(x), rows)])
 
     def _through(self, x: Array) -> Array:
         for depth, (weight, bias) in enumerate(zip(self._weights, self._biases, strict=True)):
