@@ -100,6 +100,10 @@ def test_a_batch_keeps_a_memory_for_each_row_and_obeys_its_masks():
         observations = envs.step(actions)[0]
     with pytest.raises(ValueError, match="memory for 3 rows, and was given 2"):
         batched.act_batch(each[:2])
+    listed.reset(np.array([0, 0, 1])), batched.reset(np.array([0.0, 0.0, 1.0]))
+    assert [list(~own._batch_memory.any(1)) for own in (listed, batched)] == [[False, False, True]] * 2
+    with pytest.raises(ValueError, match="a flag for each of the 3 rows"):
+        batched.reset([3])
 
 
 def test_a_batch_takes_masks_and_refuses_what_is_no_batch():

@@ -148,7 +148,7 @@ def test_a_resume_names_every_missing_object_and_notices_one_that_has_changed():
     assert "env.kwargs.lengths has changed" in changed.inexact_reasons[0]
 
 
-def test_a_network_that_was_an_object_is_passed_again_to_load_and_export_its_policy():
+def test_a_network_that_was_an_object_is_passed_again_to_load_and_export_its_policy(caplog):
     def body(inputs):
         return nn.Linear(inputs, 5)
 
@@ -157,8 +157,10 @@ def test_a_network_that_was_an_object_is_passed_again_to_load_and_export_its_pol
         trouper.load_policy("run")
     with pytest.raises(trouper.JobError, match="can't be changed"):
         trouper.load_policy("run", overrides={"network.body": body, "normalize.observations": False})
+    assert "other code" not in caplog.text
     with pytest.raises(trouper.JobError, match="don't fit"):
         trouper.load_policy("run", overrides={"network.body": lambda inputs: nn.Linear(inputs, 6)})
+    assert "network.body has other code" in caplog.text
     assert trouper.evaluate(trouper.load_policy("run", overrides={"network.body": body}), episodes=1).lengths == [11]
 
 

@@ -1,11 +1,12 @@
 """What a callback sees, logs and stops, and what happens when it fails."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from level_envs import Raiser, SavedRaiser
+from level_envs import Raiser, SavedRaiser, Walk
 from rig import command, replay_job, rows, small_job, summary, timeless_rows, toy, write_job
 
 import trouper
@@ -190,6 +191,15 @@ class Misspelled:
         pass
 
 
+class Unspaced:
+    def onround(self, run):
+        pass
+
+
+async def awaited(run):
+    pass
+
+
 class HalfSaved:
     def state_dict(self):
         return {}
@@ -205,6 +215,8 @@ class Unsaveable(SavedRaiser):
     [
         (Stepwise, "_on_step would never be called. The methods are: on_start"),
         (Misspelled(), "did you mean on_round"),
+        (Unspaced, "did you mean on_round"),
+        (awaited, "no async"),
         (HalfSaved, "both state_dict and load_state_dict"),
         (Unsaveable, "state_dict can't be saved"),
         (lambda run, more: 0, "must take one argument"),
@@ -235,3 +247,115 @@ def test_a_server_and_a_strangers_run_treat_callbacks_as_code():
     with pytest.raises(trouper.JobError, match="--trust-code"):
         resume(None, steps=2 * ROUND)
     assert not Path("x").exists()
+
+
+def test_a_call_that_is_made_again_sees_what_earlier_callbacks_logged():
+    def score(run):
+        run.log("score", run.rounds)
+
+    def reader(run):
+        if run.rounds == 3 and Path("stop").exists():
+            run.stop()
+        run.call_envs("bump", run.metrics["score"])
+
+    whole = train([score, reader], "whole")
+    Path("stop").touch()
+    train([score, reader])
+    Path("stop").unlink()
+    result = resume([score, reader])
+    assert (result.weights_sha256, result.inexact_reasons) == (whole.weights_sha256, [])
+
+
+def test_one_that_hands_the_run_to_others_is_seeded_and_saved():
+    class Late:
+        count = 0
+
+        def on_round(self, run):
+            self.count += 1
+            if self.count == 6:
+                run.call_envs("bump", np.random.randint(1, 1000))
+
+    class Several:
+        def __init__(self, *callbacks):
+            self.callbacks = callbacks
+
+        def on_round(self, run):
+            for callback in self.callbacks:
+                callback.on_round(run)
+
+    whole = train([Several(Late())], "whole")
+    train([Several(Late())], steps=4 * ROUND)
+    result = resume([lambda run: run.log("a", 1), Several(Late())], steps=8 * ROUND)
+    assert (result.weights_sha256, result.inexact_reasons) == (whole.weights_sha256, [])
+    assert result.mean_return > 0
+
+
+def test_changing_a_variable_that_the_env_uses_is_refused():
+    settings = {"level": 0}
+    job = JOB | {"env": {"factory": lambda: (settings["level"], Walk())[1]}}
+    with pytest.raises(trouper.RunError, match=r"changed a variable that the env's code uses.*call_envs"):
+        train([lambda run: settings.update(level=1)], job=job)
+    assert train([lambda run: run.log("level", settings["level"])], "reads", job=job).exact
+
+
+STATE = {"level": 0}
+
+
+def raise_in_a_global(run):
+    STATE["level"] += 1
+    run.call_envs("bump", STATE["level"])
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_state_in_a_modules_variable_is_exact_only_while_it_is_kept(is_kept):
+    train([raise_in_a_global], steps=2 * ROUND)
+    STATE["level"] *= is_kept
+    assert resume(None, steps=4 * ROUND).exact == is_kept
+
+
+def test_a_resume_notices_a_partials_arguments_and_takes_the_same_closure():
+    level = 0
+
+    def bump(run, step):
+        nonlocal level
+        level += step
+        run.call_envs("bump", level)
+
+    train([partial(bump, step=1)], steps=2 * ROUND)
+    assert resume([partial(bump, step=1)], steps=3 * ROUND).exact
+    assert "bump has changed" in resume([partial(bump, step=5)], steps=4 * ROUND).inexact_reasons[0]
+
+
+def test_one_that_raises_in_the_last_round_is_called_again():
+    def last(run):
+        if run.rounds == 8:
+            Path("seen").write_text(Path("needed").read_text())
+
+    with pytest.raises(trouper.RunError, match="needed"):
+        train([last])
+    with pytest.raises(trouper.RunError, match="needed"):
+        resume([last])
+    Path("needed").write_text("yes")
+    result = resume([last])
+    assert (result.status, result.reason, result.env_steps) == ("succeeded", "steps", 8 * ROUND)
+    assert Path("seen").read_text() == "yes"
+
+
+class Keeper:
+    def on_start(self, run):
+        self.run = run
+
+    def on_round(self, run):
+        self.run.stop()
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (Keeper, "kept from an earlier call"),
+        (lambda run: run.call_envs("set_wrapper_attr", "levle", 1), "no attribute 'levle'.*level"),
+    ],
+)
+def test_a_request_that_would_do_nothing_fails(callback, message):
+    with pytest.raises(trouper.RunError, match=message):
+        train([callback])

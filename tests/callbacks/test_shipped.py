@@ -90,3 +90,13 @@ def test_it_counts_from_the_last_improvement(keys, rounds):
 @pytest.mark.long
 def test_the_example_is_learned_with_its_curriculum():
     assert train(ROOT / "examples/callbacks/job.yaml", steps="100k", **{"resources.actors": 0}).eval_return > 0.9
+
+
+def test_a_curriculum_starts_anew_in_each_run_and_keeps_the_levels_that_it_has_reached():
+    curriculum, job = Curriculum([1.0, 0.0, 3.0], 0.4, episodes=8), small_job(Graded, steps=320)
+    first, second = (trouper.train(job, out, callbacks=[curriculum], progress=False) for out in "ab")
+    assert levels(first) == levels(second) == [(0, 1), (1, 9)]
+    more = {"overrides": {"steps": 640}, "progress": False}
+    assert trouper.resume("a", callbacks=[Curriculum([1.0, 0.0, 4.0], 0.4, episodes=8)], **more).exact
+    with pytest.raises(trouper.RunError, match=r"has reached levels\[1]"):
+        trouper.resume("b", callbacks=[Curriculum([1.0], 0.4, episodes=8)], **more)

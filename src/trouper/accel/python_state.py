@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from trouper.devices.recording import Unrecordable
-from trouper.user_code import is_third_party
+from trouper.user_code import UserCode, is_third_party
 
 _MOST_OBJECTS = 200_000
 _CONSTANTS = (type(None), bool, int, float, str, bytes, range, np.generic, logging.Logger)
@@ -136,7 +136,7 @@ class PythonState:
             return self._watch_class(value)
         elif isinstance(value, FunctionType | MethodType | partial | property | staticmethod | classmethod):
             return self._watch_function(value)
-        elif not (isinstance(value, Unwatched) or _is_frozen(value)):
+        elif not (isinstance(value, Unwatched | UserCode) or _is_frozen(value)):
             return self._watch_instance(value)
         return ()
 

@@ -61,6 +61,8 @@ def evaluate(
         raise JobError("a policy has one set of weights; pass its run to choose a checkpoint")
     if not isinstance(policy_or_run, Policy | str | os.PathLike):
         raise JobError(f"evaluate takes a trouper.Policy or a run folder, not a {type(policy_or_run).__name__}")
+    if not (env is None or isinstance(env, str | Mapping) or callable(env) or hasattr(env, "step")):
+        raise JobError(f"env must be an id, a factory, an env or a dict of keys, not {env!r:.60}; name episodes=")
     trained = (
         policy_or_run.trained
         if isinstance(policy_or_run, Policy)

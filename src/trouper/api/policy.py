@@ -52,7 +52,7 @@ class Policy:
             self._memory = self._policy.blank_memory(1)
             self._batch_memory: Array | None = None
         elif self._batch_memory is not None and (chosen := as_array(rows)).size:
-            self._batch_memory[chosen] = 0
+            self._batch_memory[_row_numbers(chosen, len(self._batch_memory))] = 0
 
     def act(self, obs: Any, mask: Any = None, deterministic: bool = True) -> Any:
         """An action for `env.step`: the most likely one, or else a sample.
@@ -152,7 +152,9 @@ class Policy:
             ]
             return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
         shape = np.shape(as_array(first.find(observations, {})))
-        if not shape or not shape[0] or (shape == first.shape and first.size > 1):
+        if shape[:1] == (0,):
+            raise ValueError("act_batch was given no observations")
+        if not shape or (shape == first.shape and first.size > 1):
             raise ValueError(f"act_batch takes a batch, and {first.label} has shape {shape}; for one, use act")
         return self._read(observations, self._spaces.visible, shape[:1]) | self._read_mask(
             observations, mask, shape[:1]
@@ -179,6 +181,19 @@ class Policy:
             return self._spaces.action_from_env(action)[None]
         except (TypeError, ValueError, LookupError):
             raise ValueError(f"{action!r:.60} is not in this policy's action space") from None
+
+
+def _row_numbers(rows: Array, count: int) -> Array:
+    """Flags may be numbers, as in a rollout's `dones`."""
+    rows = rows.reshape(-1)
+    are_flags = len(rows) == count and np.isin(rows, (0, 1)).all()
+    if are_flags and rows.dtype.kind in "iu" and len(np.unique(rows)) == count and rows.tolist() != [0]:
+        raise ValueError(f"the rows {rows.tolist()} may be flags or indices; pass flags of type bool")
+    if are_flags and (rows.dtype.kind not in "iu" or count > 1):
+        return np.flatnonzero(rows)
+    if rows.dtype.kind not in "iu" or rows.min() < -count or rows.max() >= count:
+        raise ValueError(f"reset takes a flag for each of the {count} rows, or indices of rows, not {rows!r:.60}")
+    return rows
 
 
 def _kept_state(state: State | None) -> State:

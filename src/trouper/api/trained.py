@@ -1,20 +1,25 @@
 """A trained run's weights, with all that using them needs besides."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from trouper.arrays import State
+from trouper.digests import digest_of
 from trouper.errors import JobError, RunError, dotted
 from trouper.networks.model_config import ModelConfig
-from trouper.objects import Objects
+from trouper.objects import Objects, is_placeholder
+from trouper.spec import reach
 from trouper.spec.draft import Draft, Overrides
 from trouper.spec.job import Job
 from trouper.spec.job_code import code_of
 from trouper.storage.checkpoints import Checkpoints, SavedPolicy
 from trouper.training.resuming import differences
 from trouper.training.saved_runs import RunLike, SavedRun, Untrusted, head_of
+
+log = logging.getLogger(__name__)
 
 _FIXED = ("network", "algorithm", "normalize", "league")
 
@@ -32,11 +37,16 @@ class Trained:
     learner_state: Callable[[], State]  # which is read only for the critics
     objects: Objects = field(default_factory=Objects)
     untrusted: Untrusted = field(default_factory=Untrusted)
+    digests: dict[str, str] = field(default_factory=dict)  # of the objects that it was trained with, by their keys
 
     @staticmethod
     def open(run: RunLike, checkpoint: str | int | None, trust_code: bool) -> "Trained":
         saved, untrusted = (source := SavedRun.open(run, trust_code)).policy_and_untrusted(checkpoint)
-        return Trained(saved, _StoredState(source.folder.checkpoints, saved.env_steps), untrusted=untrusted)
+        state, digests = (
+            _StoredState(source.folder.checkpoints, saved.env_steps),
+            source.folder.provenance().get("code"),
+        )
+        return Trained(saved, state, untrusted=untrusted, digests=digests or {})
 
     def draft(self) -> Draft:
         return _draft(self.saved, self.objects)
@@ -54,6 +64,13 @@ class Trained:
         with draft.locating():
             for key, _, _ in differences(before, after):
                 raise JobError(f"the {key[0]} of a trained policy can't be changed, as {dotted(key)} would be", key)
+        job = draft.job()
+        for key, name in reach.from_caller(job):
+            is_known = (
+                key[0] == "network" and is_placeholder(name) and name in job.objects and dotted(key) in self.digests
+            )
+            if is_known and digest_of(job.objects[name]).hash != self.digests[dotted(key)]:
+                log.warning(f"{dotted(key)} has other code or variables than the policy was trained with")
 
 
 def _fixed_sections(job: Job) -> dict[str, Any]:
@@ -77,6 +94,6 @@ class _StoredState:
         except (RunError, KeyError):
             raise ValueError(
                 f"the critics are in the training state of step {self.step:,}, which {self.checkpoints.folder} "
-                "doesn't hold; load the policy from a whole run folder"
+                "doesn't hold, or no longer does; load a newer checkpoint, from a whole run folder"
             ) from None
         return state

@@ -30,6 +30,7 @@ from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
+from trouper.training.callback_runner import has_failed_call
 from trouper.training.configuring import configured, configured_like
 from trouper.training.continuing import continuing_plan, take_over
 from trouper.training.counters import Counters
@@ -199,8 +200,9 @@ def resume_folder(
                     raise JobError(
                         f"at step {counters.env_steps:,}, this run is past that already; raise {key}", (key,)
                     )
-                log.warning(f"this run is complete at step {counters.env_steps:,}; raise {key} to go on")
-                return write_summary(folder, job, counters, start.policy, "succeeded", reason)
+                if not has_failed_call(start.state.get("callbacks")):
+                    log.warning(f"this run is complete at step {counters.env_steps:,}; raise {key} to go on")
+                    return write_summary(folder, job, counters, start.policy, "succeeded", reason)
 
             def planned(purpose: Purpose, capacity: Capacity) -> Plan:
                 if not start:

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, validate_call
 
+from trouper.callbacks.metrics import require_evaluation, unknown_metric
 from trouper.callbacks.run import Run
-from trouper.hints import suggest
+from trouper.digests import digest_of
 from trouper.settings import Count, Real
 
 
@@ -44,9 +45,8 @@ class Curriculum:
         self._has_seen_metric = False
 
     def on_start(self, run: Run) -> None:
-        if self.metric.startswith("eval_") and not run.job.evaluation:
-            raise ValueError(f"the metric {self.metric} needs the job's `evaluation`; turn that on")
-        self._episodes_seen = run.episodes
+        require_evaluation(run, self.metric)
+        self.level, self._episodes_seen, self._has_seen_metric = 0, run.episodes, False
         self._set_level(run)
 
     def on_round(self, run: Run) -> None:
@@ -63,10 +63,16 @@ class Curriculum:
             run.log("curriculum/level", self.level)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name == "level" or name.startswith("_")}
+        changing = {name: value for name, value in vars(self).items() if name == "level" or name.startswith("_")}
+        return {"changing": changing, "levels": self._digest_up_to(self.level)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        if state["levels"] != self._digest_up_to(reached := state["changing"]["level"]):
+            raise ValueError(f"the run has reached levels[{reached}], so only the levels after that can be changed")
+        vars(self).update(state["changing"])
+
+    def _digest_up_to(self, level: int) -> str:
+        return digest_of(self.levels[: level + 1]).hash
 
     def _add(self, run: Run, count: int) -> None:
         """The run's own `episode_return` would mix in episodes of the level before."""
@@ -87,8 +93,7 @@ class Curriculum:
         score: float | None = run.metrics.get(self.metric)
         self._has_seen_metric |= score is not None
         if is_overdue and not self._has_seen_metric:
-            hint = suggest(self.metric, run.metrics) or "."
-            raise ValueError(f"the run has no metric {self.metric!r}{hint} It has: {', '.join(run.metrics)}")
+            raise unknown_metric(run, self.metric)
         return score
 
     def _judge(self, run: Run, score: float | None) -> None:

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import validate_call
 
+from trouper.callbacks.metrics import require_evaluation, unknown_metric
 from trouper.callbacks.run import Run
 from trouper.experience import RECENT_EPISODES
-from trouper.hints import suggest
 from trouper.settings import Count, NonNegative, Whole
 
 
@@ -35,8 +35,8 @@ class StopOnPlateau:
         self.best_step = 0
 
     def on_start(self, run: Run) -> None:
-        if self._metric(run).startswith("eval_") and not run.job.evaluation:
-            raise ValueError(f"the metric {self.metric} needs the job's `evaluation`; turn that on")
+        require_evaluation(run, self._metric(run))
+        self.best, self.best_step = None, 0
 
     def on_round(self, run: Run) -> None:
         # A mean of the first few episodes may be high by chance, and would then stand as the best.
@@ -73,5 +73,4 @@ class StopOnPlateau:
         metric, metrics = self._metric(run), run.metrics
         is_overdue = run.env_steps > self.warmup_steps + self.patience_steps and metrics["updates"] and run.episodes
         if is_overdue and self.best is None and metric not in metrics:
-            hint = suggest(metric, metrics) or "."
-            raise ValueError(f"the run has no metric {metric!r}{hint} It has: {', '.join(metrics)}")
+            raise unknown_metric(run, metric)

@@ -24,14 +24,20 @@ class Requests:
     logs: dict[str, float] = field(default_factory=dict)
     calls: list[EnvCall] = field(default_factory=list)
     stop_reason: str | None = None
+    is_closed: bool = False  # whether the call has returned
+
+    def close(self) -> None:
+        self.is_closed = True
 
 
 class Round:
     """The figures of the round that has just ended. Its metrics are worked out only if a callback reads them."""
 
-    def __init__(self, read_metrics: Callable[[], dict[str, Any]], returns: list[float]) -> None:
+    def __init__(
+        self, read_metrics: Callable[[], dict[str, Any]], returns: list[float], logs: dict[str, float] | None = None
+    ) -> None:
         self._read_metrics, self.returns = read_metrics, returns
-        self.logs: dict[str, float] = {}  # of the callbacks so far
+        self.logs = {} if logs is None else logs  # of the callbacks so far
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -77,19 +83,25 @@ class Run:
         if number.size != 1 or number.dtype.kind not in "biuf":
             raise ValueError(f"the metric {name} must be one number, not {value!r:.60}")
         if math.isfinite(item := number.item()):
-            self._requests.logs[name] = int(item) if isinstance(item, bool) else item
+            self._open_requests.logs[name] = int(item) if isinstance(item, bool) else item
 
     def stop(self, reason: str = "callback") -> None:
         """Ends the run after this round, as a success with this `reason`."""
-        self._requests.stop_reason = str(reason) or "callback"
+        self._open_requests.stop_reason = str(reason) or "callback"
 
     def call_envs(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls a method of every training env, before the first round that the current weights collect.
 
         That is `rollout.lag` rounds from now, so it has no result to give. The arguments must be plain data.
         """
-        self._requests.calls.append(EnvCall.of(method, args, kwargs))
+        self._open_requests.calls.append(EnvCall.of(method, args, kwargs))
 
     def policy(self, name: str | None = None) -> "Policy":
         """Gives a copy of the current policy. `name` picks one of several, as in `load_policy`."""
         return self._policy(name)
+
+    @property
+    def _open_requests(self) -> Requests:
+        if self._requests.is_closed:
+            raise ValueError("this run was kept from an earlier call; use the one that each call is given")
+        return self._requests

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from trouper.arrays import Array
@@ -65,6 +66,7 @@ def make_call(env: Any, call: EnvCall) -> None:
             method(*args, **kwargs)
         except Exception as error:
             error.add_note(f"This was a callback's call of {call.method}, with {(*args, *kwargs.values())!r:.200}.")
+            error.add_note("If a resume repeats it, mend the env's method, or resume once without that callback.")
             raise
 
 
@@ -82,6 +84,11 @@ def problem_with(env: Any, call: EnvCall) -> str:
         return f"its {call.method}{inspect.signature(method)} can't take those arguments: {error}"
     except ValueError:  # It is not written in Python, so only the call will tell.
         pass
+    if call.method == "set_wrapper_attr" and args and "force" not in kwargs:
+        inner = getattr(method, "__self__", None)
+        # Gymnasium would add it to the outermost wrapper, where the env never sees it.
+        if isinstance(inner, Env) and isinstance(args[0], str) and not inner.has_wrapper_attr(args[0]):
+            return f"it has no attribute {args[0]!r}{suggest(args[0], dir(inner.unwrapped))}"
     return ""
 
 

@@ -69,7 +69,7 @@ class PolicyModule(nn.Module):
         given = {leaf.name: self._tensor(leaf.find(observations, {})) for leaf in self._spaces.visible}
         for leaf in self._spaces.visible:
             if (shape := tuple(given[leaf.name].shape))[1:] != leaf.shape and not (leaf.size == 1 and len(shape) == 1):
-                raise ValueError(f"{leaf.label} must be a batch of shape {leaf.shape}, but has shape {shape}")
+                raise ValueError(f"{leaf.label} has shape {shape}; it needs a batch axis, and then {leaf.shape}")
         if mask is None and isinstance(observations, Mapping):
             mask = observations.get(MASK_KEY)
         if mask is not None:

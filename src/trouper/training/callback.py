@@ -3,9 +3,10 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
+
+from xxhash import xxh32_hexdigest
 
 from trouper.arrays import Array
 from trouper.callbacks.run import Run
@@ -14,31 +15,33 @@ from trouper.envs.faults import refusing_the_job
 from trouper.envs.state import values
 from trouper.envs.state.keeper import describe_loss
 from trouper.envs.state.saver import StateSaver
-from trouper.errors import JobError, Key
+from trouper.errors import JobError
 from trouper.hints import suggest
 from trouper.objects import label_of
 from trouper.randomness import derive_seed, seeded_global_generators
-from trouper.spec.job import CallbackSettings, Job
+from trouper.spec.job import Job
 from trouper.spec.job_code import code_of
 from trouper.user_code import UserCode, is_users
 
 HOOKS = ("on_start", "on_round", "on_evaluation", "on_end")
-_ACTIONS = {"call_envs", "log", "stop"}  # by which a callback affects its run
+_ACTIONS = {"call_envs", "log", "stop", *HOOKS}  # by which a callback affects its run, or has another do so
 
 
 class Callback:
     """Its state is its `state_dict`, or else its attributes. Those are left alone if its code only watches the run."""
 
-    def __init__(self, given: Any, kwargs: dict[str, Any], earlier: Counter[str]) -> None:
+    def __init__(self, given: Any, kwargs: dict[str, Any], job: Job, earlier: Counter[str]) -> None:
         """`earlier` counts the job's callbacks so far by their names, which find their states in a checkpoint."""
         self._object = _built(given, kwargs)
-        definition = _definition_of(self._object)
-        earlier[definition.__name__] += 1
-        count = earlier[definition.__name__]
-        self.name: str = definition.__name__ + (f" {count}" if count > 1 else "")
-        digest = digest_of((definition, kwargs), with_variables=False)
-        self.digest, self.hooks = digest.hash, _hooks_of(self._object, digest.words)
-        self._may_act = bool(digest.words & _ACTIONS) or not is_users(definition.__module__)
+        self._definition, arguments = _definition_of(self._object)
+        name = _name_of(self._definition)
+        earlier[name] += 1
+        self.name = name if earlier[name] == 1 else f"{name} {earlier[name]}"
+        self.reach = digest_of((self._definition, self._object))
+        self.hooks = _hooks_of(self._object, self.reach.words)
+        schedule = job.evaluation and job.evaluation.every_steps if "on_evaluation" in self.hooks else None
+        self.digest = digest_of((self._definition, kwargs, arguments, schedule), with_variables=False).hash
+        self._may_act = bool(self.reach.words & _ACTIONS) or not is_users(self._definition.__module__)
         self._has_state_dict = hasattr(self._object, "state_dict")
         self._first_saver: StateSaver | None = None
         self._saver: StateSaver | None = None  # whose baseline is what `_loaded` has led to
@@ -47,7 +50,7 @@ class Callback:
             raise ValueError("it needs both state_dict and load_state_dict, or neither")
         if self._may_act and not self._has_state_dict:
             self._first_saver = self._saver = self._new_saver()
-        self._first_state = self.state()
+        self._first_state, self._first_variables = self.state(), self.variables()
 
     @property
     def is_saved(self) -> bool:
@@ -55,9 +58,15 @@ class Callback:
 
     def call(self, hook: str, run: Run) -> None:
         """What it draws from the global generators follows from the job's seed and the round."""
-        seed = derive_seed(run.job.seed, "callback", self.name, hook, run.rounds) if self._may_act else None
-        with nullcontext() if seed is None else seeded_global_generators(seed):
+        with seeded_global_generators(derive_seed(run.job.seed, "callback", self.name, hook, run.rounds)):
             self.hooks[hook](run)
+
+    def variables(self) -> str:
+        """Gives a hash of the variables of modules and classes that it uses, since those are not saved."""
+        return digest_of(self._definition, with_closures=False).hash if self._first_saver else ""
+
+    def has_changed_variables(self) -> bool:
+        return self.variables() != self._first_variables
 
     def state(self) -> list[Array]:
         """Attributes are saved as their changes, since each start of the run in turn."""
@@ -94,13 +103,14 @@ class Callback:
 def load_callbacks(job: Job) -> tuple[Callback, ...]:
     """Takes a job whose `module_paths` are complete."""
     code, names = code_of(job, ["callbacks"]), Counter[str]()
-    return tuple(_load(settings, ("callbacks", i), code, names) for i, settings in enumerate(job.callbacks))
+    return tuple(_load(job, index, code, names) for index in range(len(job.callbacks)))
 
 
-def _load(settings: CallbackSettings, key: Key, code: UserCode, names: Counter[str]) -> Callback:
+def _load(job: Job, index: int, code: UserCode, names: Counter[str]) -> Callback:
+    settings, key = job.callbacks[index], ("callbacks", index)
     with refusing_the_job(f"the callback {label_of(settings.name)}", "load", key):
         given = code.object(settings.name) if settings.name in code.objects else code.find(settings.name, key)
-        return Callback(given, code.arguments(settings.kwargs), names)
+        return Callback(given, code.arguments(settings.kwargs), job, names)
 
 
 def _built(given: Any, kwargs: dict[str, Any]) -> Any:
@@ -118,7 +128,7 @@ def _hooks_of(callback: Any, words: Collection[str]) -> dict[str, Callable[[Run]
     """`words` are the names that its own code uses, and so the methods that it may call itself."""
     hooks = {name: getattr(callback, name) for name in HOOKS if hasattr(callback, name)}
     for name in dir(callback):
-        is_like_a_hook = name.startswith("on_") or (name.startswith("_on_") and not hooks)
+        is_like_a_hook = name.startswith("on_") or (not hooks and (name.startswith("_on_") or suggest(name, HOOKS)))
         if is_like_a_hook and name not in (*HOOKS, *words) and callable(getattr(type(callback), name, None)):
             hint = suggest(name, HOOKS) or "."
             raise ValueError(f"its {name} would never be called{hint} The methods are: {', '.join(HOOKS)}")
@@ -129,6 +139,8 @@ def _hooks_of(callback: Any, words: Collection[str]) -> dict[str, Callable[[Run]
     for name, method in hooks.items():
         if not (callable(method) and _takes(method, None)):
             raise ValueError(f"its {name} must take one argument, which is the run")
+        if inspect.iscoroutinefunction(method) or inspect.isgeneratorfunction(method):
+            raise ValueError(f"its {name} must be a plain function, with no async or yield")
     return hooks
 
 
@@ -142,10 +154,19 @@ def _takes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
     return True
 
 
-def _definition_of(callback: Any) -> Any:
-    """Gives the class or the function that holds its code."""
+def _definition_of(callback: Any) -> tuple[Any, list[Any]]:
+    """Gives the class or the function that holds its code, and the arguments of any `partial` around that."""
+    arguments = []
     while isinstance(callback, partial):
+        arguments += [callback.args, callback.keywords]
         callback = callback.func
     if inspect.ismethod(callback):
-        return type(callback.__self__)
-    return callback if inspect.isfunction(callback) else type(callback)
+        return type(callback.__self__), arguments
+    return callback if inspect.isfunction(callback) else type(callback), arguments
+
+
+def _name_of(definition: Any) -> str:
+    """Lambdas are told apart by their code, so that one keeps its name when another is put before it."""
+    if definition.__name__ != "<lambda>":
+        return str(definition.__name__)
+    return f"lambda {xxh32_hexdigest(repr(definition.__code__.co_names).encode())[:4]}"

@@ -6,7 +6,7 @@ from before that call, and the calls from there on. A resume begins by making th
 
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from trouper.training.callback import Callback
 from trouper.training.counters import Counters
 from trouper.training.incidents import Incidents
 from trouper.training.plan import Plan
+from trouper.training.shared_variables import SharedVariables
 from trouper.training.worker_group import WorkerGroup
 
 log = logging.getLogger(__name__)
@@ -40,16 +41,23 @@ class _Record:
     is_original: bool = True  # whether it has been in the run from step 0, with the code that it has now
 
 
+def has_failed_call(saved: State | None) -> bool:
+    """Whether the callbacks' part of a checkpoint holds a call that raised, which a resume must make again."""
+    return bool(saved and saved["has_failed"])
+
+
 class CallbackRunner:
     _workers: WorkerGroup
     _counters: Counters
 
     def __init__(self, plan: Plan, folder: Path, incidents: Incidents, make_policy: PolicyMaker) -> None:
         self._plan, self._folder, self._incidents, self._make_policy = plan, folder, incidents, make_policy
+        self._shared = SharedVariables(plan)
         self._records: list[_Record] = []
         self._round = Round(dict, [])
         self._checked: set[tuple[Any, ...]] = set()  # the calls that the envs are known to take
         self._frozen: dict[str, list[Array]] | None = None  # the states to save, once they are not the latest
+        self._frozen_logs: dict[str, float] = {}  # what the round's earlier calls had logged by then
         self._to_repeat: list[tuple[str, str, dict[str, Any]]] = []  # a callback, its hook, and the metrics then
         self._last_step = 0  # that the callbacks have seen
         self.stop_reason: str | None = None
@@ -64,13 +72,17 @@ class CallbackRunner:
         records = {record.callback.name: record for record in self._records}
         for name in sorted(before.keys() - records.keys()):
             workers.hosts.calls.cancel(name, workers.hosts.learned)
-            self._incidents.rebuilt([f"the callback {name} is gone"] * before[name]["has_called_envs"])
-        returns, to_repeat = values.unpack(saved["to_repeat"]) if saved else ([], [])
+            if before[name]["has_called_envs"]:
+                self._incidents.rebuilt([f"the callback {name} is gone"])
+        returns, logs, to_repeat = values.unpack(saved["to_repeat"]) if saved else ([], {}, [])
         for name, hook, metrics in to_repeat:
-            self._round = Round(metrics.copy, returns)
+            self._round = Round(metrics.copy, returns, logs)
             self._call([records[name]] if name in records else [], hook)
         self._round = Round(lambda: counters.row({}), [])
         self._call([record for name, record in records.items() if name not in before], "on_start")
+        for callback in self._plan.callbacks:
+            if list(callback.hooks) == ["on_evaluation"] and not self._plan.job.evaluation:
+                log.warning(f"the callback {callback.name} is never called, since the job has no `evaluation`")
         if self.failure:
             raise self.failure
         if self.stop_reason:
@@ -86,13 +98,12 @@ class CallbackRunner:
         if not self._records:
             return
         if not is_scheduled and self._frozen is None:
-            self._frozen = self._states()
+            self._freeze(self._states(), self._round.logs)
         self._round.metrics |= scores
         self._call(self._records, "on_evaluation", counts=is_scheduled)
 
     def end(self) -> None:
         """Call it after the last checkpoint."""
-        self._frozen = {}
         self._call(self._records, "on_end", counts=False)
         if self.failure:
             raise self.failure
@@ -100,17 +111,19 @@ class CallbackRunner:
     def state(self) -> State | None:
         if not self._records:
             return None
-        states = self._frozen or self._states()
+        states = self._states() if self._frozen is None else self._frozen
         each = {
             record.callback.name: {
                 "digest": record.callback.digest,
+                "variables": self._variables_of(record.callback),
                 "state": states[record.callback.name],
                 "has_called_envs": record.has_called_envs,
                 "is_original": record.is_original,
             }
             for record in self._records
         }
-        return {"each": each, "to_repeat": values.pack((self._round.returns, self._to_repeat))}
+        to_repeat = values.pack((self._round.returns, self._frozen_logs, self._to_repeat))
+        return {"each": each, "to_repeat": to_repeat, "has_failed": bool(self.failure)}
 
     def leave(self, on_disk: SavedPolicy | None, saved: State | None) -> None:
         """Takes the callbacks back to the last checkpoint, since the caller may pass the same objects to a resume."""
@@ -124,14 +137,23 @@ class CallbackRunner:
             loss = callback.load(saved["state"]) if saved else callback.load(None) if self._records else ""
         if not saved:
             return _Record(callback, is_original=not self._counters.rounds)
-        is_same = saved["digest"] == callback.digest
-        record = _Record(callback, saved["has_called_envs"], saved["is_original"] and is_same)
-        if record.has_called_envs and not callback.is_saved:
+        if saved["digest"] != callback.digest:
+            loss = f"the callback {callback.name} has changed"
+        elif not callback.is_saved:
             loss = f"the state of the callback {callback.name} was not saved; give it a state_dict"
-        change = f"the callback {callback.name} has changed" * (record.has_called_envs and not is_same)
-        self._incidents.rebuilt([loss * record.has_called_envs, change])
-        record.is_original &= not loss
-        return record
+        elif saved["variables"] != callback.variables():
+            loss = f"a module's or a class's variable that the callback {callback.name} uses was not saved"
+        if saved["has_called_envs"]:
+            self._incidents.rebuilt([loss])
+        return _Record(callback, saved["has_called_envs"], saved["is_original"] and not loss)
+
+    def _variables_of(self, callback: Callback) -> str | None:
+        """None says that they are not known as they were before the calls that a resume makes again."""
+        is_repeated = any(name == callback.name for name, _, _ in self._to_repeat)
+        return None if is_repeated and callback.has_changed_variables() else callback.variables()
+
+    def _freeze(self, states: dict[str, list[Array]], logs: dict[str, float]) -> None:
+        self._frozen, self._frozen_logs = states, dict(logs)
 
     def _call(self, records: list[_Record], hook: str, counts: bool = True) -> None:
         for record in (record for record in records if hook in record.callback.hooks):
@@ -145,9 +167,10 @@ class CallbackRunner:
         self._last_step = counters.env_steps
         counts_so_far = counters.env_steps, counters.rounds, counters.episodes
         run = Run(self._plan.job, self._folder, *counts_so_far, self._round, requests, self._policy)
-        earlier_state = self._state_of(callback) if self._frozen is None else []
+        is_saving = counts and self._frozen is None
+        earlier_state, earlier_logs = self._state_of(callback) if is_saving else [], dict(self._round.logs)
         try:
-            with self._blaming(callback, hook):
+            with self._shared.unchanged_by(callback), self._blaming(callback, hook), closing(requests):
                 callback.call(hook, run)
             self._require_possible(callback, hook, requests)
         except RetryableError:
@@ -158,11 +181,12 @@ class CallbackRunner:
             self._round.logs |= requests.logs
             counters.logged |= requests.logs
             self.stop_reason = self.stop_reason or (requests.stop_reason if counts else None)
-        if self._frozen is not None:
+        if not is_saving:
             return
         if self.failure or self.stop_reason:
             others = (other for other in self._plan.callbacks if other is not callback)
-            self._frozen = {other.name: self._state_of(other) for other in others} | {callback.name: earlier_state}
+            states = {other.name: self._state_of(other) for other in others}
+            self._freeze(states | {callback.name: earlier_state}, earlier_logs)
         else:
             self._schedule(record, requests.calls)
 
@@ -175,7 +199,8 @@ class CallbackRunner:
             raise RunError(f"{start}the run is over in on_end, so it can't log or call envs")
         for call in requests.calls:
             args, kwargs = values.unpack(call.arguments)
-            if (key := (call.method, len(args), *kwargs)) not in self._checked:
+            attribute = args[:1] if call.method == "set_wrapper_attr" else ()
+            if (key := (call.method, repr(attribute), len(args), *kwargs)) not in self._checked:
                 if problem := self._workers.hosts.problem_with(call):
                     raise RunError(f"{start}it can't call {call.method} on {problem}")
                 self._checked.add(key)

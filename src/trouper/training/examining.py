@@ -12,7 +12,7 @@ from trouper.envs.examination import Examination, Verdict
 from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
 from trouper.errors import JobError, Key, dotted
-from trouper.objects import is_placeholder
+from trouper.objects import is_placeholder, label_of
 from trouper.spaces import Mismatch
 from trouper.spec import reach
 from trouper.spec.data_paths import data_paths
@@ -77,18 +77,22 @@ def _code_of(source: EnvSource) -> Dependencies:
 
 
 def _add_objects(code: Dependencies, job: Job, sections: list[Key]) -> None:
-    """Adds what the caller gave under these keys, unless its script's file has been read for that."""
+    """Adds what the caller gave under these keys."""
     objects = code_of(job, [str(section[0]) for section in sections]).objects
     for key, name in reach.from_caller(job):
-        if name not in code.digests and any(key[: len(section)] == section for section in sections):
+        if not any(key[: len(section)] == section for section in sections):
+            continue
+        if name not in code.digests:
             digest = digest_of(objects[name])
             code.digests[dotted(key)] = digest.hash
             code.uses_sets |= bool(digest.words & SET_WORDS)
+        elif key[:1] in _LEARNING:  # Its script's file has been read. An env's variables show in its episodes.
+            code.digests[dotted(key)] = digest_of(objects[name], with_variables=False).hash
 
 
 def _apply(tried: Tried, verdict: Verdict) -> list[str]:
     """Gives the reasons why a run on this env is not exact."""
-    source, name, flaws = tried.source, tried.source.settings.name, []
+    source, name, flaws = tried.source, label_of(tried.source.settings.name), []
     if not verdict.repeats:
         flaws.append(f"{name} gave different results for the same seeds and actions")
         advice = (

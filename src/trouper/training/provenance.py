@@ -45,7 +45,8 @@ class Provenance:
             for name, version in old.versions.items()
             if self.versions.get(name, version) != version
         ]
-        reasons += [f"the code of {name} has changed" for name in _changed(old.code, self.code)]
+        for name in _changed(old.code, self.code):
+            reasons.append(f"{name} has changed" if "kwargs" in name else f"the code of {name} has changed")
         reasons += [f"the data in {name} has changed" for name in _changed(old.data, self.data)]
         played = (name for name, digest in old.episodes.items() if self.episodes.get(name, digest) != digest)
         return reasons or [f"{name} gives other episodes than it did" for name in played]

@@ -16,7 +16,7 @@ from trouper.spec.job import Job
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
-from trouper.training.callback_runner import CallbackRunner, PolicyMaker
+from trouper.training.callback_runner import CallbackRunner, PolicyMaker, has_failed_call
 from trouper.training.consent import remember_as_own
 from trouper.training.counters import Counters
 from trouper.training.evaluator import Evaluator
@@ -128,11 +128,12 @@ class Runner:
                 workers.assemble()
                 workers.begin(self._start)
                 self._callbacks.begin(workers, self._counters, self._saver.callbacks_on_disk)
-            self._start = None
+            self._start, is_repeating = None, has_failed_call(self._saver.callbacks_on_disk)
             self._finished_version = workers.version
             first_counters = copy.deepcopy(self._counters)
             try:
-                reason = self._callbacks.stop_reason or self._train(workers)
+                reason = self._reason_to_end() if is_repeating else self._callbacks.stop_reason
+                reason = reason or self._train(workers)
             except (KeyboardInterrupt, RetryableError):
                 if self._stop.wants_checkpoint:
                     self._save_last_round(workers, first_counters)

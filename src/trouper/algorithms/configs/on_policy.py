@@ -50,7 +50,7 @@ class OwnConfig(OnPolicyConfig):
     @model_validator(mode="after")
     def _importable(self) -> Self:
         if not can_be_imported(self.name):
-            raise ValueError("an algorithm of your own is named module:name, in a module other than the script")
+            raise ValueError("an algorithm of your own is named module:name")
         return self
 
     def retunable_keys(self) -> list[str]:
