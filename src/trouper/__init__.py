@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trouper.api.training import Result, resume, train
     from trouper.batches.metrics import Metrics, mean_metrics
     from trouper.batches.rollout import Minibatch, Rollout
+    from trouper.batches.rollout_buffer import RolloutBuffer
     from trouper.batches.transitions import Transitions
     from trouper.client.client import Client
     from trouper.devices.context import mean_over_learners, scheduled
@@ -29,6 +30,7 @@ __all__ = [
     "Policy",
     "Result",
     "Rollout",
+    "RolloutBuffer",
     "RunError",
     "Score",
     "Transitions",
@@ -54,6 +56,7 @@ __getattr__ = exported_lazily(
         "api.training": ["Result", "resume", "train"],
         "batches.metrics": ["Metrics", "mean_metrics"],
         "batches.rollout": ["Minibatch", "Rollout"],
+        "batches.rollout_buffer": ["RolloutBuffer"],
         "batches.transitions": ["Transitions"],
         "client.client": ["Client"],
         "devices.context": ["mean_over_learners", "scheduled"],

@@ -232,8 +232,8 @@ class ActionValues(Distribution):
     """The greedy policy of a Q-network.
 
     Args:
-        outputs: [N, actions, atoms], the logits of each action's return, or its value as the only atom.
-        support: The return of each atom, or nothing.
+        outputs: [N, actions, atoms], the logits of each action's return, its quantiles, or its value as the only atom.
+        support: The return of each atom, where they are logits.
     """
 
     def __init__(self, outputs: Tensor, support: Tensor, mask: Tensor | None = None) -> None:
@@ -242,7 +242,9 @@ class ActionValues(Distribution):
     @cached_property
     def values(self) -> Tensor:
         """The expected return of every action, legal or not, as [N, actions]."""
-        return (self.outputs.softmax(2) * self.support).sum(2) if len(self.support) else self.outputs.squeeze(2)
+        if len(self.support):
+            return (self.outputs.softmax(2) * self.support).sum(2)
+        return self.outputs.squeeze(2) if self.outputs.shape[2] == 1 else self.outputs.mean(2)
 
     def value(self, actions: Tensor) -> Tensor:
         return self.values.gather(1, actions[:, None]).squeeze(1)
@@ -250,6 +252,14 @@ class ActionValues(Distribution):
     def return_logits(self, actions: Tensor) -> Tensor:
         """Gives the logits of each action's return, as [N, atoms]."""
         return self.outputs.gather(1, actions[:, None, None].expand(-1, 1, self.outputs.shape[2])).squeeze(1)
+
+    def quantiles(self, actions: Tensor) -> Tensor:
+        """Gives the quantiles of each action's return, as [N, quantiles], where the outputs are those."""
+        return self.return_logits(actions)
+
+    def softmax(self, temperature: float = 1.0) -> Categorical:
+        """Gives the policy whose logits are the values over a temperature."""
+        return Categorical(self.values / temperature, self.mask)
 
     def mode(self) -> Tensor:
         return _masked(self.values, self.mask).argmax(1)

@@ -1,7 +1,7 @@
 """What actors send to the learner, and what the learner tells the runner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,10 @@ Totals = dict[str, list[float]]
 
 ENDINGS, SUCCESSES = "endings", "successes"
 """Totals of the episodes that have ended, and of their `info["is_success"]` where they gave one."""
+
+
+MEMORY, RETURN_TO_GO, TIMESTEP = "memory", "return_to_go", "timestep"
+"""A fragment's extras: the hidden state before each step, or where a dataset's step stands in its episode."""
 
 
 def add_totals(totals: Totals, more: Totals) -> None:
@@ -86,6 +90,7 @@ class Fragment:
     episodes: Episodes
     info: Totals
     seconds: float
+    extras: Tree = field(default_factory=dict)  # [T, B, ...], for a replay of sequences
 
 
 class Results(NamedTuple):

@@ -15,6 +15,7 @@ MASK = "mask"
 """The name of the legal-action mask in an observation tree."""
 
 MASK_KEY = "action_mask"  # in an env's observation or info
+ACHIEVED_GOAL, DESIRED_GOAL = "obs.achieved_goal", "obs.desired_goal"  # the leaves that hindsight replay needs
 
 
 ENCODING = ("kind", "scale", "codes", "shared_axes", "keeps_flags", "embedded")
@@ -51,6 +52,9 @@ class Leaf(Frozen):
     scale: float = 1.0  # pixels: what they are divided by
     pieces: tuple[Path, ...] = ()  # mask: where its parts are, if the env nests it as the action is nested
     channels: Literal["first", "last"] | None = None  # of a picture, which goes through a CNN
+    entities: bool = False  # whether its rows are a set, which goes through attention. A row of zeros is padding.
+    element: tuple["Leaf", ...] = ()  # of a Sequence: one entity's leaves, which make a row with a last column of 1
+    stacked: bool = False  # of a Sequence: whether the env stacks its entities into arrays
     critic_only: bool = False
     codes: bool = False  # real: it is declared as pixels, and holds small integers
     shared_axes: tuple[int, ...] = ()  # real: those along which its elements share their running moments
@@ -62,7 +66,7 @@ class Leaf(Frozen):
 
     def declared(self) -> dict[str, Any]:
         """What follows from the env's space, as opposed to how the networks take it."""
-        return self.model_dump(exclude={*ENCODING, "channels", "critic_only"}) | {
+        return self.model_dump(exclude={*ENCODING, "channels", "entities", "critic_only"}) | {
             "kind": "pixels" if self.codes else self.kind,
             "scale": 255.0 if self.codes else self.scale,
         }
@@ -82,8 +86,15 @@ class Leaf(Frozen):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """As an encoder gets it."""
+        """As an encoder gets it. Entities gain a column that says which are present."""
+        if self.entities:
+            return self.shape[0], self.shape[1] + 1
         return (self.features,) if self.kind == "category" or not self.shape else self.shape
+
+    @cached_property
+    def row(self) -> "Leaf":
+        """What its running moments are of: one of its entities, or else itself."""
+        return self.changed(shape=self.shape[1:], shared_axes=(), entities=False, element=()) if self.entities else self
 
     @property
     def picture_shape(self) -> tuple[int, int, int]:
@@ -122,7 +133,37 @@ class Leaf(Frozen):
         value, shape = self.find(observation, info) if self.path else observation, batch + self.shape
         if type(value) is np.ndarray and value.shape == shape and value.dtype == self.numpy_dtype:
             return value
+        if self.element:
+            padded = [self._padded(own) for own in value] if batch else self._padded(value)
+            return self._convert(padded, shape)
         return self._convert(self._joined(value, batch) if self.kind == "mask" else value, shape)
+
+    def _padded(self, sequence: Any) -> Array:
+        """Gives a row for each of a Sequence's entities, and then rows of zeros."""
+        rows, column = np.zeros(self.shape, self.numpy_dtype), 0
+        try:
+            count = len(self.element[0].find(sequence, {}) if self.stacked else sequence)
+            if count > len(rows):
+                raise Mismatch(f"it holds {count} entities, and env.max_entities is {len(rows)}; raise that")
+            for leaf in self.element if count else ():
+                each = leaf.read(sequence, {}, (count,)) if self.stacked else [leaf.read(own, {}) for own in sequence]
+                rows[:count, column : column + leaf.features] = leaf.as_features(np.reshape(each, (count, -1)))
+                column += leaf.features
+        except (Mismatch, TypeError) as error:
+            raise Mismatch(f"in the Sequence {self.label}: {error}") from None
+        rows[:count, -1] = 1
+        return rows
+
+    def as_features(self, values: Array) -> Array:
+        """Makes a category's values [N, size] one-hot, and leaves any others as they are."""
+        if self.kind != "category":
+            return values
+        if fault := self.find_fault(values):
+            raise Mismatch(fault[1])
+        elements, starts, widths, offsets = self.one_hots
+        features = np.zeros((len(values), self.features), np.float32)
+        np.put_along_axis(features, (values.astype(np.int64)[:, elements] - starts) % widths + offsets, 1, 1)
+        return features
 
     def _joined(self, mask: Any, batch: tuple[int, ...]) -> Any:
         """A mask in any of its forms, as one row for each env."""

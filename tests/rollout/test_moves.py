@@ -87,7 +87,7 @@ def test_openspiels_games_pay_their_returns_and_show_what_openspiel_does(name):
     agents, generator = rig.plan.policy_mapping.agent_spec.agents, np.random.default_rng(0)
     games, random = (
         rig.plan.sources.own.open_games(Hall(1, agents, False, generator), 0, 0),
-        Scripted("random", {}, None),
+        Scripted("random", {}, rig.plan.sources.own.code),
     )
     for _ in range(5):
         games.start(np.arange(1))

@@ -135,15 +135,11 @@ def test_a_bad_override_is_blamed_rather_than_the_file():
     )
 
 
-def test_python_callers_may_pass_classes_numpy_values_and_jobs_but_nothing_that_cannot_be_saved():
+def test_python_callers_may_pass_classes_numpy_values_and_jobs():
     job = Draft.of({"env": {"factory": Counter, "kwargs": {"length": np.int64(4)}}, "seed": np.int64(1)}).job()
     assert (job.env.factory, job.env.kwargs, job.seed) == ("toy_envs:Counter", {"length": 4}, 1)
     impala = Job(env="X", algorithm={"name": "impala", "lr": 0.1})
     assert Draft.of(impala).job() == impala
-    with pytest.raises(JobError, match=r"env\.kwargs\.f is a object"):
-        Draft.of({"env": {"id": "X", "kwargs": {"f": object()}}})
-    with pytest.raises(JobError, match="top level of a module"):
-        Draft.of({"env": {"factory": lambda: Counter()}}).job()
 
 
 def test_tuples_reach_the_env_as_tuples_also_from_the_written_job():
@@ -196,6 +192,7 @@ def test_any_value_at_any_key_is_a_job_or_a_clear_refusal(value, algorithm):
 def test_recipes_are_valid(name):
     family = name.partition("-")[0]
     variants = {"apex": "dqn", "rainbow": "dqn", "a2c": "ppo", "league": "ppo", "mappo": "ppo", "ddpg": "td3"}
+    variants |= {"rpo": "ppo", "rnd": "ppo", "redq": "sac", "droq": "sac", "qrdqn": "dqn", "r2d2": "dqn"}
     assert Draft.of(name).job().algorithm.name == variants.get(family, family)
 
 

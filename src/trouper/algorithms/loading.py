@@ -65,7 +65,7 @@ class AlgorithmSpec:
         config: AlgorithmConfig = kind.model_validate(keys | {"name": self.name})
         return config
 
-    def build(self, model: Any) -> Any:
+    def build(self, model: Any, teacher: Any = None) -> Any:
         algorithm, config = find_algorithm(self.name, self.code), self.config()
         signature = inspect.signature(algorithm)
         arguments: dict[str, Any] = {"config": config}
@@ -73,6 +73,8 @@ class AlgorithmSpec:
             arguments = (config.model_extra or {}) | (
                 {"gamma": config.gamma} if "gamma" in signature.parameters else {}
             )
+        if teacher:
+            arguments["teacher"] = teacher
         try:
             signature.bind(model, **arguments)
         except TypeError as error:

@@ -64,7 +64,7 @@ class Ppo:
         config, clip = self.config, scheduled(self.config.clip)
         policy, values, _features = self.model(batch.inputs)
 
-        log_ratios = policy.log_prob(batch.actions) - batch.log_probs
+        log_ratios = policy.log_prob(self.perturbed(batch.actions)) - batch.log_probs
         ratios = log_ratios.exp()
         clipped_ratios = ratios.clamp(1 - clip, 1 + clip)
         policy_loss = -batch.mean(torch.minimum(ratios * batch.advantages, clipped_ratios * batch.advantages))
@@ -95,6 +95,14 @@ class Ppo:
             metrics["magnet_kl"] = batch.mean(policy.kl(self.magnet(batch.inputs)))
             loss = loss + config.magnet_weight * metrics["magnet_kl"]
         return loss, metrics
+
+    def perturbed(self, actions: Tensor) -> Tensor:
+        """Applies RPO (Rahman and Xue, 2022, arXiv:2212.07536). Noise on a Box action is noise on its mean."""
+        choices = len(self.model.spaces.action.sizes)
+        if not self.config.rpo_alpha or self.model.is_discrete:
+            return actions
+        noise = self.config.rpo_alpha * (2 * torch.rand_like(actions[:, choices:]) - 1)
+        return torch.cat([actions[:, :choices], actions[:, choices:] + noise], 1)
 
     @compiled
     def step(self, batch: Minibatch) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
 from trouper.experience import RECENT_EPISODES, Episodes, Fragment, Play
 from trouper.learner.replay_sources import fit_normalisers
-from trouper.learner.sources import fit_observations
+from trouper.learner.sources import explore_as_scheduled, fit_observations
 from trouper.machine import one_thread
 from trouper.networks.model import Model
 from trouper.networks.policy_model import PolicyModel
@@ -138,9 +138,9 @@ class Collector:
         for name, steps in self._unfitted.items():
             fit_observations(self.models[name], steps)
         self._unfitted, job = {}, self._plan.job
-        if isinstance(job.algorithm, OffPolicyConfig) and self.env_steps >= job.algorithm.warmup_steps:
-            assert isinstance(self.model, PolicyModel)
-            self.model.explore(*(schedule.at(self.env_steps, job.steps) for schedule in job.algorithm.exploration()))
+        warmup_steps = job.algorithm.warmup_steps if isinstance(job.algorithm, OffPolicyConfig) else 1
+        for model in self.models.values() if self.env_steps >= warmup_steps else ():
+            explore_as_scheduled(model, job.algorithm, self.env_steps, job.steps)
 
     def _weights(self) -> Weights:
         arrays = self._plan.origin.weights.unpack() if self._plan.origin else {}  # of any frozen policies
@@ -164,6 +164,9 @@ def _without_a_learner(job: Job) -> Job:
         ("league",): job.league,
         ("dataset",): job.dataset,
         ("callbacks",): job.callbacks,
+        ("exploration", "rnd"): job.exploration.rnd,
+        ("replay", "hindsight"): job.replay and job.replay.hindsight,
+        ("algorithm", "teacher"): job.algorithm.named_teacher,
         ("continue_from",): job.continue_from,
         ("network", "init_from"): job.network.init_from,
     }

@@ -24,6 +24,8 @@ class TrainedCritics:
 
     def __init__(self, trained: Trained, config: ModelConfig) -> None:
         job, device = trained.draft().job(), Device()
+        if job.algorithm.named_teacher:
+            raise ValueError("this policy learned from a teacher, and has no critics that can be built without it")
         trained.untrusted.refuse_any_in(job, ["algorithm"])
         spec = AlgorithmSpec.of(configured(job, None).algorithm, code_of(job, ["algorithm"], [os.getcwd()]))
         with torch_defaults(), GlobalGenerators(0, "acting").active(), UpdateContext(device, kernels=False).active():

@@ -92,13 +92,15 @@ class Policy:
     def q_values(self, obs: Any, action: Any = None) -> Any:
         """The expected discounted return of each Discrete action, or of one `action`, in the env's own reward units."""
         head, is_discrete = self.model_config.head, self._spaces.action.kind == "discrete"
-        if not (head.from_replay or head.kind == "greedy"):
+        if head.has_critic:
             raise ValueError("this policy was trained on-policy, so it has no action values; use value(obs)")
         if action is None and not is_discrete:
             raise ValueError("this policy's actions are not Discrete, so name one: q_values(obs, action)")
         columns = None if action is None else self._read_action(action)
         if head.kind == "greedy":
             values = self._policy.step(self._read(obs, self._spaces.visible), self._memory)[0][0]
+        elif self._memory.size:
+            raise ValueError("a recurrent policy's critics have hidden states of their own, which acting doesn't keep")
         else:
             values = self._critics.values(self._read(obs, self._spaces.inputs), None if is_discrete else columns)[0]
         values = values * self._policy.reward_divisor
@@ -144,14 +146,15 @@ class Policy:
 
     def _read_batch(self, observations: Any, mask: Any) -> Tree:
         first = self._spaces.visible[0]
-        if first.path and isinstance(observations, list) and observations:
+        if (first.path or first.element) and isinstance(observations, list) and observations:
             masks = [None] * len(observations) if mask is None else mask
             rows = [
                 self._read(obs, self._spaces.visible) | self._read_mask(obs, own)
                 for obs, own in zip(observations, masks, strict=True)
             ]
             return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
-        shape = np.shape(as_array(first.find(observations, {})))
+        found = first.find(observations, {})
+        shape = (len(found),) if first.element else np.shape(as_array(found))
         if shape[:1] == (0,):
             raise ValueError("act_batch was given no observations")
         if not shape or (shape == first.shape and first.size > 1):

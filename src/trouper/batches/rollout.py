@@ -1,6 +1,6 @@
 """What an on-policy algorithm learns from: a round's steps, and minibatches of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -117,7 +117,16 @@ class Rollout(Trajectories):
         features = model.features(inputs)
         size = _ROWS_AT_ONCE if features.is_cpu else len(features)
         parts = (slice(first, first + size) for first in range(0, len(features), size))
-        return self._around_steps(torch.cat([model.predict_values(features[own], inputs.rows(own)) for own in parts]))
+        predictions = torch.cat([model.predict_values(features[own], inputs.rows(own)) for own in parts])
+        return self._around_steps(model.denormalize_values(predictions))
+
+    @torch.no_grad()
+    def before_and_after(self, function: Callable[[Inputs], Tensor]) -> tuple[Tensor, Tensor]:
+        """Gives a function of `Inputs` at the observations before and after each step, as `values` does the critic."""
+        inputs = self._all_inputs()
+        if (mask := inputs.mask) is not None:  # An env need not say what would have been legal after the end.
+            inputs = inputs._replace(mask=mask | ~mask.any(1, keepdim=True))
+        return self._around_steps(function(inputs))
 
     def evaluate(self) -> Evaluation:
         """Runs the model over the whole rollout. It handles masks and a recurrent policy's hidden state."""
@@ -125,7 +134,7 @@ class Rollout(Trajectories):
         features = model.features(inputs)
         policy = model.to_distribution(model.policy(features[:count]), inputs.rows(slice(count)).mask)
         log_probs, entropies = policy.log_prob(self.actions.flatten(0, 1)), policy.entropy()
-        values = self._around_steps(model.predict_values(features, inputs))
+        values = self._around_steps(model.denormalize_values(model.predict_values(features, inputs)))
         return Evaluation(log_probs.reshape(self.valid.shape), entropies.reshape(self.valid.shape), *values)
 
     def minibatches(self, count: int, **columns: Tensor | Inputs) -> Iterator[Minibatch]:
@@ -169,14 +178,13 @@ class Rollout(Trajectories):
 
     def _actor_critic(self) -> ActorCritic:
         if not isinstance(self.model, ActorCritic):
-            raise TypeError("this rollout's model has no critic, because its job's algorithm is off-policy")
+            raise TypeError("this rollout's model has no critic, because its job's algorithm learns action values")
         return self.model
 
-    def _around_steps(self, predictions: Tensor) -> tuple[Tensor, Tensor]:
-        """From the critic's outputs for `all_observations`, gives the values before and after each step."""
-        values = self._actor_critic().denormalize_values(predictions)
+    def _around_steps(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From values for `all_observations`, gives those before and after each step."""
         ordinary, finals = values.split([len(values) - len(self.final_at), len(self.final_at)])
-        ordinary = ordinary.view(-1, len(self.memory))
+        ordinary = ordinary.unflatten(0, (-1, len(self.memory)))
         return ordinary[:-1], self.following(ordinary, finals)
 
     def _sequences(self, envs: Tensor | None) -> Unrolling | None:

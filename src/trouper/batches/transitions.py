@@ -1,13 +1,15 @@
 """What an off-policy algorithm learns from: minibatches of transitions from a replay buffer."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trouper.arrays import mapped
 from trouper.devices.context import current
+from trouper.experience import MEMORY, RETURN_TO_GO, TIMESTEP
 from trouper.networks.encoder import Inputs
+from trouper.networks.memory import Windows
 from trouper.networks.model import Model
 
 
@@ -22,6 +24,10 @@ class Transitions(NamedTuple):
     weights: Tensor  # the importance weights of prioritised replay, and otherwise ones
     rows: range  # this learner's, among the whole minibatch's
     all_rows: int
+    observations: dict[str, Tensor]  # raw, for an algorithm that has a teacher, and otherwise none
+    sequence_length: int = 1  # For a recurrent policy, the steps are sequences of this many, end to end.
+    returns_to_go: Tensor | None = None  # in such sequences from a dataset: the sum of the episode's remaining rewards
+    timesteps: Tensor | None = None  # and the number of its steps before this one
 
     def mean(self, losses: Tensor) -> Tensor:
         """Averages losses [N], each by its importance weight."""
@@ -49,6 +55,7 @@ class Samples(NamedTuple):
     discounts: Tensor
     next_observations: dict[str, Tensor]
     priorities: Tensor
+    extras: dict[str, Tensor] | None = None  # where each sample is a sequence
 
 
 def importance_weights(priorities: Tensor, beta: float) -> Tensor:
@@ -59,21 +66,51 @@ def importance_weights(priorities: Tensor, beta: float) -> Tensor:
     return (priorities / priorities.amin(-1, keepdim=True)) ** -beta
 
 
-def transitions(samples: Samples, model: Model, size: int, rows: range, beta: float) -> Transitions:
+def transitions(
+    samples: Samples, model: Model, size: int, rows: range, beta: float, burn_in: int = 0, keeps_raw: bool = False
+) -> Transitions:
     """Gives this learner's `rows` of each minibatch end to end, normalised with the model's statistics as they are."""
     own = slice(rows.start, rows.stop)
     weights = importance_weights(samples.priorities.view(-1, size), beta)[:, own].float().flatten()
-    now, actions, rewards, discounts, later, _ = mapped(
-        lambda x: x.unflatten(0, (-1, size))[:, own].flatten(0, 1), samples
+    now, actions, rewards, discounts, later, _, extras = mapped(
+        lambda x: x if x is None else x.unflatten(0, (len(x) // size, size))[:, own].flatten(0, 1), samples
     )
-    inputs, next_inputs, rewards = model.normalize(now), model.normalize(later), rewards / model.reward_divisor
-    actions = actions if actions.is_floating_point() else actions.long()
-    return Transitions(inputs, actions, rewards, discounts, next_inputs, weights, rows, size)
+    actions, rewards = actions if actions.is_floating_point() else actions.long(), rewards / model.reward_divisor
+    if not extras:
+        inputs, next_inputs, raw = model.normalize(now), model.normalize(later), now if keeps_raw else {}
+        return Transitions(inputs, actions, rewards, discounts, next_inputs, weights, rows, size, raw)
+
+    length, now = rewards.shape[1], {name: values.flatten(0, 1) for name, values in now.items()}
+    window, fresh = model.normalize(now), extras["fresh"]
+    memory = extras.get(MEMORY, rewards.new_zeros(len(rewards), 0))
+    starts = fresh.shape[1] * torch.arange(len(fresh), device=fresh.device)[:, None]
+
+    def picked(picks: Tensor, reach: int) -> Inputs:
+        return window.rows((starts + picks).flatten(), Windows(window.parts, memory, fresh, picks, burn_in, reach))
+
+    return Transitions(
+        inputs=picked(extras["picks"], burn_in + length),
+        actions=actions.flatten(0, 1),
+        rewards=rewards.flatten(),
+        discounts=discounts.flatten(),
+        next_inputs=picked(extras["next_picks"], fresh.shape[1]),
+        weights=weights[:, None].expand(-1, length).flatten(),
+        rows=range(rows.start * length, rows.stop * length),
+        all_rows=size * length,
+        observations={name: own[(starts + extras["picks"]).flatten()] for name, own in now.items()}
+        if keeps_raw
+        else {},
+        sequence_length=length,
+        returns_to_go=(extras[RETURN_TO_GO] / model.reward_divisor).flatten() if RETURN_TO_GO in extras else None,
+        timesteps=extras[TIMESTEP].flatten() if TIMESTEP in extras else None,
+    )
 
 
 def some_minibatches(batches: Transitions, first: int, count: int) -> Transitions:
-    """Takes some of the minibatches that `transitions` gave."""
-    part = slice(first * len(batches.rows), (first + count) * len(batches.rows))
-    columns = batches.actions[part], batches.rewards[part], batches.discounts[part]
-    inputs, next_inputs = batches.inputs.rows(part), batches.next_inputs.rows(part)
-    return Transitions(inputs, *columns, next_inputs, batches.weights[part], batches.rows, batches.all_rows)
+    """Takes some of the minibatches that `transitions` gave. Each has an equal part of every tensor."""
+    total = len(batches.weights) // len(batches.rows)
+
+    def part(x: Any) -> Any:
+        return x[len(x) // total * first : len(x) // total * (first + count)] if isinstance(x, Tensor) else x
+
+    return mapped(part, batches)

@@ -60,7 +60,7 @@ def make_call(env: Any, call: EnvCall) -> None:
     if isinstance(env, RemoteEnv):
         env.run(make_call, call)
         return
-    for method in _methods(env, call.method):
+    for method in methods_of(env, call.method):
         args, kwargs = values.unpack(call.arguments)
         try:
             method(*args, **kwargs)
@@ -75,7 +75,7 @@ def problem_with(env: Any, call: EnvCall) -> str:
     if isinstance(env, RemoteEnv):
         return str(env.run(problem_with, call))
     try:
-        method, (args, kwargs) = _methods(env, call.method)[0], values.unpack(call.arguments)
+        method, (args, kwargs) = methods_of(env, call.method)[0], values.unpack(call.arguments)
     except ValueError as error:
         return str(error)
     try:
@@ -108,13 +108,13 @@ class PastCalls:
             make_call(self._env, self._waiting.popleft().call)
 
 
-def _methods(env: Any, name: str) -> list[Callable[..., Any]]:
+def methods_of(env: Any, name: str) -> list[Callable[..., Any]]:
     """Gives the outermost wrapper's that has it, or else that of each env in a vector env."""
     layers = list(_layers(env))
     if found := next((own for layer in layers if callable(own := getattr(layer, name, None))), None):
         return [found]
     if isinstance(inner := layers[-1], SyncVectorEnv):
-        return [method for part in inner.envs for method in _methods(part, name)]
+        return [method for part in inner.envs for method in methods_of(part, name)]
     if isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", name)):
         return [partial(inner.call, name)]
     known = {own for layer in layers for own in dir(layer) if not own.startswith("_")}

@@ -44,7 +44,13 @@ def describe_state(space: Any) -> tuple[Leaf, ...]:
 
 
 def limited(spaces: Spaces, settings: EnvSettings) -> Spaces:
-    """Applies `env.action_bounds` and `env.action_clip`. The env's own bounds still hold."""
+    """Applies `env.max_entities`, `env.action_bounds` and `env.action_clip`. The env's own bounds still hold."""
+    if sequence := next((leaf for leaf in spaces.leaves if leaf.element), None):
+        if not (most := settings.max_entities):
+            message = f"{sequence.label} is a Sequence; give the most entities that it holds, as in env.max_entities=16"
+            raise JobError(message, ("env",))
+        leaves = (leaf.changed(shape=(most, leaf.shape[1])) if leaf.element else leaf for leaf in spaces.leaves)
+        spaces = spaces.with_leaves(leaves)
     if not (settings.action_bounds or settings.action_clip):
         return spaces
     action, name = spaces.action, "action_bounds" if settings.action_bounds else "action_clip"
@@ -83,6 +89,9 @@ def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
         for key, part in _parts(space):
             yield from () if _is_text(part) else _leaves(part, (*path, key))
         return
+    if isinstance(space, gym.Sequence):
+        yield _sequence(space, path)
+        return
     details: dict[str, Any]
     if isinstance(space, gym.Box):
         real = {"kind": "real", "keeps_flags": True, "shared_axes": _even_axes(space)}
@@ -98,11 +107,21 @@ def _leaves(space: Any, path: Path) -> Iterator[Leaf]:
     else:
         raise Mismatch(
             f"its observation space holds {space!r:.80}; use gymnasium.spaces' Box, Discrete, MultiDiscrete or "
-            "MultiBinary, or a Dict or Tuple of those"
+            "MultiBinary, or a Dict, Tuple or Sequence of those"
         )
     dtype = "float64" if space.dtype == np.longdouble else str(space.dtype)
     name = ".".join(map(str, ("obs", *path)))
     yield Leaf(name=name, path=path, shape=space.shape or (), dtype=dtype, **details)
+
+
+def _sequence(space: gym.Sequence, path: Path) -> Leaf:
+    """It has one row until `limited` gives it the job's number."""
+    element = tuple(_leaves(space.feature_space, ()))
+    if not element or any(leaf.element for leaf in element):
+        raise Mismatch("the entities of a Sequence must hold numbers, and no further Sequence")
+    shape, name = (1, 1 + sum(leaf.features for leaf in element)), ".".join(map(str, ("obs", *path)))
+    details: dict[str, Any] = {"element": element, "stacked": space.stack, "keeps_flags": True}
+    return Leaf(name=name, path=path, kind="real", shape=shape, dtype="float32", **details)
 
 
 def as_codes(leaf: Leaf) -> Leaf:

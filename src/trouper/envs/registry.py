@@ -24,6 +24,8 @@ _PUBLISHED = {
     ("Foraging-",): ("lbforaging", "lbforaging"),
     ("rware-",): ("rware", "rware"),
     ("MinAtar/",): ("minatar.gym", "minatar"),
+    ("popgym-",): ("popgym", "popgym"),
+    ("PointMaze_", "AntMaze_", "Fetch", "HandReach", "HandManipulate"): ("gymnasium_robotics", "gymnasium-robotics"),
     ("dm_control/",): ("shimmy", "shimmy[dm-control]"),
 }
 

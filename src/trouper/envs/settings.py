@@ -8,7 +8,17 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from trouper.actions import UNBOUNDED
 from trouper.objects import is_placeholder
-from trouper.settings import AnyCase, BoolOrAuto, Kwargs, NamedSection, Positive, Section, as_list, can_be_imported
+from trouper.settings import (
+    AnyCase,
+    BoolOrAuto,
+    Count,
+    Kwargs,
+    NamedSection,
+    Positive,
+    Section,
+    as_list,
+    can_be_imported,
+)
 
 # Each with the module of `trouper.envs` that has its `maker`.
 TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
@@ -104,6 +114,8 @@ class EnvSettings(Section):
     """[The range](environments.md#spaces) of Box actions to use, within the env's own."""
     action_clip: Positive | None = None
     """Clips the policy's own values to ± this, before they are mapped to the bounds."""
+    max_entities: Annotated[Count, Field(le=4096)] | None = None
+    """The length that each [Sequence in the observation](networks.md#entities) is padded to."""
 
     @classmethod
     def _long_form(cls, value: Any) -> Any:
@@ -122,8 +134,8 @@ class EnvSettings(Section):
         return self
 
     def acting_as(self, other: "EnvSettings") -> Self:
-        """With the limits on actions of another env that the same policy plays, unless it has its own."""
-        return self.defaulting(action_bounds=other.action_bounds, action_clip=other.action_clip)
+        """With the limits on the spaces of another env that the same policy plays, unless it has its own."""
+        return self.defaulting(**{key: getattr(other, key) for key in ("action_bounds", "action_clip", "max_entities")})
 
     def under(self, overlay: "EnvOverlay") -> "EnvSettings":
         """Raises `ValidationError` if the two make no env."""

@@ -25,9 +25,12 @@ from trouper.learner.algorithm_state import AlgorithmState
 from trouper.learner.intake import Intake, Portion
 from trouper.learner.plan import LearnerPlan
 from trouper.learner.replay_sources import DeviceReplaySource, ReplayServiceSource
+from trouper.learner.rnd import Rnd
 from trouper.learner.sources import RolloutSource, Source, Update
 from trouper.learner.team_member import TeamMember
 from trouper.machine import keep_freed_memory, use_one_thread
+from trouper.networks.model import Model
+from trouper.networks.teacher import Teacher
 from trouper.networks.torch_policy import new_model, probe_outputs
 from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.replay.messages import Feedback, FromReplay
@@ -56,7 +59,9 @@ class Learner(TeamMember):
             self._device.seeded(derive_seed(setup.seed, "globals", "network")),
         ):
             self.model = new_model(setup.model_config).to(self._device.place)
-            self.algorithm = plan.algorithm.build(self.model)
+            self.algorithm = new_algorithm(plan, self.model)
+            if plan.rnd:
+                self._source.rnd = Rnd(self.model, plan.rnd, plan.algorithm.config().gamma)
         self._algorithm_state = AlgorithmState(self.algorithm, self.model, self._device)
         self._tensors = dict(self.model.state_dict())
         # An encoder may hold infinities on purpose, as an attention mask does.
@@ -128,7 +133,8 @@ class Learner(TeamMember):
     def state(self) -> State:
         """Gives everything but the weights."""
         with failing_the_run(self._plan.algorithm.name, lambda: f"step {self._env_steps:,}", "saving its state"):
-            return {"env_steps": self._env_steps, "algorithm": self._algorithm_state.save(), **self._source.state()}
+            state = {"env_steps": self._env_steps, "algorithm": self._algorithm_state.save(), **self._source.state()}
+        return state | ({"rnd": self._source.rnd.state()} if self._source.rnd else {})
 
     def load(self, state: State, weights: Weights) -> list[str]:
         """Gives the reasons why the resume is inexact."""
@@ -136,6 +142,8 @@ class Learner(TeamMember):
             self.model.take(weights.unpack())
             reasons = self._algorithm_state.load(state["algorithm"])
         self._source.load(state)
+        if self._source.rnd:
+            self._source.rnd.load(state["rnd"], self._device)
         self._version, self._env_steps = weights.version, state["env_steps"]
         return reasons
 
@@ -177,7 +185,10 @@ class Learner(TeamMember):
             if len(envs := np.flatnonzero(valid)[:_PROBE_ROWS]):
                 names = [leaf.name for leaf in self.model.spaces.leaves if not leaf.critic_only]
                 observations = {name: on_host(fragment.observations[name][0])[envs] for name in names}
-                memory = memories[envs]
+                width = self.model.memory.width if self.model.memory else 0
+                memory = np.pad(
+                    memories[envs], [(0, 0), (0, width - memories.shape[1])]
+                )  # A dataset's steps have none.
         if observations is None or memory is None:
             return None
         return Probe(observations, memory, probe_outputs(self.model, self._device, observations, memory))
@@ -203,8 +214,12 @@ class Learner(TeamMember):
             )
 
 
+def new_algorithm(plan: LearnerPlan, model: Model) -> Any:
+    return plan.algorithm.build(model, Teacher(plan.teacher, model.device) if plan.teacher else None)
+
+
 def _new_source(plan: LearnerPlan, device: Device) -> Source:
     config = plan.algorithm.config()
     if not (plan.replay and isinstance(config, OffPolicyConfig)):
-        return RolloutSource()
+        return RolloutSource(config)
     return (DeviceReplaySource if plan.replay.on_device else ReplayServiceSource)(plan, config, device)

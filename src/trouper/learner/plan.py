@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from trouper.algorithms.configs.exploration import RndSettings
 from trouper.algorithms.loading import AlgorithmSpec
 from trouper.devices.settings import DeviceSettings
+from trouper.networks.model_config import TrainedModel
 from trouper.replay.settings import ReplaySettings
 from trouper.rollout.setup import Setup
 
@@ -20,6 +22,8 @@ class LearnerPlan:
     learners: int
     unit: int  # each learner's envs start at a multiple of it
     has_dataset: bool = False
+    rnd: RndSettings | None = None
+    teacher: TrainedModel | None = None
     rank: int = 0
 
     @property

@@ -14,6 +14,7 @@ from trouper.devices.context import UpdateContext
 from trouper.envs.faults import refusing_the_job
 from trouper.errors import JobError
 from trouper.learner.algorithm_state import AlgorithmState
+from trouper.learner.learner import new_algorithm
 from trouper.learner.plan import LearnerPlan
 from trouper.learner.state_encoding import GENERATORS, state_of
 from trouper.networks.bodies import BatchNorm
@@ -46,7 +47,7 @@ def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
             _require_one_recurrence(model)
         with refusing_the_job(plan.algorithm.name, "start", ("algorithm", "name")):
             shapes = _policy_shapes(model)
-            algorithm = plan.algorithm.build(model)
+            algorithm = new_algorithm(plan, model)
             if changed := sorted(shapes ^ _policy_shapes(model)):
                 raise JobError(
                     f"{plan.algorithm.name} changes the model's {changed[0][0]}, so the actors and the learner would "
@@ -71,7 +72,7 @@ def _unseeded_generators(plan: LearnerPlan) -> list[str]:
     for _ in range(2):
         with GlobalGenerators(0, "rehearsal").active():
             model = new_model(plan.setup.model_config)
-            states.append(_generators(AlgorithmState(plan.algorithm.build(model), model, Device())))
+            states.append(_generators(AlgorithmState(new_algorithm(plan, model), model, Device())))
     reasons = [f"the algorithm's {path} has no seed" for path, state in states[0].items() if state != states[1][path]]
     for reason in reasons:
         log.warning(f"the run will not be reproducible: {reason}. Seed it with np.random.randint(2**31)")

@@ -1,7 +1,7 @@
 """The sources that give an off-policy algorithm transitions: from the replay service, or from the learner's device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import Array, State, aligned_empty, on_host
+from trouper.batches.metrics import Metrics
 from trouper.batches.trajectories import Trajectories
 from trouper.batches.transitions import Samples, transitions
 from trouper.devices.base import Device
@@ -16,15 +17,17 @@ from trouper.devices.context import current
 from trouper.experience import ReplayReport, share_out
 from trouper.learner.intake import Portion
 from trouper.learner.plan import LearnerPlan
-from trouper.learner.sources import Source, Update, UpdateMethod, fit_observations
+from trouper.learner.sources import Source, Update, UpdateMethod, explore_as_scheduled, fit_observations
 from trouper.learner.update_loop import UpdateLoop
 from trouper.networks.model import Model
 from trouper.networks.policy_model import PolicyModel
 from trouper.replay.device_replay import DeviceReplay
 from trouper.replay.messages import Feedback, FromReplay, SampleBatch
 from trouper.replay.rate_limiter import RateLimiter
+from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
 
 _FEATURES_AT_ONCE = 2**20
+_SHARE_OF_LARGEST = 0.9  # in a sequence's priority, as in R2D2
 
 
 def fit_normalisers(model: Model, steps: Trajectories, gamma: float) -> None:
@@ -41,6 +44,13 @@ def fit_normalisers(model: Model, steps: Trajectories, gamma: float) -> None:
         model.fit_support()
 
 
+def _fit_goals_to_both(model: Model, steps: Trajectories) -> None:
+    """In hindsight, any achieved goal may be a desired one. So each goal's normaliser also counts the other."""
+    if {ACHIEVED_GOAL, DESIRED_GOAL} <= (seen := steps.observations).keys():
+        swapped = seen | {ACHIEVED_GOAL: seen[DESIRED_GOAL], DESIRED_GOAL: seen[ACHIEVED_GOAL]}
+        fit_observations(model, replace(steps, observations=swapped))
+
+
 class _TransitionSource(Source):
     """Each of several learners takes its own rows of every minibatch."""
 
@@ -49,6 +59,7 @@ class _TransitionSource(Source):
         self._config, self._replay, self._device = config, plan.replay, device
         self._rows = share_out(config.batch_size, plan.learners, 1)[plan.rank]
         self.weight, self._updates = len(self._rows) / config.batch_size, 0
+        self._has_teacher = plan.teacher is not None
 
     def state(self) -> State:
         return {"updates": self._updates}
@@ -64,15 +75,24 @@ class _TransitionSource(Source):
         context, size, rows = current(), self._config.batch_size, self._rows
         now = context.env_steps, context.total_steps
         loop = UpdateLoop(update, self._updates, self._replay.prioritized)
-        for places in _windows(model, count, size):
-            loop.run(transitions(fetch(places), model, size, rows, self._replay.beta.at(*now)))
+        beta, burn_in, metrics = self._replay.beta.at(*now), self._replay.burn_in or 0, Metrics()
+        for places in _parts(count, size, model.spaces.features * self._replay.window):
+            batches = transitions(fetch(places), model, size, rows, beta, burn_in, self._has_teacher)
+            if self.rnd:
+                valid = torch.ones_like(batches.rewards)
+                batches = batches._replace(rewards=batches.rewards + self.rnd.bonuses(batches.next_inputs, valid))
+                metrics = metrics or self.rnd.learn(batches.next_inputs, valid)
+            loop.run(batches)
         self._updates = loop.updates
-        # Until the first update, epsilon stays at 1: the warm-up's actions are uniformly random.
-        model.explore(*(schedule.at(*now) for schedule in self._config.exploration()))
-        done = Update(count, loop.metrics())
+        explore_as_scheduled(model, self._config, *now)
+        done = Update(count, loop.metrics() | metrics)
         if not self._replay.prioritized:
             return done, None
-        every = torch.nn.functional.pad(loop.errors().abs(), (rows.start, size - rows.stop))
+        errors = loop.errors().abs()
+        if length := self._replay.sequence_length:  # One large error in a sequence would be lost in its mean.
+            by_sequence = errors.unflatten(1, (-1, length))
+            errors = torch.lerp(by_sequence.mean(2), by_sequence.amax(2), _SHARE_OF_LARGEST)
+        every = torch.nn.functional.pad(errors, (rows.start, size - rows.stop))
         return done, context.team.sum(every).flatten()
 
 
@@ -90,7 +110,9 @@ class ReplayServiceSource(_TransitionSource):
     ) -> Update:
         (rate_limiter,) = (own for own in given if isinstance(own, RateLimiter))
         draws = [own for own in given if isinstance(own, SampleBatch)]
-        fit_normalisers(model, portion.steps(), self._config.gamma)
+        fit_normalisers(model, steps := portion.steps(), self._config.gamma)
+        if self._replay.hindsight:
+            _fit_goals_to_both(model, steps)
         count = min(rate_limiter.owed(new_steps), sum(len(draw.places) for draw in draws) // self._config.batch_size)
         if not count:
             return Update(0, {})
@@ -155,17 +177,17 @@ def gather(draws: Sequence[SampleBatch], places: range, device: Device) -> Sampl
         return joined
 
     parts = [draw.transitions for draw in draws]
-    now, later = (
-        {name: join([getattr(part, field)[name] for part in parts]) for name in parts[0].observations}
-        for field in ("observations", "next_observations")
+    now, later, extras = (
+        {name: join([getattr(part, field)[name] for part in parts]) for name in getattr(parts[0], field)}
+        for field in ("observations", "next_observations", "extras")
     )
     columns = (join([getattr(part, field) for part in parts]) for field in ("actions", "rewards", "discounts"))
-    return Samples(*device.upload((now, *columns, later, join([draw.priorities for draw in draws]))))
+    return Samples(*device.upload((now, *columns, later, join([draw.priorities for draw in draws]), extras)))
 
 
-def _windows(model: Model, count: int, size: int) -> Iterator[range]:
+def _parts(count: int, size: int, features: int) -> Iterator[range]:
     """Splits `count` minibatches' samples. Normalising several at a time is quick, and a few keep the memory small."""
-    at_once = size * max(1, _FEATURES_AT_ONCE // (size * model.spaces.features))
+    at_once = size * max(1, _FEATURES_AT_ONCE // (size * features))
     return (range(start, min(start + at_once, count * size)) for start in range(0, count * size, at_once))
 
 

@@ -8,14 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.arrays import State
 from trouper.batches.metrics import Metrics
 from trouper.batches.rollout import Rollout
 from trouper.batches.trajectories import Trajectories
+from trouper.devices.context import current
 from trouper.errors import JobError
 from trouper.experience import ReplayReport
 from trouper.learner.intake import Portion
+from trouper.learner.rnd import Rnd
 from trouper.networks.model import Model
+from trouper.networks.policy_model import PolicyModel
 from trouper.replay.messages import Feedback, FromReplay
 
 _RESERVED = (
@@ -36,6 +40,7 @@ class Update(NamedTuple):
 class Source(ABC):
     leaves: Collection[str] | None = None  # of the observations that it needs on the device, if not all
     weight: float | None = None  # this learner's part in a mean over the learners, if the parts aren't equal
+    rnd: Rnd | None = None  # whose bonuses it adds to the rewards
 
     @abstractmethod
     def learn(
@@ -61,12 +66,21 @@ class Source(ABC):
 class RolloutSource(Source):
     """Gives an on-policy algorithm each round's own steps."""
 
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self._config = config
+
     def learn(
         self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
     ) -> Update:
-        steps = portion.steps()
+        steps, metrics = portion.steps(), Metrics()
         model.fit_rewards(steps.running_returns, steps.valid)
-        metrics = checked_metrics(update(Rollout.from_steps(steps, model, portion.envs, portion.all_envs)))
+        rollout = Rollout.from_steps(steps, model, portion.envs, portion.all_envs)
+        if self.rnd:
+            reached, valid = rollout.next_inputs, rollout.valid.flatten()
+            rollout.rewards = rollout.rewards + self.rnd.bonuses(reached, valid).view_as(rollout.rewards)
+            metrics = self.rnd.learn(reached, valid)
+        metrics |= checked_metrics(update(rollout))
+        explore_as_scheduled(model, self._config, current().env_steps, current().total_steps)
         # Only now, so that the update saw observations exactly as the actors of this version did.
         fit_observations(model, steps)
         return Update(metrics.pop("updates", 1), metrics)
@@ -76,6 +90,12 @@ class RolloutSource(Source):
 
     def load(self, state: State) -> None:
         """It has no state."""
+
+
+def explore_as_scheduled(model: Model, config: AlgorithmConfig, env_steps: int, total_steps: int) -> None:
+    """Until it is first called, a `PolicyModel`'s actions are uniformly random."""
+    if isinstance(model, PolicyModel):
+        model.explore(*(schedule.at(env_steps, total_steps) for schedule in config.exploration()))
 
 
 def fit_observations(model: Model, steps: Trajectories) -> None:

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from trouper.networks.mlp import Mlp
     from trouper.networks.policy_model import PolicyModel
     from trouper.networks.targets import PolicyAverage, Target
+    from trouper.networks.teacher import Teacher
+    from trouper.networks.transformer import Transformer
 
 __all__ = [
     "ActorCritic",
@@ -24,6 +26,8 @@ __all__ = [
     "Prediction",
     "Residual",
     "Target",
+    "Teacher",
+    "Transformer",
     "ValueNetwork",
 ]
 
@@ -37,5 +41,7 @@ __getattr__ = exported_lazily(
         "networks.mlp": ["Mlp"],
         "networks.policy_model": ["PolicyModel"],
         "networks.targets": ["PolicyAverage", "Target"],
+        "networks.teacher": ["Teacher"],
+        "networks.transformer": ["Transformer"],
     },
 )

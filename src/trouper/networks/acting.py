@@ -9,6 +9,7 @@ from trouper.errors import RunError
 from trouper.logits import ILLEGAL_LOGIT
 from trouper.networks.heads import Head, make_head
 from trouper.networks.model_config import ModelConfig
+from trouper.networks.noisy import noisy_arrays
 from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK, VARIANCE_FLOOR
 from trouper.spaces import MASK
 from trouper.weights import Probe, Weights
@@ -26,11 +27,16 @@ class ActingPolicy(ABC):
 
     def load(self, weights: Weights) -> None:
         self.version = weights.version
-        self._arrays = weights.unpack()
+        self._arrays = self._mean_arrays = weights.unpack()
         self._take_arrays()
         self._head = self.head()
         if probe := weights.probes.get(""):
             self._require_agreement(probe)
+
+    def perturb(self, generator: np.random.Generator) -> None:
+        """Draws new weights for its noisy layers. Until then it has their means, as evaluation needs."""
+        self._arrays = self._mean_arrays | noisy_arrays(self._mean_arrays, generator)
+        self._take_arrays()
 
     def head(self, epsilon_power: float = 1.0) -> Head:
         """Gives what turns `scores` into actions."""
@@ -49,8 +55,8 @@ class ActingPolicy(ABC):
 
     def values(self, observations: Tree, memory: Array) -> Array:
         """The critic's estimates, in the env's own reward units."""
-        if self._config.head.from_replay:
-            raise ValueError("only the policy of an on-policy algorithm has a value; this one learned from replay")
+        if not self._config.head.has_critic:
+            raise ValueError("only the policy of an on-policy actor-critic has a value; use q_values")
         predictions = self._predictions(observations, memory)
         values: Array = predictions * self._deviation("value_moments") + self._arrays["value_moments.mean"]
         values *= self.reward_divisor

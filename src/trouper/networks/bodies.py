@@ -7,31 +7,51 @@ import torch
 from torch import Tensor, nn
 
 from trouper.devices.context import current
+from trouper.errors import JobError
 from trouper.networks.mlp import ACTIVATIONS, Mlp, initialise_output
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.own_modules import TRIAL_ROWS, Wrapper, precision
 from trouper.networks.settings import LAYER_NORM_FLOOR, Body, OwnModule
 
 _EXPANSION = 4  # of a residual block's inner layer
+_MOST_RATIO, _MOST_SHIFT = 3, 5  # of batch renormalisation's corrections
 
 
 class BatchNorm(nn.BatchNorm1d):
     """Uses a batch's own statistics only in training mode with gradients on, and otherwise the running ones.
 
-    Several learners share the running statistics.
+    Several learners share the running statistics. After `renorm_after` batches, if that is set, it corrects a batch's
+    statistics towards the running ones, which is batch renormalisation (Ioffe, 2017, arXiv:1702.03275).
     """
 
-    def __init__(self, features: int, momentum: float = 0.01) -> None:
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, features: int, momentum: float = 0.01, renorm_after: int | None = None) -> None:
         super().__init__(features, momentum=momentum)
+        self.renorm_after = renorm_after
 
     def forward(self, x: Tensor) -> Tensor:
         learning, running = self.training and torch.is_grad_enabled(), (self.running_mean, self.running_var)
-        outputs = nn.functional.batch_norm(x, *running, self.weight, self.bias, learning, self.momentum or 0, self.eps)
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if learning and self.renorm_after is not None:
+            ratio, shift = self._corrections(x, self.num_batches_tracked.add_(1) > self.renorm_after)
+            weight, bias = weight * ratio, bias + weight * shift
+        outputs = nn.functional.batch_norm(x, *running, weight, bias, learning, self.momentum or 0, self.eps)
         if learning and (team := current().team).size > 1:
             for statistic in self.buffers():
                 if statistic.is_floating_point():
                     statistic.data.copy_(team.mean(statistic))
         return outputs
+
+    @torch.no_grad()
+    def _corrections(self, x: Tensor, is_on: Tensor) -> tuple[Tensor, Tensor]:
+        mean, deviation = x.float().mean(0), (self.running_var + self.eps).sqrt()
+        ratio = (((x - mean).square().mean(0) + self.eps).sqrt() / deviation).clamp(1 / _MOST_RATIO, _MOST_RATIO)
+        shift = ((mean - self.running_mean) / deviation).clamp(-_MOST_SHIFT, _MOST_SHIFT)
+        return torch.where(is_on, ratio, 1), torch.where(is_on, shift, 0)
 
 
 class Residual(nn.Module):
@@ -96,6 +116,8 @@ def new_body(
     config: ModelConfig, body: Body, inputs: int, layer_norm: bool = False, may_train: bool = False
 ) -> tuple[nn.Module, int]:
     """Gives the hidden layers alone, and the width of their features."""
+    if body.dropout and body.name != "mlp":
+        raise JobError("dropout is for a critic whose body is mlp", ("network", "body"))
     if body.own:
         own = _OwnBody(body.own, config, inputs, may_train)
         return own, own.width
@@ -106,6 +128,8 @@ def new_body(
     layers: list[nn.Module] = [BatchNorm(inputs)] if body.batch_norm else []
     for before, after in pairwise(sizes):
         layers.append(nn.Linear(before, after))
+        if body.dropout:
+            layers.append(nn.Dropout(body.dropout))
         if layer_norm:
             layers.append(nn.LayerNorm(after, LAYER_NORM_FLOOR, elementwise_affine=False))
         layers.append(ACTIVATIONS[body.activation]())

@@ -1,9 +1,12 @@
 """Networks from pictures [N, channels, height, width] to features."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+
+_KEYPOINTS, _LEAST_STRIDED_SIDE = 32, 24
 
 # By the shortest side that they suit: each layer's channels, kernel, stride and padding, and the features.
 _NATURE = {
@@ -41,7 +44,47 @@ def resnet(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
     return nn.Sequential(*layers), 256
 
 
-CONVOLUTIONS: dict[str, Callable[[int, int, int], tuple[nn.Sequential, int]]] = {"nature": nature, "resnet": resnet}
+def spatial_softmax(channels: int, height: int, width: int) -> tuple[nn.Sequential, int]:
+    """CoordConv (Liu et al., 2018, arXiv:1807.03247), then each channel's expected position (Levine et al., 2016)."""
+    layers: list[nn.Module] = [_WithCoordinates(height, width)]
+    channels += 2
+    for outputs in (16, 32):
+        stride = 2 if min(height, width) >= _LEAST_STRIDED_SIDE else 1
+        layers += [nn.Conv2d(channels, outputs, 2 * stride + 1, stride, stride), nn.ReLU(inplace=True)]
+        channels, height, width = outputs, -(-height // stride), -(-width // stride)
+    layers += [nn.Conv2d(channels, _KEYPOINTS, 1), _ExpectedPositions(height, width)]
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d):
+            nn.init.orthogonal_(layer.weight, 2**0.5)
+    return nn.Sequential(*layers), 2 * _KEYPOINTS
+
+
+CONVOLUTIONS: dict[str, Callable[[int, int, int], tuple[nn.Sequential, int]]] = {
+    "nature": nature,
+    "resnet": resnet,
+    "spatial_softmax": spatial_softmax,
+}
+
+
+class _Grid(nn.Module):
+    coordinates: Tensor  # [2, height, width]: each pixel's row and column, from -1 to 1
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        grids = torch.meshgrid(torch.linspace(-1, 1, height), torch.linspace(-1, 1, width), indexing="ij")
+        self.register_buffer("coordinates", torch.stack(grids), persistent=False)
+
+
+class _WithCoordinates(_Grid):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([x, self.coordinates.expand(x.shape[0], -1, -1, -1)], 1)
+
+
+class _ExpectedPositions(_Grid):
+    def forward(self, x: Tensor) -> Tensor:
+        # A small object must outweigh all the other pixels, so the logits grow with the log of their number.
+        weights = (x.flatten(2) * math.log(self.coordinates[0].numel())).softmax(2)
+        return (weights @ self.coordinates.flatten(1).t()).flatten(1)
 
 
 class _Residual(nn.Module):

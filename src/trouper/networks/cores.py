@@ -1,4 +1,4 @@
-"""Recurrent cores: an LSTM, a GRU, or the user's own."""
+"""Recurrent cores: an LSTM, a GRU, a Transformer, or the user's own."""
 
 from typing import Any, Protocol
 
@@ -9,6 +9,7 @@ from trouper.errors import JobError
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.own_modules import TRIAL_ROWS, Wrapper
 from trouper.networks.settings import OwnModule
+from trouper.networks.transformer import Transformer
 
 
 class Core(Protocol):
@@ -32,6 +33,8 @@ def new_core(config: ModelConfig, inputs: int) -> Core | None:
     network = config.network
     if own := network.own("memory"):
         return OwnCore(own, config, inputs)
+    if network.memory == "transformer":
+        return Transformer(inputs, network.memory_size, **network.transformer.model_dump())
     return None if network.memory == "none" else GatedCore(network.memory, inputs, network.memory_size)
 
 

@@ -1,43 +1,73 @@
 """Critics for off-policy algorithms. Each has an encoder of its own, which sees what the policy doesn't too."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
 from trouper.networks.bodies import new_network
-from trouper.networks.encoder import Encoder, Inputs
+from trouper.networks.cores import new_core
+from trouper.networks.encoder import Encoder, Inputs, features_of
 from trouper.networks.model import Model
 
 
-class Critics(nn.Module):
+class _Critic(nn.Module):
+    """Beside a recurrent policy it has a core of its own, whose hidden state is blank before a sequence's burn-in."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.encoder = Encoder(model.spaces.inputs, model.config)
+        self.memory = new_core(model.config, self.encoder.width)
+        self.feature_size = self.memory.features if self.memory else self.encoder.width
+
+    def features(self, inputs: Inputs) -> Tensor:
+        return features_of(inputs, self.encoder, self.memory, from_blank=True)
+
+
+class Critics(_Critic):
     """An ensemble of action-value networks, with the layers that the job's `network` gives a critic.
 
     Args:
         members: The number of networks.
         outputs: The number of values for each action, such as quantiles. They make a further, last axis.
         layer_norm: Standardises each hidden layer of an MLP.
+        batch_norm: Adds batch normalisation, as `network.critic.batch_norm` does.
+        dropout: The dropout rate in each hidden layer of an MLP.
     """
 
-    def __init__(self, model: Model, members: int = 2, outputs: int | None = None, layer_norm: bool = False) -> None:
-        super().__init__()
-        config, action = model.config, model.spaces.action
+    def __init__(
+        self,
+        model: Model,
+        members: int = 2,
+        outputs: int | None = None,
+        layer_norm: bool = False,
+        batch_norm: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__(model)
+        config, action, body = model.config, model.spaces.action, model.config.network.critic_body
         self._discrete, self._sizes, self._outputs = model.is_discrete, action.sizes, outputs
-        self.encoder = Encoder(model.spaces.inputs, config)
-        inputs, values = self.encoder.width, outputs or 1
+        inputs, values = self.feature_size, outputs or 1
         inputs, values = (inputs, values * action.size) if self._discrete else (inputs + action.size, values)
-        self.body = new_network(
-            config, config.network.critic_body, inputs, values, members=members, layer_norm=layer_norm, may_train=True
-        )
+        body = replace(body, batch_norm=batch_norm or body.batch_norm, dropout=dropout)
+        self.body = new_network(config, body, inputs, values, members=members, layer_norm=layer_norm, may_train=True)
         self.to(model.device)
 
     def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Tensor:
-        """Gives the actions' values, as [members, N]. Without Discrete actions, it gives [members, N, options]."""
-        features = self.encoder(inputs)
+        """Gives the actions' values, as [members, N]. Without Discrete actions, it gives [members, N, options].
+
+        Several Box actions for each observation, as [K, N, size], give [members, K, N].
+        """
+        features = self.features(inputs)
         if self._discrete:
             values: Tensor = self.body(features).unflatten(2, (-1, self._outputs or 1))
             if actions is not None:
                 values = values.gather(2, actions[:, None, None].expand(len(values), -1, 1, values.shape[3])).squeeze(2)
         elif actions is None:
             raise ValueError("these critics need actions, because the action space is not Discrete")
+        elif actions.dim() == 3:
+            joined = torch.cat([features.repeat(len(actions), 1), self._one_hot_choices(actions.flatten(0, 1))], 1)
+            values = self.body(joined).unflatten(1, actions.shape[:2])
         else:
             values = self.body(torch.cat([features, self._one_hot_choices(actions)], 1))
         return values if self._outputs else values.squeeze(-1)
@@ -58,18 +88,17 @@ class Critics(nn.Module):
         return torch.cat([*ones, actions[:, len(ones) :]], 1)
 
 
-class ValueNetwork(nn.Module):
+class ValueNetwork(_Critic):
     """A state-value network, with the layers that the job's `network` gives a critic. It maps `Inputs` to [N]."""
 
     def __init__(self, model: Model, layer_norm: bool = False) -> None:
-        super().__init__()
+        super().__init__(model)
         config = model.config
-        self.encoder = Encoder(model.spaces.inputs, config)
         self.body = new_network(
-            config, config.network.critic_body, self.encoder.width, 1, layer_norm=layer_norm, may_train=True
+            config, config.network.critic_body, self.feature_size, 1, layer_norm=layer_norm, may_train=True
         )
         self.to(model.device)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        values: Tensor = self.body(self.encoder(inputs))
+        values: Tensor = self.body(self.features(inputs))
         return values.squeeze(1)

@@ -12,7 +12,9 @@ from trouper.accel.calls import suits_kernels
 from trouper.accel.layers import convolutions, stack_of
 from trouper.devices.recording import is_recording
 from trouper.networks.convolutions import CONVOLUTIONS
-from trouper.networks.memory import Unrolling
+from trouper.networks.cores import Core
+from trouper.networks.entities import Entities
+from trouper.networks.memory import Unrolling, Windows
 from trouper.networks.mlp import has_hooks
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.own_modules import TRIAL_ROWS, Wrapper, precision
@@ -28,7 +30,7 @@ class Inputs(NamedTuple):
 
     parts: dict[str, Tensor]  # with the keys of `input_groups`
     mask: Tensor | None = None  # [N, options]: the legal actions
-    sequences: Unrolling | None = None  # for a recurrent policy: how the rows follow each other
+    sequences: Unrolling | Windows | None = None  # for a recurrent policy: how the rows follow each other
 
     @property
     def flat(self) -> Tensor:
@@ -37,7 +39,7 @@ class Inputs(NamedTuple):
             raise ValueError("this observation is only pictures; pass the inputs to the model's encoder instead")
         return self.parts["flat"]
 
-    def rows(self, chosen: Tensor | slice, sequences: Unrolling | None = None) -> "Inputs":
+    def rows(self, chosen: Tensor | slice, sequences: Unrolling | Windows | None = None) -> "Inputs":
         def pick(values: Tensor) -> Tensor:
             return values[chosen] if isinstance(chosen, slice) else values.index_select(0, chosen)
 
@@ -56,7 +58,7 @@ def input_groups(leaves: Sequence[Leaf], config: ModelConfig) -> dict[str, list[
     """Vectors are joined, apart for the policy and the critic. A leaf whose shape matters keeps its name."""
     groups: dict[str, list[Leaf]] = {}
     for leaf in leaves:
-        shaped = leaf.channels or (config.network.own_encoder and not leaf.critic_only)
+        shaped = leaf.channels or leaf.entities or (config.network.own_encoder and not leaf.critic_only)
         groups.setdefault(leaf.name if shaped else "privileged" if leaf.critic_only else "flat", []).append(leaf)
     return groups
 
@@ -72,16 +74,36 @@ class Encoder(nn.Module):
         super().__init__()
         leaves, own = [config.normalize.encoded(leaf) for leaf in leaves], config.network.own("encoder")
         visible = [leaf for leaf in leaves if own and not leaf.critic_only]
-        parts: list[_OwnEncoder | Picture | _Vector] = [_OwnEncoder(own, visible, config)] if own and visible else []
-        for key, group in input_groups([leaf for leaf in leaves if leaf not in visible], config).items():
-            kind = "nature" if own else config.network.encoder
-            is_picture = group[0].channels
-            parts.append(Picture(group[0], kind, config.bf16, config.kernels) if is_picture else _Vector(key, group))
+        parts: list[_OwnEncoder | Picture | Entities | _Vector] = []
+        if own and visible:
+            parts.append(_OwnEncoder(own, visible, config))
+        groups = input_groups([leaf for leaf in leaves if leaf not in visible], config)
+        for key, group in groups.items():
+            if group[0].channels:
+                kind = config.network.encoder if config.network.encoder in CONVOLUTIONS else "nature"
+                parts.append(Picture(group[0], kind, config.bf16, config.kernels))
+            elif group[0].entities:
+                parts.append(Entities(group[0], sum(leaf.features for leaf in groups.get("flat", ()))))
+            else:
+                parts.append(_Vector(key, group))
         self.parts, self.width = nn.ModuleList(parts), sum(part.width for part in parts)
 
     def forward(self, inputs: Inputs) -> Tensor:
         features: list[Tensor] = [part.forward(inputs.parts) for part in self.parts]
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+def features_of(inputs: Inputs, encoder: Encoder, core: Core | None, from_blank: bool = False) -> Tensor:
+    """Applies an encoder and any recurrent core. One that is not the policy's starts `from_blank` hidden states."""
+    sequences = inputs.sequences
+    if core is None:
+        features: Tensor = encoder(inputs)
+        return features
+    if isinstance(sequences, Windows):
+        return sequences.unroll(core, lambda parts: encoder(Inputs(parts)), from_blank)
+    if sequences is None or from_blank:
+        raise ValueError("a recurrent network needs inputs in sequence, as those of a job's minibatches are")
+    return sequences.unroll(core, encoder(inputs))
 
 
 class _Vector(nn.Module):

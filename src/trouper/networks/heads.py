@@ -34,6 +34,10 @@ class Head(ABC):
         """Zeros, for a head whose algorithm learns from replay and has no use for them."""
         return np.zeros(scores.shape[:-1], np.float32)
 
+    def put_normals(self, noise: Array, normals: Array) -> None:
+        """Makes the `noise` of the Box dimensions follow from these standard normal numbers [..., dimensions]."""
+        noise[..., -normals.shape[-1] :] = normals * np.exp(self._arrays.get("log_std", 0))
+
     def probabilities(self, scores: Array) -> Array:
         raise ValueError("only a policy with Discrete actions has probabilities; this one's are Box")
 
@@ -59,17 +63,19 @@ class _Categorical(Head):
 
 
 class _Greedy(_Categorical):
-    """The outputs are action values, or the logits of their distributions. A duelling head's first is the state's."""
+    """The outputs are values, or their distributions' logits or quantiles. A duelling head's first is the state's."""
 
     def __init__(self, settings: HeadSettings, arrays: Tree) -> None:
         super().__init__(settings, arrays)
         self._support = np.asarray(arrays.get("support", settings.support), np.float32)
 
     def scores(self, outputs: Array) -> Array:
-        values = outputs.reshape(len(outputs), -1, len(self._support) or 1)
+        values = outputs.reshape(len(outputs), -1, self._settings.atoms)
         if self._settings.duelling:
             values = values[:, 1:] + (values[:, :1] - values[:, 1:].mean(1, keepdims=True))
-        return (np.exp(_log_softmax(values)) * self._support).sum(-1) if len(self._support) else values[..., 0]
+        if len(self._support):
+            values = (np.exp(_log_softmax(values)) * self._support).sum(-1, keepdims=True)
+        return values.mean(-1) if self._settings.quantiles else values[..., 0]
 
     def noise(self, generator: np.random.Generator, *batch: int) -> Array:
         return np.empty((*batch, 0), np.float32)
@@ -185,6 +191,10 @@ class _SometimesRandom(Head):
         uniforms = generator.random((*batch, 1 + self._size), np.float32)
         return np.concatenate([uniforms, self._inner.noise(generator, *batch)], -1)
 
+    def put_normals(self, noise: Array, normals: Array) -> None:
+        super().put_normals(noise, normals)
+        noise[..., 1 : 1 + self._size] = nearly_uniform(normals)
+
     def sample(self, scores: Array, noise: Array) -> Array:
         own = self._inner.sample(scores, noise[..., 1 + self._size :])
         if not self._epsilon:
@@ -218,6 +228,12 @@ def make_head(settings: HeadSettings, arrays: Tree, epsilon_power: float = 1.0, 
     head = own or _HEADS[settings.kind](settings, arrays)
     warms_up = "epsilon" in arrays and settings.kind != "mixed"  # which starts out random enough
     return _SometimesRandom(head, settings, arrays, epsilon_power) if warms_up else head
+
+
+def nearly_uniform(normals: Array) -> Array:
+    """Maps standard normal numbers to between 0 and 1. It is within 0.01 of their distribution function."""
+    uniforms: Array = 0.5 + 0.5 * np.tanh(0.851 * normals)
+    return uniforms
 
 
 def _log_softmax(logits: Array) -> Array:

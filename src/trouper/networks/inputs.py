@@ -14,7 +14,7 @@ _LEAST_SIDE = 5  # Anything narrower is flattened.
 
 
 def route(spaces: Spaces, network: NetworkSettings, trained: Spaces | None = None) -> Spaces:
-    """Marks the pictures, what only the critic sees, and which elements share their running moments.
+    """Marks the pictures and the entities, what only the critic sees, and which elements share their running moments.
 
     Weights that have been `trained` get each leaf as they did.
     """
@@ -25,11 +25,17 @@ def route(spaces: Spaces, network: NetworkSettings, trained: Spaces | None = Non
     leaves, hidden = [], hidden | {leaf.name for leaf in spaces.privileged}
     for leaf in spaces.leaves:
         convolved = network.encoder != "flat" and (leaf.name in hidden or not network.own_encoder)
-        channels = _channels(leaf, network) if convolved else None
+        entities = bool(leaf.element) or (network.encoder == "attention" and _is_a_table(leaf))
+        channels = _channels(leaf, network) if convolved and not entities else None
         shared = [axis for axis in leaf.shared_axes if axis != _feature_axis(leaf, network)]
-        leaves.append(leaf.changed(critic_only=leaf.name in hidden, channels=channels, shared_axes=shared))
-    if network.encoder == "resnet" and not any(leaf.channels for leaf in leaves):
-        log.warning("network.encoder resnet has no effect, because the observation holds no picture")
+        leaves.append(
+            leaf.changed(critic_only=leaf.name in hidden, channels=channels, entities=entities, shared_axes=shared)
+        )
+    if network.encoder in ("resnet", "spatial_softmax") and not any(leaf.channels for leaf in leaves):
+        log.warning(f"network.encoder {network.encoder} has no effect, because the observation holds no picture")
+    if network.encoder == "attention" and not any(leaf.entities for leaf in leaves):
+        message = "network.encoder attention needs a Sequence, or a Box with a row of features for each entity"
+        raise JobError(message, ("network", "encoder"))
     return Spaces(leaves=tuple(leaves), action=spaces.action)
 
 
@@ -42,6 +48,10 @@ def under(key: str, spaces: Spaces, place: Key) -> list[Leaf]:
     advice = f"did you mean {meant}? " if meant else ""
     advice += f"Its keys are: {', '.join(keys)}" if keys else "it needs a Dict or Tuple observation"
     raise JobError(f"{'.'.join(map(str, place))} names {key!r}, which the observation lacks; {advice}", place)
+
+
+def _is_a_table(leaf: Leaf) -> bool:
+    return leaf.kind in ("real", "binary") and len(leaf.shape) == 2
 
 
 def _feature_axis(leaf: Leaf, network: NetworkSettings) -> int | None:

@@ -1,5 +1,6 @@
 """Running a recurrent core over trajectories, with truncated backpropagation through time, split at episode ends."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -75,3 +76,40 @@ class Lockstep(NamedTuple):
 
 
 Unrolling = Sequences | Lockstep
+
+
+class Windows(NamedTuple):
+    """Runs of W rows from a replay buffer, each with the hidden state that an actor had before it, as in R2D2.
+
+    That state is from older weights. So the first `burn_in` rows only bring it up to date, and get no gradient.
+    """
+
+    parts: dict[str, Tensor]  # [S * W, ...], as those of `Inputs` are
+    memory: Tensor  # [S, width], with no columns if no actor played these steps
+    fresh: Tensor  # [S, W]: true where a row begins an episode
+    picks: Tensor  # [S, L]: the rows whose features are wanted, within each window
+    burn_in: int
+    reach: int  # the number of rows that those lie within
+
+    def unroll(self, core: Core, encode: Callable[[dict[str, Tensor]], Tensor], from_blank: bool) -> Tensor:
+        """Gives the features of the picked rows, as [S * L, features]."""
+        count, is_stored = len(self.fresh), self.memory.shape[1] and not from_blank
+        state = self.memory if is_stored else self.memory.new_zeros(count, core.width)
+        with torch.no_grad():
+            _, state = self._run(core, encode, state, range(self.burn_in))
+        features, _ = self._run(core, encode, state, range(self.burn_in, self.reach))
+        places = (self.picks - self.burn_in) * count + torch.arange(count, device=state.device)[:, None]
+        return torch.cat(features).index_select(0, places.flatten())
+
+    def _run(
+        self, core: Core, encode: Callable[[dict[str, Tensor]], Tensor], state: Tensor, rows: range
+    ) -> tuple[list[Tensor], Tensor]:
+        if not rows:
+            return [], state
+        part, features = slice(rows.start, rows.stop), []
+        by_window = {key: values.unflatten(0, self.fresh.shape)[:, part] for key, values in self.parts.items()}
+        x = encode({key: values.transpose(0, 1).flatten(0, 1) for key, values in by_window.items()})
+        for fresh, row in zip(self.fresh[:, part].unbind(1), x.unflatten(0, (len(rows), -1)).unbind(), strict=True):
+            found, state = core.step(row, state.masked_fill(fresh[:, None], 0))
+            features.append(found)
+        return features, state

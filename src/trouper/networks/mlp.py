@@ -76,7 +76,15 @@ class Mlp(nn.ModuleList):
         # A layer that has been replaced or hooked must be called, as in any other module.
         if layers != self._own_layers or any(map(has_hooks, layers)):
             return self._through(x, layers)
-        parameters, shape = [own for layer in layers for own in (layer.weight, layer.bias)], self._kernel_shape
+        return self.with_parameters(x, [own for layer in layers for own in (layer.weight, layer.bias)])
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """Gives what its last layer takes."""
+        return self._through(x, (*tuple(self)[:-1], nn.Identity()))
+
+    def with_parameters(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        """Applies it with another weight and bias for each layer."""
+        shape = self._kernel_shape
         if shape and suits_kernels(x, *parameters) and _fits(shape, x, parameters):
             return dense_layers(shape, self._plainly, x, parameters)
         return self._plainly(x, parameters)

@@ -1,5 +1,7 @@
 """What the learner broadcasts: a policy, and every normaliser that it depends on."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -18,8 +20,9 @@ from trouper.distributions import (
 )
 from trouper.errors import JobError
 from trouper.networks.bodies import new_body, new_network
-from trouper.networks.cores import new_core
-from trouper.networks.encoder import Encoder, Inputs, input_groups, scaled
+from trouper.networks.cores import OwnCore, new_core
+from trouper.networks.encoder import Encoder, Inputs, features_of, input_groups, scaled
+from trouper.networks.mlp import Mlp
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.moments import Moments
 from trouper.networks.own_head import OwnHead
@@ -27,7 +30,7 @@ from trouper.networks.standardising import shift_and_divisor
 from trouper.spaces import MASK, Leaf
 
 _STATISTICS = ("observation_moments", "return_moments", "value_moments", "reward_size", "return_range")
-_LEARNED = ("encoder", "memory", "critic_encoder", "policy", "head", "critic", "log_std")
+_LEARNED = ("encoder", "memory", "critic_encoder", "policy", "head", "critic", "log_std", "weight_deviations")
 
 
 class Standardiser(Moments):
@@ -79,7 +82,7 @@ class Model(nn.Module):
         self.observation_moments, self._moments = nn.ModuleDict(), dict[str, Standardiser]()
         for index, leaf in enumerate(self.spaces.inputs):
             if config.normalize.standardises(leaf):
-                self.observation_moments[str(index)] = self._moments[leaf.name] = Standardiser(leaf)
+                self.observation_moments[str(index)] = self._moments[leaf.name] = Standardiser(leaf.row)
             if leaf.kind == "category":
                 self.register_buffer(f"one_hots_{index}", torch.tensor(np.array(leaf.one_hots)), persistent=False)
         self.register_buffer("table", torch.tensor(option_table(self.spaces.action.sizes)), persistent=False)
@@ -91,6 +94,13 @@ class Model(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.table.device
+
+    @property
+    def own_core(self) -> Any:
+        """The module that the job names as `network.memory`, for an algorithm that calls it itself."""
+        if not isinstance(self.memory, OwnCore):
+            raise ValueError("this job's network.memory names no module")
+        return self.memory.module
 
     @property
     def action_size(self) -> int:
@@ -120,12 +130,20 @@ class Model(nn.Module):
 
     def features(self, inputs: Inputs) -> Tensor:
         """Gives what the encoder and any recurrent core make of the inputs, as [N, feature_size]."""
-        features: Tensor = self.encoder(inputs)
-        if not self.memory:
-            return features
-        if inputs.sequences is None:
-            raise ValueError("a recurrent policy needs inputs in sequence, as a minibatch's `inputs` are")
-        return inputs.sequences.unroll(self.memory, features)
+        return features_of(inputs, self.encoder, self.memory)
+
+    def policy_hidden(self, features: Tensor) -> Tensor:
+        """Gives the last hidden layer of the policy's body, as [N, policy_hidden_size], for an auxiliary head."""
+        if isinstance(self.policy, Mlp):
+            return self.policy.hidden(features)
+        body = self.policy if self.head is not None else next(self.policy.children())
+        hidden: Tensor = body(features)
+        return hidden
+
+    @property
+    def policy_hidden_size(self) -> int:
+        with torch.no_grad():
+            return self.policy_hidden(torch.zeros(1, self.feature_size, device=self.device)).shape[1]
 
     def advance(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
         """Gives the features of one step, and the next hidden state."""
@@ -149,7 +167,7 @@ class Model(nn.Module):
         if head.kind == "deterministic":
             return Deterministic(outputs.tanh(), self.action_noise)
         if head.kind == "greedy":
-            outputs = outputs.reshape(-1, head.actions + head.duelling, len(head.support) or 1)
+            outputs = outputs.reshape(-1, head.actions + head.duelling, head.atoms)
             if head.duelling:
                 state_values, advantages = outputs.split([1, head.actions], 1)
                 outputs = advantages + (state_values - advantages.mean(1, keepdim=True))
@@ -162,7 +180,10 @@ class Model(nn.Module):
     def fit_observations(self, observations: dict[str, Tensor], valid: Tensor) -> None:
         """Adds the valid ones of raw observations [N, ...] to the observation normalisers."""
         for name, moments in self._moments.items():
-            moments.update(observations[name].reshape(len(valid), -1), valid)
+            samples, counted = observations[name].reshape(-1, len(moments.mean)), valid
+            if self._encoded[name].entities:
+                counted = (samples.view(len(valid), -1, samples.shape[1]).ne(0).any(2) & valid[:, None]).flatten()
+            moments.update(samples, counted)
 
     def fit_rewards(self, running_returns: Tensor, valid: Tensor) -> None:
         if self.config.normalize.rewards is True:
@@ -210,6 +231,10 @@ class Model(nn.Module):
             self.log_std = nn.Parameter(torch.full((dimensions,), network.log_std))
 
     def _normalise_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
+        if leaf.entities:  # Padding stays at 0, and a last column is 1 for the rest.
+            rows = values.reshape(-1, leaf.shape[1])
+            is_present = (rows != 0).float().amax(1, keepdim=True)
+            return torch.cat([self._normalise_leaf(leaf.row, rows) * is_present, is_present], 1)
         values = values.reshape(-1, leaf.size)
         if leaf.kind == "category":
             # On a GPU, a value outside its space is only noticed later, and an index out of range would end CUDA.

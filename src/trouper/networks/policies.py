@@ -11,9 +11,10 @@ def acting_policy(
     config: ModelConfig, weights: Weights, device: DeviceSettings | None = None, with_values: bool = False
 ) -> ActingPolicy:
     """Naming a `device` asks for torch. Only a policy `with_values` is sure to be able to run its critic."""
-    network, has_critic = config.network, with_values and not config.head.from_replay
+    network, has_critic = config.network, with_values and config.head.has_critic
     bodies = [network.actor_body, network.critic_body] if has_critic else [network.actor_body]
-    has_other_layers = network.memory != "none" or network.own_encoder or network.head or config.spaces.pictures
+    has_encoder = network.own_encoder or any(leaf.channels or leaf.entities for leaf in config.spaces.inputs)
+    has_other_layers = network.memory != "none" or network.head or has_encoder
     if all(body.is_plain_mlp for body in bodies) and not has_other_layers and not device:
         return ArrayPolicy(config, weights)
     from trouper.networks.torch_policy import TorchPolicy

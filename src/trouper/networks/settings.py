@@ -33,7 +33,9 @@ from trouper.spaces import Leaf
 VARIANCE_FLOOR = 1e-8
 LAYER_NORM_FLOOR = 1e-5
 LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK = 10.0, 1.0  # beyond which `normalize.rewards: auto` rescales them
-ENCODERS, BODIES, MEMORIES = ("nature", "resnet", "flat"), ("mlp", "residual"), ("none", "lstm", "gru")
+ENCODERS = ("nature", "resnet", "spatial_softmax", "attention", "flat")
+BODIES, MEMORIES = ("mlp", "residual"), ("none", "lstm", "gru", "transformer")
+DECISION_TRANSFORMER = "trouper.algorithms.dt:DecisionTransformer"  # a core that is named as the user's are
 
 
 def _built_in_or_own(built_in: tuple[str, ...]) -> AfterValidator:
@@ -69,10 +71,11 @@ class Body:
     activation: str
     batch_norm: bool
     own: OwnModule | None
+    dropout: float = 0.0
 
     @property
     def is_plain_mlp(self) -> bool:
-        return self.name == "mlp" and not self.batch_norm
+        return self.name == "mlp" and not (self.batch_norm or self.dropout)
 
 
 class BodySettings(Section):
@@ -89,6 +92,15 @@ class BodySettings(Section):
 class CriticSettings(BodySettings):
     batch_norm: bool = False
     """Adds [batch normalisation](networks.md#bodies) to the critic, as CrossQ does."""
+
+
+class TransformerSettings(Section):
+    context: Annotated[Count, Field(le=4096)] = 32
+    """The number of earlier steps that each layer attends to."""
+    layers: Annotated[Count, Field(le=32)] = 2
+    """The number of layers. Together they reach `layers` x `context` steps back."""
+    heads: Annotated[Count, Field(le=64)] = 4
+    """The number of attention heads, which must divide `network.memory_size`."""
 
 
 class InitSettings(Section):
@@ -126,17 +138,19 @@ class NetworkSettings(Section):
     head_kwargs: Kwargs = Field({})
     """The arguments of your own action head."""
     encoder: Annotated[str, _built_in_or_own(ENCODERS)] = "nature"
-    """The [CNN for pictures](networks.md#pictures): `nature`, `resnet` or `flat`. `module:name` is [your
-    own](extending.md#an-encoder)."""
+    """The [CNN for pictures](networks.md#pictures): `nature`, `resnet`, `spatial_softmax` or `flat`. `attention` reads
+    rows as [entities](networks.md#entities), and `module:name` is [your own](extending.md#an-encoder)."""
     encoder_kwargs: Kwargs = Field({})
     """The arguments of your own encoder."""
     channels: Annotated[Literal["auto", "first", "last"], AnyCase] = "auto"
     """Whether a picture's channels are its first axis or its last."""
     memory: Annotated[str, _built_in_or_own(MEMORIES), BeforeValidator(lambda given: given or "none")] = "none"
-    """A [recurrent core](networks.md#memory), for on-policy algorithms: `none`, `lstm`, `gru`, or [your
+    """A [recurrent core](networks.md#memory): `none`, `lstm`, `gru`, `transformer`, or [your
     own](extending.md#a-recurrent-core) as `module:name`."""
     memory_size: Annotated[Count, Field(le=8192)] = 64
-    """The size of the recurrent hidden state."""
+    """The size of the recurrent hidden state, or of a Transformer's layers."""
+    transformer: TransformerSettings = TransformerSettings()
+    """The shape of `memory: transformer`."""
     memory_kwargs: Kwargs = Field({})
     """The arguments of your own recurrent core."""
     critic_only: Names = ()
@@ -168,7 +182,7 @@ class NetworkSettings(Section):
     @property
     def own_modules(self) -> list[OwnModule]:
         found = [self.own("encoder"), self.own("memory"), self.actor_body.own, self.critic_body.own, self.own("head")]
-        return [module for module in found if module]
+        return [module for module in found if module and module.name != DECISION_TRANSFORMER]
 
     def all_kwargs(self) -> dict[Key, dict[str, Any] | None]:
         """Gives the arguments of the user's modules, by their keys under `network`."""
@@ -189,6 +203,10 @@ class NetworkSettings(Section):
 
     @model_validator(mode="after")
     def _keys_fit_together(self) -> Self:
+        if self.memory == "transformer" and self.memory_size % self.transformer.heads:
+            raise ValueError(f"memory_size must be a multiple of transformer.heads, which is {self.transformer.heads}")
+        if self.memory != "transformer" and self.transformer != TransformerSettings():
+            raise ValueError("transformer's keys need memory: transformer")
         takers = {"encoder": self.encoder, "memory": self.memory, "head": self.head or "", "body": self.body}
         for part, name in takers.items():
             if getattr(self, f"{part}_kwargs") and ":" not in name:
@@ -215,13 +233,23 @@ class HeadSettings:
     follows: tuple[bool, bool] = (False, False)  # whether the support's low and high ends follow the returns
     layer_norm: bool = False
     sizes: tuple[int, ...] = ()  # mixed: the options of each choice
+    quantiles: int = 0  # greedy: of each action's return
+    noisy: bool = False  # whether the policy's layers have learned noise on their weights
+
+    @property
+    def atoms(self) -> int:
+        """The number of outputs for each action."""
+        return len(self.support) or self.quantiles or 1
 
     @property
     def width(self) -> int:
         """The number of the network's outputs."""
-        return (
-            2 * self.actions if self.kind == "squashed" else (self.actions + self.duelling) * (len(self.support) or 1)
-        )
+        return 2 * self.actions if self.kind == "squashed" else (self.actions + self.duelling) * self.atoms
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether its model is an `ActorCritic`, and not a `PolicyModel`."""
+        return not self.from_replay and self.kind != "greedy"
 
 
 _FLAG = TypeAdapter(bool)

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from trouper.arrays import Array
 from trouper.devices.base import Device
 from trouper.distributions import Categorical, sampling_noise
+from trouper.networks.heads import nearly_uniform
 from trouper.networks.model import Model
 from trouper.networks.policy_model import PolicyModel
 
@@ -27,6 +29,12 @@ class TensorHead:
         if self._epsilon is None and self._model.head is None:
             return noise
         return torch.cat([noise, torch.rand(*batch, 2 + self._size, generator=generator, device=place)], -1)
+
+    def put_normals(self, noise: Tensor, normals: Array) -> None:
+        """Makes the `noise` of the Box dimensions follow from these standard normal numbers [..., dimensions]."""
+        noise[..., self._options : self._size] = self._device.restore(normals)
+        if self._epsilon is not None:
+            noise[..., -self._size :] = self._device.restore(nearly_uniform(normals))
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         distribution, size = self._model.to_distribution(outputs, mask), self._size

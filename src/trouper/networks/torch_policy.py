@@ -1,5 +1,7 @@
 """Acting with the learner's own modules, for what NumPy can't do or does slowly."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,7 +26,13 @@ _SEED_LIMIT = 2**24  # below which float32 holds every whole number
 
 
 def new_model(config: ModelConfig) -> Model:
-    return PolicyModel(config) if config.head.from_replay else ActorCritic(config)
+    return ActorCritic(config) if config.head.has_critic else PolicyModel(config)
+
+
+def memory_width(config: ModelConfig) -> int:
+    with GlobalGenerators(0, "acting").active():
+        core = new_model(replace(config, kernels=False)).memory
+    return core.width if core else 0
 
 
 @torch.no_grad()

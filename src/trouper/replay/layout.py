@@ -1,7 +1,7 @@
 """What a row of the replay holds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,11 +18,14 @@ class Layout:
     """A row is one observation, or the newest frame of one, and the step that was taken from it.
 
     `ahead` is how many rows later that step's next observation lies. `behind` is how many rows before this one
-    belong to its stack; any older frames repeat the oldest of those.
+    belong to its stack; any older frames repeat the oldest of those. `age` is how many rows before it
+    belong to its episode.
     """
 
     spaces: Spaces
     stacks: Stacks
+    extras: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the shapes of the fragments' that it keeps
+    whole_episodes: bool = False  # whether rows have an `age`, and the observation after a termination has a row
 
     @cached_property
     def columns(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
@@ -35,11 +38,17 @@ class Layout:
             "reward": ((), np.dtype("float32")),
             "ahead": ((), np.dtype("int8")),
             "behind": ((), np.dtype("uint8")),
+            **{name: (shape, np.dtype("float32")) for name, shape in self.extras.items()},
+            **({"age": ((), np.dtype("int32"))} if self.whole_episodes else {}),
         }
 
     @property
     def row_bytes(self) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.columns.values())
+
+    @property
+    def extra_bytes(self) -> int:
+        return sum(4 * math.prod(shape) for shape in self.extras.values())
 
     @property
     def device_row_bytes(self) -> int:

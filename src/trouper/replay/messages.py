@@ -1,6 +1,6 @@
 """What replay shards, the learner and the runner tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trouper.arrays import Array, Tree
 from trouper.replay.rate_limiter import RateLimiter
@@ -15,6 +15,7 @@ class StoredSteps:
     rewards: Array  # the discounted sum over those steps
     discounts: Array  # of the next observation's value; 0 after a termination
     next_observations: Tree
+    extras: Tree = field(default_factory=dict)  # where each sample is a sequence, as `replay/sequences.py` describes
 
 
 @dataclass(frozen=True)

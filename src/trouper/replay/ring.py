@@ -43,6 +43,7 @@ class Ring:
         resumes[opens] = self._is_last_row(envs[opens], {n: v[opens] for n, v in visits.observations.items()})
         frames = {name: self._stacks.split(name, visits.observations[name]) for name in self._stacks.outer_sizes}
         spans, behind = self._share_frames(frames, envs, opens, resumes)
+        ages = self._ages(visits, envs, opens, resumes) if self._layout.whole_episodes else None
 
         ends = np.cumsum(spans)
         lane_starts = (self.written[envs] - resumes - (ends - spans))[opens]
@@ -55,7 +56,7 @@ class Ring:
         backs = ends[owners] - 1 - np.arange(len(owners))
         fits = positions[owners] - backs >= self.oldest[envs[owners]]
         owners, backs = owners[fits], backs[fits]
-        rows = self._rows(envs[owners], positions[owners] - backs)
+        rows = self.rows_at(envs[owners], positions[owners] - backs)
         is_step = visits.is_step[owners] & (backs == 0)
         columns = self._columns
         for name, values in visits.observations.items():
@@ -64,31 +65,67 @@ class Ring:
         columns["reward"][rows] = visits.rewards[owners] * is_step
         columns["ahead"][rows] = np.where(visits.terminal, TERMINAL, np.roll(spans, -1))[owners] * is_step
         columns["behind"][rows] = behind[owners] * (backs == 0)
+        for name in self._layout.extras:
+            columns[name][rows] = visits.extras[name][owners] if name in visits.extras else 0
+        if ages is not None:
+            columns["age"][rows] = ages[owners]
         return Change(rows[is_step], np.concatenate([rows[~is_step], self._torn_stacks(envs[opens])]))
 
     def transitions(self, rows: Array, n_step: int, gamma: float) -> StoredSteps:
-        """Looks fewer steps ahead at the end of an episode, and at the newest steps."""
-        rewards, discounts, later = np.zeros(len(rows), np.float32), np.ones(len(rows), np.float32), rows
+        rewards, discounts, later = self.look_ahead(rows, n_step, gamma)
+        return StoredSteps(
+            self.observations(rows), self.read("action", rows), rewards, discounts, self.observations(later)
+        )
+
+    def look_ahead(self, rows: Array, n_step: int, gamma: float) -> tuple[Array, Array, Array]:
+        """Gives the discounted rewards, the discounts, and the rows that are `n_step` steps later.
+
+        It looks fewer steps ahead at the end of an episode, and at the newest steps.
+        """
+        rewards, discounts, later = np.zeros(rows.shape, np.float32), np.ones(rows.shape, np.float32), rows
         factors = np.array([0, 1, gamma], np.float32)  # of the discount, by the sign of `ahead`
         for _ in range(n_step):
             ahead = self._columns["ahead"].take(later)
             rewards += discounts * self._columns["reward"].take(later)
             discounts *= factors.take(np.sign(ahead) + 1)
             later = self._moved(later, np.maximum(ahead, NO_STEP))
-        actions = self._columns["action"].take(rows, 0)
-        return StoredSteps(self._observations(rows), actions, rewards, discounts, self._observations(later))
+        return rewards, discounts, later
+
+    def read(self, column: str, rows: Array) -> Array:
+        return self._columns[column].take(rows, 0)
+
+    def observations(self, rows: Array) -> Tree:
+        observations, frames = {}, rows
+        if self._stacks.outer_sizes:
+            backs = np.minimum(np.arange(self._stacks.depth)[::-1], self._columns["behind"][rows, None])
+            frames = self._moved(rows[:, None], -backs)
+        for leaf in self._layout.spaces.leaves:
+            column = self._columns[leaf.name]
+            stacked = leaf.name in self._stacks.outer_sizes
+            values = column.take(frames, 0).swapaxes(1, 2) if stacked else column.take(rows, 0)
+            observations[leaf.name] = values.reshape(len(rows), *leaf.shape)
+        return observations
+
+    def rows_at(self, envs: Array, positions: Array) -> Array:
+        rows: Array = envs * self._slots + positions % self._slots
+        return rows
+
+    def places(self, rows: Array) -> tuple[Array, Array]:
+        """Gives the env and the position of what each of these rows holds now."""
+        envs, slots = np.divmod(rows, self._slots)
+        newest = self.written[envs] - 1
+        return envs, newest - (newest - slots) % self._slots
 
     def ids(self, rows: Array) -> Array:
         """Names for what these rows hold now, which nothing stored later will share."""
-        envs, slots = np.divmod(rows, self._slots)
-        newest = self.written[envs] - 1
-        ids: Array = (newest - (newest - slots) % self._slots) * self._envs + envs
+        envs, positions = self.places(rows)
+        ids: Array = positions * self._envs + envs
         return ids
 
     def find(self, ids: Array) -> tuple[Array, Array]:
         """The rows that these had, and whether they still have them."""
         positions, envs = np.divmod(ids, self._envs)
-        return self._rows(envs, positions), positions >= self.oldest[envs]
+        return self.rows_at(envs, positions), positions >= self.oldest[envs]
 
     def copy_out(self, first: Array, end: Array) -> Tree:
         """Each env's rows from position `first` up to `end`."""
@@ -110,9 +147,17 @@ class Ring:
     def _is_last_row(self, envs: Array, observations: Tree) -> Array:
         """Whether these go on from where their envs stopped. After an inexact resume, they don't."""
         same: Array = self._under_way[envs]
-        for name, held in self._observations(self._last_rows(envs)).items():
+        for name, held in self.observations(self._last_rows(envs)).items():
             same &= (held == observations[name]).all(tuple(range(1, held.ndim)))
         return same
+
+    def _ages(self, visits: Visits, envs: Array, opens: Array, resumes: Array) -> Array:
+        """Each visit takes one row, since whole episodes share no frames."""
+        indices, first_ages = np.arange(len(envs)), np.zeros(len(envs), np.int64)
+        first_ages[resumes] = self._columns["age"][self._last_rows(envs[resumes])]
+        since = np.maximum.accumulate(indices * (opens | np.roll(visits.final, 1)))
+        ages: Array = first_ages[since] + indices - since
+        return ages
 
     def _share_frames(self, frames: Tree, envs: Array, opens: Array, resumes: Array) -> tuple[Array, Array]:
         """How many rows each visit takes, and its `behind`. Frames are shared only where they are equal."""
@@ -132,33 +177,17 @@ class Ring:
     def _torn_stacks(self, envs: Array) -> Array:
         """The oldest rows, where some of their frames have been overwritten."""
         offsets = np.arange(self._stacks.depth - 1)
-        rows = self._rows(envs[:, None], self.oldest[envs, None] + offsets)
+        rows = self.rows_at(envs[:, None], self.oldest[envs, None] + offsets)
         torn: Array = rows[self._columns["behind"][rows] > offsets]
         return torn
 
-    def _observations(self, rows: Array) -> Tree:
-        observations, frames = {}, rows
-        if self._stacks.outer_sizes:
-            backs = np.minimum(np.arange(self._stacks.depth)[::-1], self._columns["behind"][rows, None])
-            frames = self._moved(rows[:, None], -backs)
-        for leaf in self._layout.spaces.leaves:
-            column = self._columns[leaf.name]
-            stacked = leaf.name in self._stacks.outer_sizes
-            values = column.take(frames, 0).swapaxes(1, 2) if stacked else column.take(rows, 0)
-            observations[leaf.name] = values.reshape(len(rows), *leaf.shape)
-        return observations
-
-    def _rows(self, envs: Array, positions: Array) -> Array:
-        rows: Array = envs * self._slots + positions % self._slots
-        return rows
-
     def _last_rows(self, envs: Array) -> Array:
-        return self._rows(envs, self.written[envs] - 1)
+        return self.rows_at(envs, self.written[envs] - 1)
 
     def _moved(self, rows: Array, by: Array) -> Array:
-        return self._rows(rows // self._slots, rows + by)
+        return self.rows_at(rows // self._slots, rows + by)
 
     def _between(self, first: Array, end: Array) -> Array:
         counts = end - first
         envs = np.repeat(np.arange(self._envs), counts)
-        return self._rows(envs, np.arange(len(envs)) + (end - np.cumsum(counts))[envs])
+        return self.rows_at(envs, np.arange(len(envs)) + (end - np.cumsum(counts))[envs])

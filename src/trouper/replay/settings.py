@@ -1,10 +1,17 @@
 """The job's `replay` section."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from trouper.settings import BoolOrAuto, Count, Fraction, FractionSchedule, Section, constant
+from trouper.settings import AnyCase, BoolOrAuto, Count, Fraction, FractionSchedule, Section, Switch, Whole, constant
+
+
+class HindsightSettings(Section):
+    strategy: Annotated[Literal["future", "final", "episode"], AnyCase] = "future"
+    """Which of its episode's achieved goals a step is given: a later one, the last, or any."""
+    goals: Annotated[Count, Field(le=1000)] = 4
+    """The number of samples with such a goal for each with its own."""
 
 
 class ReplaySettings(Section):
@@ -24,10 +31,21 @@ class ReplaySettings(Section):
     """The exponent of the priorities."""
     beta: FractionSchedule = constant(0.4)
     """The exponent of the importance weights, which are divided by the largest in their minibatch."""
+    hindsight: Annotated[HindsightSettings | None, Switch] = None
+    """`true`, or any of its keys, turns on [hindsight experience replay](replay.md#hindsight)."""
+    sequence_length: Annotated[Count, Field(le=4096)] | None = None
+    """The number of steps in each sample for [a recurrent policy](replay.md#sequences), 16 by default."""
+    burn_in: Annotated[Whole, Field(le=4096)] | None = None
+    """The number of steps before those, which only bring the hidden state up to date. It is 8 by default."""
     share_frames: bool = True
-    """Keeps [each frame of a stack once](replay.md#memory)."""
+    """Keeps [each frame of a stack once](replay.md#memory), except with hindsight or sequences."""
     save: bool = True
     """Whether [checkpoints hold the replay](replay.md#checkpoints)."""
     on_device: BoolOrAuto = "auto"
     """Keeps the replay buffer [in the learner](gpus.md#a-replay-on-the-device). `auto` does where every shard is a
     tensor env on the GPU."""
+
+    @property
+    def window(self) -> int:
+        """The number of rows that one sample is read from."""
+        return (self.burn_in or 0) + self.sequence_length + self.n_step if self.sequence_length else 1

@@ -9,10 +9,12 @@ from trouper.arrays import Array, State, Tree
 from trouper.experience import Fragment
 from trouper.machine import release_freed_memory
 from trouper.randomness import stream
+from trouper.replay.hindsight import GoalReward, Hindsight
 from trouper.replay.layout import Layout
-from trouper.replay.messages import Feedback, SampleBatch, ShardStats
+from trouper.replay.messages import Feedback, SampleBatch, ShardStats, StoredSteps
 from trouper.replay.priorities import BYTES_PER_ROW, LEAST_ERROR, Priorities, choose
 from trouper.replay.ring import Ring
+from trouper.replay.sequences import sequences
 from trouper.replay.settings import ReplaySettings
 from trouper.replay.visits import Visits
 
@@ -29,6 +31,7 @@ class ReplayPlan:
     envs: range  # among all of the job's, counted shard by shard
     slots: int  # for each env
     first_envs: tuple[int, ...]  # of each env shard, and then the number of all
+    goal_reward: GoalReward | None = None  # with hindsight
     segment_bytes: int = SEGMENT_BYTES
 
     @property
@@ -46,6 +49,8 @@ class ReplayShard:
         self._plan, self._settings = plan, plan.settings
         self._ring = Ring(plan.layout, len(plan.envs), plan.slots)
         self._priorities = Priorities(len(plan.envs) * plan.slots)
+        hindsight, reward = plan.settings.hindsight, plan.goal_reward
+        self._hindsight = Hindsight(hindsight, reward, plan.gamma) if hindsight and reward else None
         self._new_priority = 1.0
         self._segment_ends: list[Array] = []  # of those that still hold rows of the ring, oldest first
         self._gave_segment = False
@@ -81,8 +86,9 @@ class ReplayShard:
         owners = choose(totals, stream(plan.seed, "replay", for_round).random(count if totals[-1] else 0))
         places = np.flatnonzero(owners == plan.index)
         rows = self._priorities.draw(len(places), stream(plan.seed, "replay", for_round, plan.index))
-        transitions = self._ring.transitions(rows, self._settings.n_step, plan.gamma)
-        draw = SampleBatch(places, self._ring.ids(rows), self._priorities.values.take(rows), transitions)
+        draw = SampleBatch(
+            places, self._ring.ids(rows), self._priorities.values.take(rows), self._read(rows, for_round)
+        )
         self._seconds += time.perf_counter() - started
         return draw
 
@@ -96,6 +102,7 @@ class ReplayShard:
             "priorities": priorities.astype(np.float32 if self._settings.prioritized else np.bool_),
             "new_priority": self._new_priority,
             "segment_ends": list(self._segment_ends),
+            "hindsight": self._hindsight.state() if self._hindsight else None,
         }
 
     def load_segment(self, segment: Tree) -> None:
@@ -111,9 +118,20 @@ class ReplayShard:
                 self._priorities.set(env * self._plan.slots + first + np.arange(len(part)), part)
         self._new_priority = state["new_priority"]
         self._segment_ends = [np.array(end) for end in state["segment_ends"]]
+        if self._hindsight:
+            self._hindsight.load(state["hindsight"])
 
     def close(self) -> None:
-        """It holds nothing but memory."""
+        if self._plan.goal_reward:
+            self._plan.goal_reward.close()
+
+    def _read(self, rows: Array, for_round: int) -> StoredSteps:
+        plan = self._plan
+        if self._hindsight:
+            return self._hindsight.transitions(self._ring, rows, stream(plan.seed, "hindsight", for_round, plan.index))
+        if self._settings.sequence_length:
+            return sequences(self._ring, plan.layout, rows, self._settings, plan.gamma)
+        return self._ring.transitions(rows, self._settings.n_step, plan.gamma)
 
     def _apply(self, feedback: Feedback) -> None:
         def priority(errors: Array) -> Array:
@@ -128,10 +146,12 @@ class ReplayShard:
 
     def _store(self, fragment: Fragment) -> None:
         own = self._plan.envs_of(fragment.shard)
-        visits = Visits.of(fragment, own.start, own.stop)
+        visits = Visits.of(fragment, own.start, own.stop, self._plan.layout.whole_episodes)
         change = self._ring.append(visits, visits.envs + self._plan.first_envs[fragment.shard] - self._plan.envs.start)
         self._priorities.set(change.new, self._new_priority)
         self._priorities.set(change.void, 0.0)
+        if self._hindsight:
+            self._hindsight.observe(visits, int(self._ring.read("age", change.new).max(initial=0)) + 1)
 
     def _full_segment(self) -> Tree | None:
         first = self._first_unsaved()

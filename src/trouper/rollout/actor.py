@@ -15,6 +15,7 @@ from trouper.experience import Fragment, Play
 from trouper.machine import keep_freed_memory, use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.policies import acting_policy
+from trouper.randomness import stream
 from trouper.rollout.agent_spec import PolicyCache
 from trouper.rollout.apart import evaluate_anywhere
 from trouper.rollout.evaluation import Score, Trial
@@ -79,6 +80,9 @@ class Actor:
             use_one_thread()
         elif policy.version != weights.version:
             policy.load(weights)
+        if model_config.head.noisy:
+            assert isinstance(policy, ActingPolicy)
+            policy.perturb(stream(self._setup.seed, "noisy layers", index, shard.fragments))
         try:
             with self._calling_envs(index):
                 for call in calls:

@@ -11,11 +11,13 @@ from trouper.arrays import State, Tree
 from trouper.datasets.reading import Episode
 from trouper.envs.calls import EnvCall
 from trouper.errors import JobError, RunError
-from trouper.experience import Episodes, Fragment
+from trouper.experience import RETURN_TO_GO, TIMESTEP, Episodes, Fragment
 from trouper.networks.acting import ActingPolicy
 from trouper.rollout.episodes import RunningReturns
 from trouper.rollout.setup import Setup, ShardPlan
 from trouper.rollout.shard import Shard
+
+_EXTRAS = (RETURN_TO_GO, TIMESTEP)
 
 
 class DatasetShard:
@@ -64,6 +66,7 @@ class DatasetShard:
     def _recorded(self, number: int, version: int) -> Fragment:
         split, fragment = self._split, self._blank(self._split.length, version)
         finals: dict[tuple[int, int], Tree] = {}
+        clip, extras = self._plan.reward_clip, {name: np.zeros_like(fragment.rewards) for name in _EXTRAS}
         for env, stretch in enumerate(split.stretches):
             steps, at = stretch[number * split.length : (number + 1) * split.length], 0
             while at < len(steps):
@@ -75,18 +78,22 @@ class DatasetShard:
                     fragment.observations[name][at : at + count + 1, env] = values[first : first + count + 1]
                 fragment.actions[here], fragment.rewards[here] = episode.actions[there], episode.rewards[there]
                 fragment.valid[here], fragment.terminated[here] = True, episode.terminated[there]
+                remaining = episode.rewards[first:].clip(-clip, clip) if clip else episode.rewards[first:]
+                extras[RETURN_TO_GO][here] = np.cumsum(remaining[::-1], dtype=np.float64)[::-1][:count]
+                extras[TIMESTEP][here] = range(first, first + count)
                 at += count
                 if there.stop == len(episode.rewards) or steps[at - 1] == stretch[-1]:
                     fragment.truncated[at - 1, env] = True
                 for t in np.flatnonzero(fragment.terminated[here] | fragment.truncated[here]).tolist():
                     finals[at - count + t, env] = {n: v[first + t + 1, None] for n, v in episode.observations.items()}
-        if clip := self._plan.reward_clip:
+        if clip:
             fragment.rewards.clip(-clip, clip, out=fragment.rewards)
         endings = [fragment.final_observations, *(finals[place] for place in sorted(finals))]
         return replace(
             fragment,
             running_returns=self._returns.add(fragment.rewards, fragment.terminated | fragment.truncated),
             final_observations={name: np.concatenate([own[name] for own in endings]) for name in endings[0]},
+            extras=extras,
         )
 
     def _episode(self, env: int, index: int) -> Episode:

@@ -13,10 +13,11 @@ from trouper.envs.calls import EnvCall
 from trouper.envs.faults import blaming_a_shard
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.quirks import refuse_unforeseen
-from trouper.experience import Fragment
+from trouper.experience import MEMORY, Fragment
 from trouper.networks.acting import ActingPolicy
 from trouper.randomness import GlobalGenerators, stream
 from trouper.rollout import opening
+from trouper.rollout.correlated_noise import correlated_normals
 from trouper.rollout.episodes import EpisodeCounter, RunningReturns
 from trouper.rollout.setup import Setup, ShardPlan
 
@@ -29,6 +30,7 @@ class EnvShard:
         self._meter = InfoMeter(plan.info_keys)
         self._step: int = snapshot["step"] if snapshot else 0
         self._memory: Array | None = None  # replaced, never changed
+        self._last_normals: Array | None = snapshot.get("normals") if snapshot else None
         self._returns = RunningReturns(plan.envs, plan.return_gamma)
         self.inexact = ""  # why a restore may differ from the shard that was saved
         with self._blame():
@@ -47,7 +49,11 @@ class EnvShard:
         envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
         shape, head = (length, envs.size), policy.head(self._plan.epsilon_power)
         noise = head.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
-        observations, scores, chosen = spaces.allocate(length + 1, envs.size), [], []
+        if self._plan.noise_correlation:
+            normals = correlated_normals(self._setup, self._plan, self.fragments, self._last_normals)
+            head.put_normals(noise, normals)
+            self._last_normals = normals[-1].copy()
+        observations, scores, chosen, memories = spaces.allocate(length + 1, envs.size), [], [], []
         rewards = np.empty(shape)
         terminated, truncated, valid, continues = np.empty((4, *shape), bool)
         first_memory = memory = policy.blank_memory(envs.size) if self._memory is None else self._memory
@@ -57,6 +63,8 @@ class EnvShard:
             self._record(observations, 0)
             for t in range(length):
                 valid[t] = envs.live
+                if self._plan.keeps_memories:
+                    memories.append(memory)
                 score, memory = policy.step(envs.observations, memory)
                 scores.append(score)
                 chosen.append(head.sample(score, noise[t]))
@@ -90,6 +98,7 @@ class EnvShard:
             episodes=self._episodes.add(rewards, valid, (terminated | truncated) & ~continues),
             info=self._meter.take(),
             seconds=time.perf_counter() - started,
+            extras={MEMORY: np.array(memories)} if memories else {},
         )
 
     @property
@@ -106,6 +115,7 @@ class EnvShard:
             "envs": self._envs.snapshot(),
             "episodes": self._episodes.state(),
             "memory": self._memory,
+            "normals": self._last_normals,
             "running": self._returns.open,
             "globals": self._globals.state(),
         }

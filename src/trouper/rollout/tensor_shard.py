@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trouper.arrays import State, mapped, on_host
+from trouper.arrays import Array, State, mapped, on_host
 from trouper.devices.opening import open_device
 from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
 from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
@@ -20,12 +20,13 @@ from trouper.envs.quirks import refuse_unforeseen
 from trouper.envs.replaying import replayed
 from trouper.envs.tensor import meter
 from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
-from trouper.experience import RECENT_EPISODES, Episodes, Fragment
+from trouper.experience import MEMORY, RECENT_EPISODES, Episodes, Fragment
 from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.tensor_head import TensorHead
 from trouper.networks.torch_policy import TorchPolicy
 from trouper.randomness import GlobalGenerators, derive_seed
+from trouper.rollout.correlated_noise import correlated_normals
 from trouper.rollout.setup import Setup, ShardPlan
 from trouper.spaces import MASK, Spaces
 
@@ -46,6 +47,7 @@ class _Rollout(NamedTuple):
     rewards: Tensor  # to learn from
     sums: Tensor  # [T, 3, B], with each step counted
     readings: list[meter.Readings]
+    extras: Tensors
     carry: _Carry
 
 
@@ -61,6 +63,7 @@ class TensorShard:
         self.fragments: int = snapshot["fragments"] if snapshot else 0
         self._step = self.fragments * plan.length
         self.inexact = ""
+        self._last_normals: Array | None = snapshot.get("normals") if snapshot else None
         self._past_calls = deque(plan.calls)
         with self._blame():
             self._envs = TensorEnvs(
@@ -83,6 +86,10 @@ class TensorShard:
             carry = carry._replace(memory=carry.memory.new_zeros(plan.envs, policy.model.memory.width))
         generator = self._device.generator(derive_seed(self._setup.seed, "actions", plan.index, self.fragments))
         noise = self._head.noise(generator, plan.length, plan.envs)
+        if plan.noise_correlation:
+            normals = correlated_normals(self._setup, plan, self.fragments, self._last_normals)
+            self._head.put_normals(noise, normals)
+            self._last_normals = normals[-1].copy()
         with self._blame():
             with self._stepping("steps", self.fragments):
                 rollout = self._launch(carry, noise)
@@ -112,6 +119,7 @@ class TensorShard:
             "carry": [observations, live, memory, sums],
             "globals": self._globals.state(),
             "env": state,
+            "normals": self._last_normals,
             "began": self._began,
             "history": self._history,
         }
@@ -133,8 +141,10 @@ class TensorShard:
 
     def _roll_out(self, carry: _Carry, noise: Tensor) -> _Rollout:
         (now, memory, _), plan = carry, self._plan
-        moments, steps, scores, actions, readings = [now], [], [], [], []
+        moments, steps, scores, actions, readings, memories = [now], [], [], [], [], []
         for row in noise:
+            if plan.keeps_memories:
+                memories.append(memory)
             action, score, memory = self._choose(now.observations, memory, row)
             self._step += 1
             step, now, info = self._envs.step(moments[-1], action)
@@ -156,7 +166,8 @@ class TensorShard:
         for before, factor, row in zip(sums, factors, sums[1:], strict=False):
             row.addcmul_(before, factor)
         after = _Carry(now, memory, sums[-1] * factors[-1])
-        return _Rollout(seen, taken, chosen, log_probs, rewards.float(), sums, readings, after)
+        extras = {MEMORY: torch.stack(memories)} if memories else {}
+        return _Rollout(seen, taken, chosen, log_probs, rewards.float(), sums, readings, extras, after)
 
     def _act(self, observations: Tensors, memory: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         model = self._model
@@ -187,6 +198,7 @@ class TensorShard:
             "running_returns": sums[: 0 if self._plan.return_gamma is None else None, 2].clone(),
             "memory": memory,
             "final_observations": finals,
+            "extras": rollout.extras,
         }
         return Fragment(
             shard=self._plan.index,

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from trouper.algorithms.configs import KINDS, OWN, AlgorithmSettings, kind_of
+from trouper.algorithms.configs.exploration import ExplorationSettings
 from trouper.arrays import mapped
 from trouper.datasets.settings import DatasetSettings
 from trouper.envs.settings import EnvOverlay, EnvSettings
@@ -252,6 +253,8 @@ class Job(Section):
     """What happens to observations and rewards before they are learned from."""
     rollout: RolloutSettings
     """How steps are collected. A round is `shards` x `envs_per_shard` x `length` steps."""
+    exploration: ExplorationSettings = ExplorationSettings()
+    """Ways to [explore further](exploration.md) than the algorithm does."""
     replay: ReplaySettings | None = None
     """The [replay buffer](replay.md) of an off-policy algorithm."""
     dataset: DatasetSettings | None = None

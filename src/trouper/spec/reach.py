@@ -75,7 +75,13 @@ def variables(job: Job) -> Iterator[tuple[Key, str]]:
 
 def needing_trust(job: Job) -> list[tuple[Key, str]]:
     """The modules, paths and variables that it names, which a stranger's job may use only with consent."""
-    return [*imports(job), *paths(job), *variables(job)]
+    return [*imports(job), *paths(job), *variables(job), *((key, teacher.run) for key, teacher in teachers(job))]
+
+
+def teachers(job: Job) -> Iterator[tuple[Key, InitSettings]]:
+    """The run that it learns from, which a resume reads again."""
+    if teacher := job.algorithm.named_teacher:
+        yield ("algorithm", "teacher"), teacher
 
 
 def origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
@@ -83,6 +89,7 @@ def origins(job: Job) -> Iterator[tuple[Key, InitSettings]]:
     named: list[tuple[Key, InitSettings | None]] = [
         (("continue_from",), job.continue_from),
         (("network", "init_from"), job.network.init_from),
+        *teachers(job),
         *((("policies", name, "frozen"), policy.frozen) for name, policy in _policies(job).items()),
     ]
     return ((key, origin) for key, origin in named if origin)

@@ -24,7 +24,7 @@ _COMMAND_TEXT = re.compile(r"[\s(;|`]|://")
 
 def remember_as_own(job: Job, folder: RunFolder) -> None:
     """Records that this user trained the run, so that it and its copies need no consent to open."""
-    if any(reach.imports(job)) or any(reach.variables(job)):
+    if any(reach.imports(job)) or any(reach.variables(job)) or any(reach.teachers(job)):
         with suppress(OSError, RuntimeError):  # With no home to write in, the run is judged as any other is.
             (mark := _mark(job, os.path.abspath(folder.path))).parent.mkdir(0o700, parents=True, exist_ok=True)
             mark.touch()
@@ -32,6 +32,7 @@ def remember_as_own(job: Job, folder: RunFolder) -> None:
 
 def _mark(job: Job, trained_in: str | None) -> Path:
     names = sorted(name for _, name in (*reach.imports(job), *reach.variables(job)))
+    names += [teacher.run for _, teacher in reach.teachers(job)]
     home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
     return home / "trouper" / "own-runs" / hashlib.sha256(json.dumps([trained_in, names]).encode()).hexdigest()
 
@@ -57,6 +58,7 @@ class ConsentCheck:
         if self._is_own:
             return
         yield from reach.variables(job)
+        yield from ((key, teacher.run) for key, teacher in reach.teachers(job) if teacher.trust_code)
         yield from ((key, path) for key, path in reach.paths(job) if os.path.isfile(path) and self._holds(path))
         yield from ((key, name) for key, name in reach.callables(job) if self._could_run_anything(key, name))
 

@@ -43,6 +43,8 @@ def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
         learning = find_dependencies(name for key, name in reach.callables(job) if key[:1] in _LEARNING)
         _add_objects(learning, job, _LEARNING)
         inputs.add_code(learning)
+        if plan.teacher:
+            inputs.provenance.data["the teacher's run"] = plan.teacher.weights.sha256()
         for tried, code, examination in started:
             try:
                 verdict = examination.finish()

@@ -27,17 +27,23 @@ def is_online(job: Job) -> bool:
     return online
 
 
+def require_a_real_env(job: Job) -> None:
+    if job.env.source == "minari":
+        raise JobError(
+            f"the dataset {job.env.name} gives only its env's spaces; name an env to play, as in env=Hopper-v5",
+            ("env",),
+        )
+
+
 def with_dataset(job: Job, folder: Path | None) -> Job:
     """Finds the datasets, and the env where the job names none. Call it before the env is tried."""
     if not job.dataset:
-        if job.env.source == "minari":
-            raise JobError(
-                f"the dataset {job.env.name} gives only its env's spaces; name an env to play, as in env=Hopper-v5",
-                ("env",),
-            )
+        require_a_real_env(job)
         return job
     if not isinstance(job.algorithm, OffPolicyConfig):
-        raise JobError(f"{job.algorithm.name} can't learn from a dataset; use bc or iql, or sac, td3 or dqn", KEY)
+        raise JobError(
+            f"{job.algorithm.name} can't learn from a dataset; use bc, iql or another off-policy algorithm", KEY
+        )
     imitates = job.algorithm.only_imitates
     names, online = tuple(locate(name, folder) for name in job.dataset.names), is_online(job)
     if empty := next((name for name in names if not any(Dataset(name).lengths)), None):

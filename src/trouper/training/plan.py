@@ -13,12 +13,15 @@ from trouper.algorithms.configs.on_policy import OnPolicyConfig
 from trouper.algorithms.loading import AlgorithmSpec
 from trouper.arrays import State
 from trouper.datasets.split import DatasetSplit
+from trouper.envs.goals import EnvGoalReward, takes_batches_of_goals
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, dotted
+from trouper.experience import MEMORY
 from trouper.league.league import learning_players
 from trouper.learner.plan import LearnerPlan
 from trouper.machine import one_thread, usable_cpus
 from trouper.networks.inputs import route
+from trouper.networks.model_config import TrainedModel
 from trouper.replay.layout import Layout
 from trouper.replay.shard import SEGMENT_BYTES, ReplayPlan
 from trouper.rollout.evaluation import Trial
@@ -35,11 +38,13 @@ from trouper.storage.segment_writer import MOST_WAITING
 from trouper.training.callback import Callback, load_callbacks
 from trouper.training.configuring import SHIPPED, configured, with_module_paths
 from trouper.training.hardware import Capacity, device_settings, for_scoring, with_devices
-from trouper.training.offline import split_dataset, with_dataset
+from trouper.training.offline import require_a_real_env, split_dataset, with_dataset
 from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
+from trouper.training.replay_layout import can_share_frames, layout_of
 from trouper.training.resolving import masked_as_trained, model_config_for, require_normalised_keys, resolve
 from trouper.training.sources import Sources, try_envs
+from trouper.training.teaching import with_teacher
 from trouper.variables import value_of
 from trouper.weights import Weights
 
@@ -77,6 +82,9 @@ class Plan:
     inexact: tuple[str, ...] = ()  # why a run of it would not repeat
     callbacks: tuple[Callback, ...] = ()
     trained: SavedPolicy | None = None  # whose action head it keeps
+    teacher: TrainedModel | None = None
+    layout: Layout | None = None  # of the replay's rows
+    batches_goals: bool = False  # whether the env's `compute_reward` takes a batch, for hindsight replay
 
     @property
     def setup(self) -> Setup:
@@ -103,6 +111,8 @@ class Plan:
             learners=resources.learners,
             unit=self._least_envs,
             has_dataset=bool(self.dataset),
+            rnd=job.exploration.rnd,
+            teacher=self.teacher,
         )
 
     @property
@@ -137,13 +147,23 @@ class Plan:
     def replay_shards(self) -> list[ReplayPlan]:
         """Each stores a range of the envs, and every env has the same number of rows."""
         job, firsts = self.job, tuple(accumulate(self.job.rollout.sizes, initial=0))
-        if not (replay := job.replay) or replay.on_device:
+        if not ((replay := job.replay) and self.layout) or replay.on_device:
             return []
         envs = firsts[-1]
-        layout, edges = Layout(self.spaces, self.stacks), (envs * i // replay.shards for i in range(replay.shards + 1))
+        edges = pairwise(envs * i // replay.shards for i in range(replay.shards + 1))
         return [
-            ReplayPlan(i, job.seed, layout, replay, job.algorithm.gamma, range(*edge), replay.capacity // envs, firsts)
-            for i, edge in enumerate(pairwise(edges))
+            ReplayPlan(
+                index=index,
+                seed=job.seed,
+                layout=self.layout,
+                settings=replay,
+                gamma=job.algorithm.gamma,
+                envs=range(*edge),
+                slots=replay.capacity // envs,
+                first_envs=firsts,
+                goal_reward=EnvGoalReward(self.sources.own, self.batches_goals) if replay.hindsight else None,
+            )
+            for index, edge in enumerate(edges)
         ]
 
     @property
@@ -152,13 +172,14 @@ class Plan:
         rollout, spaces, algorithm = self.job.rollout, self.spaces, self.job.algorithm
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
         steps = sum(rollout.sizes) * max(rollout.length, self.dataset.length if self.dataset else 0)
-        fragments = steps * (spaces.observation_bytes + 4 * spaces.action.size + 16)
+        extra_bytes = self.layout.extra_bytes if self.layout else 0
+        fragments = steps * (spaces.observation_bytes + 4 * spaces.action.size + 16 + extra_bytes)
         fragments *= len(self.policy_mapping.agent_spec.sides) if self.policy_mapping else 1
         total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
-        if isinstance(algorithm, OffPolicyConfig) and self.replay_shards:
+        if isinstance(algorithm, OffPolicyConfig) and (shards := self.replay_shards):
             samples = math.ceil(self.round_steps * algorithm.updates_per_step) * algorithm.batch_size
-            total += 2 * samples * Layout(spaces, self.stacks).sample_bytes
-            total += (len(self.replay_shards) + MOST_WAITING) * SEGMENT_BYTES
+            total += 2 * samples * (shards[0].layout.sample_bytes * shards[0].settings.window + extra_bytes)
+            total += (len(shards) + MOST_WAITING) * SEGMENT_BYTES
         return total
 
     def shard(self, index: int) -> ShardPlan:
@@ -171,11 +192,11 @@ class Plan:
             envs=job.rollout.sizes[index],
             length=job.rollout.length,
             info_keys=job.tracking.info,
-            epsilon_power=algorithm.epsilon_power(index, self.shards)
-            if isinstance(algorithm, OffPolicyConfig)
-            else 1.0,
+            epsilon_power=algorithm.epsilon_power(index, self.shards),
             reward_clip=job.normalize.reward_clip,
             return_gamma=algorithm.gamma if needs_returns else None,
+            noise_correlation=job.exploration.noise_correlation,
+            keeps_memories=bool(self.layout and MEMORY in self.layout.extras),
             least_columns=job.resources.learners * max(self._least_envs, math.ceil(least_steps / job.rollout.length)),
             dataset=self.dataset and self.dataset.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
         )
@@ -244,8 +265,12 @@ def make_plan(
     callbacks = load_callbacks(job)
     plan = _plan_envs(job, folder, purpose, stacks, capacity, trained, origin_policy)
     dataset = split_dataset(plan.job, plan.spaces)
-    job = resolve(plan.job, plan.sources, Layout(plan.spaces, plan.stacks), dataset)
-    plan = replace(plan, job=job, dataset=dataset, callbacks=callbacks)
+    job, teacher = with_teacher(plan.job, folder, plan.spaces)
+    layout = layout_of(job, plan.setup.model_config, plan.stacks) if job.replay else None
+    job = resolve(job, plan.sources, layout or Layout(plan.spaces, plan.stacks), dataset)
+    plan = replace(plan, job=job, dataset=dataset, callbacks=callbacks, teacher=teacher, layout=layout)
+    if job.replay and job.replay.hindsight:
+        plan = replace(plan, batches_goals=takes_batches_of_goals(plan.sources.own, plan.spaces))
     if not job.has_own_learner_code:
         return plan
     from trouper.learner.rehearsal import rehearse
@@ -257,6 +282,7 @@ def make_plan(
 def scoring_plan(job: Job, trained: SavedPolicy) -> Plan:
     """Gives a plan that can only evaluate a trained policy. It needs neither the job's algorithm nor its callbacks."""
     _require_variables(job := for_scoring(job), FOR_ENVS)
+    require_a_real_env(job)
     job = with_module_paths(with_absolute_paths(job, None), None)
     plan = replace(_plan_envs(job, None, "score", Stacks(), None, trained, None), trained=trained)
     plan.require_spaces(trained)
@@ -283,7 +309,7 @@ def _plan_envs(
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
     with one_thread():
-        with_stacks = bool(job.replay and job.replay.share_frames and stacks is None)
+        with_stacks = can_share_frames(job) and stacks is None
         job, sources = try_envs(job, purpose, with_stacks)
     if not trained and (unfit := next((tried for tried in sources.tried if tried.findings.refusal), None)):
         raise JobError(f"{unfit.source.settings.name}: {unfit.findings.refusal}", unfit.key)

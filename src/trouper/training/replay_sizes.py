@@ -14,16 +14,16 @@ log = logging.getLogger(__name__)
 
 _MOST_DEFAULT_BYTES = 4 * 2**30
 _LEAST_ROUNDS_HELD, _SHORT_LENGTH = 4, 25
+_SEQUENCES = {"sequence_length": 16, "burn_in": 8}
 
 
 def fit_replay(
     job: Job, algorithm: OffPolicyConfig, layout: Layout, all_on_gpu: bool, dataset: DatasetSplit | None
 ) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    replay = _fit_place(job, job.replay or ReplaySettings(), all_on_gpu)
+    replay = _fit_place(job, _fit_samples(job, algorithm, layout), all_on_gpu)
     job = _fit_length(job, replay, layout)
     replay = _fit_storage(job, replay, algorithm.batch_size, layout, dataset)
-    replay = replay.defaulting(n_step=algorithm.default_n_step(layout.spaces.action))
     usual = ReplaySettings()
     if not replay.prioritized and (replay.alpha, replay.beta) != (usual.alpha, usual.beta):
         log.warning("replay.alpha and replay.beta have no effect without replay.prioritized: true")
@@ -32,7 +32,29 @@ def fit_replay(
     return job.model_copy(update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay)})
 
 
+def _fit_samples(job: Job, algorithm: OffPolicyConfig, layout: Layout) -> ReplaySettings:
+    """Settles what one sample is: a transition, one with a goal from hindsight, or a sequence."""
+    replay, is_recurrent = job.replay or ReplaySettings(), job.network.memory != "none"
+    replay = replay.defaulting(n_step=1 if replay.hindsight else algorithm.default_n_step(layout.spaces.action))
+    if replay.hindsight and (is_recurrent or replay.n_step > 1):
+        message = (
+            "replay.hindsight changes the goals of single steps, so it needs replay.n_step: 1, and no network.memory"
+        )
+        raise JobError(message, ("replay", "hindsight"))
+    if not is_recurrent:
+        if key := next((key for key in _SEQUENCES if getattr(replay, key) is not None), None):
+            raise JobError(f"replay.{key} is for a recurrent policy; set network.memory, or remove it", ("replay", key))
+        return replay
+    defaults = _SEQUENCES | algorithm.sequence_defaults(job.network)
+    return replay.model_copy(update={key: own for key, own in defaults.items() if getattr(replay, key) is None})
+
+
 def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySettings:
+    if replay.hindsight or replay.sequence_length:
+        if replay.on_device is True:
+            message = "replay.on_device holds neither hindsight's episodes nor sequences; turn it off"
+            raise JobError(message, ("replay", "on_device"))
+        return replay.model_copy(update={"on_device": False})
     single = job.resources.learners == 1 and replay.shards == 1
     if replay.on_device == "auto":
         return replay.model_copy(update={"on_device": single and all_on_gpu and job.resources.device == "cuda"})

@@ -64,6 +64,7 @@ def resolve(job: Job, sources: Sources, layout: Layout, dataset: DatasetSplit | 
     algorithm = job.algorithm.fitted(layout.spaces.action)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
     _require_envs_for_each_learner(job)
+    _require_possible_exploration(job, layout.spaces, bool(sources.own.agents))
     if job.normalize.values and not algorithm.normalizes_values:
         job = _without_value_normaliser(job)
     if isinstance(algorithm, OnPolicyConfig):
@@ -86,6 +87,20 @@ def _without_value_normaliser(job: Job) -> Job:
             ("normalize", "values"),
         )
     return changed(job, "normalize", values=False)
+
+
+def _require_possible_exploration(job: Job, spaces: Spaces, has_agents: bool) -> None:
+    exploration, action = job.exploration, spaces.action
+    if job.dataset and not job.dataset.online and (exploration.rnd or exploration.noise_correlation):
+        raise JobError("this job only learns from a dataset, so it can't explore; remove exploration", ("exploration",))
+    for is_wrong, needs in (
+        (action.size == sum(action.sizes), "Box actions"),
+        (has_agents, "an env with one agent"),
+        (job.network.head, "a built-in action head"),
+    ):
+        if exploration.noise_correlation and is_wrong:
+            message = f"exploration.noise_correlation needs {needs}; remove it"
+            raise JobError(message, ("exploration", "noise_correlation"))
 
 
 def _fewest_envs(job: Job) -> int:

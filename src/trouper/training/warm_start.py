@@ -76,7 +76,7 @@ def _shape(job: Job, spaces: Spaces, head: HeadSettings, algorithm_keys: list[st
     """Gives what must be equal for weights to carry over. The env and its bounds may differ."""
     given = job.algorithm.model_dump(mode="json")
     return {
-        "the algorithm": f"an off-policy one with a {head.kind} policy" if head.from_replay else "an on-policy one",
+        "the algorithm": "an on-policy one" if head.has_critic else f"an off-policy one with a {head.kind} policy",
         **{f"network.{key}": getattr(job.network, key) for key in _SHAPING if key != "critic"},
         "normalize.observations": job.normalize.observations,
         "normalize.pixels": job.normalize.pixels,
@@ -84,5 +84,5 @@ def _shape(job: Job, spaces: Spaces, head: HeadSettings, algorithm_keys: list[st
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
         **{f"algorithm.{key}": given[key] for key in algorithm_keys if key in given},
         # An off-policy algorithm has critics if it has the keys that shape them.
-        **({"network.critic": job.network.critic} if given.keys() & algorithm_keys or not head.from_replay else {}),
+        **({"network.critic": job.network.critic} if given.keys() & algorithm_keys or head.has_critic else {}),
     }

@@ -138,6 +138,12 @@ def test_every_key_that_takes_free_text_has_been_judged():
         *(f"{kind.__name__}.name" for kind in ALGORITHMS.values()),
         *(f"NetworkSettings.{part}{more}" for part in ("body", "head", "memory") for more in ("", "_kwargs")),
         *(f"{side}Settings.{key}" for side in ("Body", "Critic") for key in ("body", "body_kwargs")),
-        *("EnvOverlay.factory", "EnvOverlay.id", "EnvOverlay.kwargs"),
+        *(
+            "EnvOverlay.factory",
+            "EnvOverlay.id",
+            "EnvOverlay.kwargs",
+            "CallbackSettings.name",
+            "CallbackSettings.kwargs",
+        ),
         *(f"PolicySettings.{key}" for key in ("agents", "kwargs", "scripted")),
     }

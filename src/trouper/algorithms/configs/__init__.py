@@ -4,20 +4,29 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, PlainSerializer, SerializationInfo, Tag
 
+from trouper.algorithms.configs.actor_critics import CrossQConfig, SacConfig, Td3Config, TqcConfig
 from trouper.algorithms.configs.base import AlgorithmConfig
-from trouper.algorithms.configs.off_policy import DqnConfig, SacConfig, Td3Config
-from trouper.algorithms.configs.offline import BcConfig, IqlConfig
-from trouper.algorithms.configs.on_policy import ImpalaConfig, OwnConfig, PpoConfig
+from trouper.algorithms.configs.dqn import DqnConfig
+from trouper.algorithms.configs.offline import BcConfig, CqlConfig, DistillConfig, DtConfig, IqlConfig, Td3BcConfig
+from trouper.algorithms.configs.on_policy import ImpalaConfig, OwnConfig, PpgConfig, PpoConfig, PqnConfig
 
 OWN = "module:name"  # the kind of every algorithm of the user's
 ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
     "ppo": PpoConfig,
     "impala": ImpalaConfig,
+    "ppg": PpgConfig,
+    "pqn": PqnConfig,
     "sac": SacConfig,
+    "tqc": TqcConfig,
+    "crossq": CrossQConfig,
     "td3": Td3Config,
     "dqn": DqnConfig,
     "bc": BcConfig,
     "iql": IqlConfig,
+    "cql": CqlConfig,
+    "td3_bc": Td3BcConfig,
+    "dt": DtConfig,
+    "distill": DistillConfig,
 }
 KINDS: dict[str, type[AlgorithmConfig]] = {**ALGORITHMS, OWN: OwnConfig}
 
@@ -37,11 +46,19 @@ def _as_data(config: AlgorithmConfig, info: SerializationInfo) -> Any:
 AlgorithmSettings = Annotated[
     Annotated[PpoConfig, Tag("ppo")]
     | Annotated[ImpalaConfig, Tag("impala")]
+    | Annotated[PpgConfig, Tag("ppg")]
+    | Annotated[PqnConfig, Tag("pqn")]
     | Annotated[SacConfig, Tag("sac")]
+    | Annotated[TqcConfig, Tag("tqc")]
+    | Annotated[CrossQConfig, Tag("crossq")]
     | Annotated[Td3Config, Tag("td3")]
     | Annotated[DqnConfig, Tag("dqn")]
     | Annotated[BcConfig, Tag("bc")]
     | Annotated[IqlConfig, Tag("iql")]
+    | Annotated[CqlConfig, Tag("cql")]
+    | Annotated[Td3BcConfig, Tag("td3_bc")]
+    | Annotated[DtConfig, Tag("dt")]
+    | Annotated[DistillConfig, Tag("distill")]
     | Annotated[OwnConfig, Tag(OWN)],
     Discriminator(kind_of),
     PlainSerializer(_as_data),

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import ConfigDict, Field
 
-from trouper.actions import Action
-from trouper.networks.settings import HeadSettings, NetworkSettings
+from trouper.actions import Action, Choices, describe_kind
+from trouper.errors import JobError
+from trouper.networks.settings import CriticSettings, HeadSettings, InitSettings, NetworkSettings
 from trouper.settings import Fraction, NonNegative, Positive, Real, Schedule, Section, constant
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ Retunable = Annotated[T, _RETUNABLE]
 ShapesNetworks = Annotated[T, _SHAPES_NETWORKS]
 """The type of a key that must match for `network.init_from` to take an earlier run's networks."""
 
-_Decay = Annotated[Real, Field(ge=0, lt=1)]
+Decay = Annotated[Real, Field(ge=0, lt=1)]
 
 
 class AlgorithmConfig(Section):
@@ -34,6 +35,7 @@ class AlgorithmConfig(Section):
 
     model_config = ConfigDict(validate_default=True)
     implementation: ClassVar[str]  # of a built-in one, as module:name
+    use: ClassVar[str] = ""  # when to pick a built-in one, for the docs
     section_defaults: ClassVar[dict[str, dict[str, Any]]]  # for the job's other sections
     normalizes_values: ClassVar[bool] = False  # whether `normalize.values` has any effect
 
@@ -53,6 +55,20 @@ class AlgorithmConfig(Section):
     def head(self, action: Action) -> HeadSettings:
         """Says how the policy network's outputs become actions."""
 
+    def exploration(self) -> tuple[Schedule, Schedule]:
+        """For a `PolicyModel` after any warm-up: the share of random actions, and the deviation of others' noise."""
+        return constant(0), constant(0)
+
+    def epsilon_power(self, shard: int, shards: int) -> float:
+        """An env shard raises the share of random actions to this power."""
+        return 1.0
+
+    @property
+    def named_teacher(self) -> InitSettings | None:
+        """The run whose policy the algorithm is given, if its config has a key `teacher` that names one."""
+        teacher = getattr(self, "teacher", None)
+        return teacher if isinstance(teacher, InitSettings) else None
+
     def normalize_defaults(self) -> dict[str, Any]:
         """Gives the defaults of the job's `normalize` section that follow from this one's keys."""
         return {}
@@ -66,6 +82,33 @@ class AlgorithmConfig(Section):
 
     def shaping_keys(self) -> list[str]:
         return self._marked(_SHAPES_NETWORKS)
+
+    def _refusal(self, needs: str, action: Action) -> JobError:
+        others = {"discrete": "dqn, sac, ", "box": "sac, td3, "}.get(action.kind, "")
+        return JobError(
+            f"{self.name} needs {needs} actions, and this env's are {describe_kind(action)}; use {others}ppo or impala",
+            ("algorithm",),
+        )
+
+    def _require_discrete(self, action: Action) -> None:
+        if not isinstance(action, Choices):
+            raise self._refusal("Discrete", action)
+
+    def _refuse_own_head(self, network: NetworkSettings) -> None:
+        if network.head:
+            message = f"the policy of {self.name} has no distribution for network.head to give; use network.body"
+            raise JobError(message, ("network", "head"))
+
+    def _require_one_q_network(self, network: NetworkSettings) -> None:
+        self._refuse_own_head(network)
+        if network.critic != CriticSettings():
+            raise JobError(f"{self.name} has no separate critic; move its keys up to network", ("network", "critic"))
+        if network.critic_only and not self.named_teacher:
+            raise JobError(
+                f"{self.name} acts by its own values, so it has no separate critic to see {network.critic_only[0]!r}; "
+                "use sac or ppo, or show it to the policy with network.critic_only=[]",
+                ("network", "critic_only"),
+            )
 
     @classmethod
     def _marked(cls, mark: _Mark) -> list[str]:
@@ -83,7 +126,7 @@ class OptimizerConfig(AlgorithmConfig):
     """The limit of the gradients' norm. `null` turns clipping off."""
     weight_decay: Retunable[NonNegative] = 0.0
     """AdamW's decoupled weight decay. Biases don't decay."""
-    adam_betas: Retunable[tuple[_Decay, _Decay]] = (0.9, 0.999)
+    adam_betas: Retunable[tuple[Decay, Decay]] = (0.9, 0.999)
     """The decay rates of Adam's two moments."""
     adam_epsilon: Retunable[Positive] = 1e-8
     """The number that Adam adds to its denominator."""

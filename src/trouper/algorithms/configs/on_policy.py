@@ -1,7 +1,7 @@
 """The configs of on-policy algorithms, which learn from each round's own trajectories."""
 
 import logging
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -9,7 +9,16 @@ from trouper.actions import Action
 from trouper.algorithms.configs.base import AlgorithmConfig, OptimizerConfig, Retunable
 from trouper.errors import JobError
 from trouper.networks.settings import HeadSettings, NetworkSettings
-from trouper.settings import Count, Fraction, NonNegative, Positive, Schedule, can_be_imported, constant
+from trouper.settings import (
+    Count,
+    Fraction,
+    FractionSchedule,
+    NonNegative,
+    Positive,
+    Schedule,
+    can_be_imported,
+    constant,
+)
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +28,7 @@ def _section_defaults(lag: int) -> dict[str, dict[str, Any]]:
 
 
 class OnPolicyConfig(AlgorithmConfig):
-    """The config of an algorithm whose model is an `ActorCritic`, and whose `update` takes a `Rollout`."""
+    """The config of an algorithm whose `update` takes a `Rollout`. Its model has a critic, or a greedy head."""
 
     section_defaults = _section_defaults(lag=0)
 
@@ -58,30 +67,11 @@ class OwnConfig(OnPolicyConfig):
         return []
 
 
-class ActorCriticConfig(OnPolicyConfig, OptimizerConfig):
-    """What PPO and IMPALA share."""
+class MinibatchConfig(OnPolicyConfig, OptimizerConfig):
+    """The keys of an algorithm that splits each round into minibatches."""
 
-    normalizes_values = True
-
-    max_grad_norm: Positive | None = 0.5
-    adam_epsilon: Positive = 1e-5
-    critic_lr: Retunable[Schedule | None] = None
-    """The learning rate of the critic's own layers, if it is not `lr`."""
-    entropy_weight: Retunable[Schedule] = constant(0.003)
-    """The weight of the entropy bonus."""
-    value_weight: Retunable[NonNegative] = 0.5
-    """The weight of the critic's squared error."""
     minibatches: Retunable[Count] = 4
     """The number of parts of a round, which need not be equal. IMPALA, and a recurrent policy, split it by env."""
-
-    def fitted(self, action: Action) -> Self:
-        return self if action.sizes else self.defaulting(**self.defaults_for_box_actions())
-
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
-        return {"lr": constant(5e-4)} if pictures else {}
-
-    def defaults_for_box_actions(self) -> dict[str, Any]:
-        return {"entropy_weight": constant(0.0)}
 
     def splits_by_env(self, network: NetworkSettings) -> bool:
         """Whether a minibatch is made of whole trajectories, and not of single steps."""
@@ -106,8 +96,33 @@ class ActorCriticConfig(OnPolicyConfig, OptimizerConfig):
         return self.minibatches if self.splits_by_env(network) else 1
 
 
+class ActorCriticConfig(MinibatchConfig):
+    """What the policy gradient algorithms share."""
+
+    normalizes_values = True
+
+    max_grad_norm: Positive | None = 0.5
+    adam_epsilon: Positive = 1e-5
+    critic_lr: Retunable[Schedule | None] = None
+    """The learning rate of the critic's own layers, if it is not `lr`."""
+    entropy_weight: Retunable[Schedule] = constant(0.003)
+    """The weight of the entropy bonus."""
+    value_weight: Retunable[NonNegative] = 0.5
+    """The weight of the critic's squared error."""
+
+    def fitted(self, action: Action) -> Self:
+        return self if action.sizes else self.defaulting(**self.defaults_for_box_actions())
+
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        return {"lr": constant(5e-4)} if pictures else {}
+
+    def defaults_for_box_actions(self) -> dict[str, Any]:
+        return {"entropy_weight": constant(0.0)}
+
+
 class PpoConfig(ActorCriticConfig):
     implementation = "trouper.algorithms.ppo:Ppo"
+    use = "The first choice for any env whose steps are cheap. RPO, A2C and MAPPO are settings of it"
 
     name: str = "ppo"
     epochs: Retunable[Annotated[Count, Field(le=1000)]] = 4
@@ -128,6 +143,9 @@ class PpoConfig(ActorCriticConfig):
     bounds_weight: Retunable[NonNegative] = 0.0
     """The weight of rl_games' bounds loss: the square of how far each mean of a Box action lies beyond ±1.1. A common
     value is 1e-4."""
+    rpo_alpha: Retunable[NonNegative] = 0.0
+    """In updates, the means of Box actions are moved by uniform noise of up to this, which keeps the entropy up. That
+    is RPO, whose usual value is 0.5."""
     barrier_weight: Retunable[Schedule] = constant(0.0)
     """The weight of the KL from uniform play over the legal options to the policy. Unlike the entropy's, its pull
     doesn't fade as an option gets rare. It leaves Box actions alone."""
@@ -144,8 +162,9 @@ class PpoConfig(ActorCriticConfig):
         return self
 
     def fitted(self, action: Action) -> Self:
-        if self.bounds_weight and sum(action.sizes) == action.size:
-            log.warning("algorithm.bounds_weight has no effect without Box actions")
+        for key in ("bounds_weight", "rpo_alpha"):
+            if getattr(self, key) and sum(action.sizes) == action.size:
+                log.warning(f"algorithm.{key} has no effect without Box actions")
         return super().fitted(action)
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
@@ -158,6 +177,7 @@ class PpoConfig(ActorCriticConfig):
 
 class ImpalaConfig(ActorCriticConfig):
     implementation = "trouper.algorithms.impala:Impala"
+    use = "Many actors, or slow envs, since acting overlaps learning"
     section_defaults = _section_defaults(lag=1)
 
     name: str = "impala"
@@ -175,3 +195,60 @@ class ImpalaConfig(ActorCriticConfig):
 
     def splits_by_env(self, network: NetworkSettings) -> bool:
         return True
+
+
+class PpgConfig(ActorCriticConfig):
+    implementation = "trouper.algorithms.ppg:Ppg"
+    use = "Pictures with many levels, where the critic's features help the policy"
+
+    name: str = "ppg"
+    epochs: Retunable[Annotated[Count, Field(le=1000)]] = 2
+    """The number of passes over a round in the policy phase."""
+    gae_lambda: Retunable[Fraction] = 0.95
+    """GAE's trade of bias for variance."""
+    clip: Retunable[Schedule] = constant(0.2)
+    """The clip range of the probability ratio."""
+    policy_rounds: Retunable[Count] = 32
+    """The number of rounds between auxiliary phases. Their steps are kept in memory, and in checkpoints."""
+    auxiliary_epochs: Retunable[Annotated[Count, Field(le=1000)]] = 6
+    """The number of passes over those rounds in an auxiliary phase."""
+    clone_weight: Retunable[NonNegative] = 1.0
+    """The weight of the KL that keeps the policy as it was during an auxiliary phase."""
+
+    def defaults_for_box_actions(self) -> dict[str, Any]:
+        return {**super().defaults_for_box_actions(), "epochs": 8, "lr": constant(5e-4)}
+
+
+class PqnConfig(MinibatchConfig):
+    implementation = "trouper.algorithms.pqn:Pqn"
+    use = "Q-learning on many cheap envs, with no replay buffer"
+    section_defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "rollout": {"envs_per_shard": 8, "length": 32, "lag": 0},
+        "network": {"hidden": (128, 128), "activation": "relu"},
+        "normalize": {"values": False},
+    }
+
+    name: str = "pqn"
+    lr: Schedule = Schedule(start=1e-3, end=0)
+    max_grad_norm: Positive | None = 10.0
+    minibatches: Count = 8
+    epochs: Retunable[Annotated[Count, Field(le=1000)]] = 4
+    """The number of passes over a round."""
+    q_lambda: Retunable[Fraction] = 0.9
+    """The targets' trade of bias for variance. At 0 they are those of one-step Q-learning."""
+    epsilon: Retunable[FractionSchedule] = Schedule(start=1, end=0.05, steps=100_000)
+    """The share of random actions."""
+
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        self._require_one_q_network(network)
+        return {"lr": Schedule(start=5e-4, end=0)} if pictures else {}
+
+    def fitted(self, action: Action) -> Self:
+        self._require_discrete(action)
+        return self
+
+    def head(self, action: Action) -> HeadSettings:
+        return HeadSettings("greedy", action.size, layer_norm=True)
+
+    def exploration(self) -> tuple[Schedule, Schedule]:
+        return self.epsilon, constant(0)

@@ -1,0 +1,10 @@
+# PQN plays MinAtar's Breakout. It needs the package minatar.
+env: MinAtar/Breakout-v1
+algorithm:
+  name: pqn
+  epochs: 2
+  q_lambda: 0.65
+  epsilon: {start: 1, end: 0.02, steps: 400k}
+network: {encoder: flat}
+rollout: {envs_per_shard: 16}
+steps: 3M
