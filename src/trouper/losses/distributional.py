@@ -23,11 +23,15 @@ def project(probabilities: Tensor, values: Tensor, low: Tensor | float, high: Te
 def quantile_huber_loss(quantiles: Tensor, targets: Tensor, kappa: float = 1.0) -> Tensor:
     """Gives the loss [..., N] of quantiles [..., N, Q] against samples [N, S] of the return (Dabney et al., 2018).
 
-    Quantile i stands for the level (i + 0.5) / Q. The loss is the mean over every pair of a quantile and a sample.
+    Quantile i stands for the level (i + 0.5) / Q. The loss is the mean over every pair of a quantile and a sample. The
+    samples get no gradient.
     """
     count = quantiles.shape[-1]
     levels = (torch.arange(count, device=quantiles.device) + 0.5)[:, None] / count
-    errors = targets[:, None, :] - quantiles[..., None]
-    small = errors.clamp(-kappa, kappa)
-    huber = small * (errors - 0.5 * small) / kappa
-    return (torch.where(errors < 0, 1 - levels, levels) * huber).mean((-2, -1))
+    # The pairs are many, so their slopes are worked out here, at a third of the cost of a backward pass through them.
+    with torch.no_grad():
+        errors = targets[:, None, :] - quantiles[..., None]
+        clipped = errors.clamp(-kappa, kappa)
+        slopes = (clipped.abs() * (2 * levels - 1)).add_(clipped)  # weighted by 2 x level, or 2 x (1 - level) below 0
+        losses, gradients = errors.sub_(clipped, alpha=0.5).mul_(slopes).mean(-1), -slopes.mean(-1)
+    return (losses + gradients * (quantiles - quantiles.detach())).mean(-1) / (2 * kappa)

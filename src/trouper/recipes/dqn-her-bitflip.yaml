@@ -3,4 +3,4 @@ env: {factory: "trouper.recipes.tasks:BitFlip"}
 algorithm: {name: dqn, gamma: 0.95, lr: {start: 1e-3, end: 1e-4}}
 replay: {hindsight: true}
 network: {hidden: [256]}
-steps: 150k
+steps: 60k

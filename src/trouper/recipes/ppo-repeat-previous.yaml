@@ -2,4 +2,4 @@
 env: popgym-RepeatPreviousMedium-v0
 algorithm: {name: ppo, gamma: 0.5, epochs: 2}
 network: {memory: transformer, memory_size: 32, transformer: {context: 40, layers: 1}}
-steps: 200k
+steps: 100k
