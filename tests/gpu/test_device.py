@@ -56,6 +56,13 @@ JOBS = {
     "sac": off_policy("sac", SHORT_PENDULUM, replay={"prioritized": True, "n_step": 2, "capacity": 48}),
     "td3": off_policy("td3", SHORT_PENDULUM, {"target_interval": 3}),
     "dqn": off_policy("dqn", tensor("Arcade"), {"distributional": {"atoms": 5}, "target_interval": 5}),
+    "noisy dqn": off_policy("dqn", tensor("Arcade"), {"noisy": True, "quantiles": 3}, exploration={"rnd": True}),
+    "pqn": on_policy(
+        TENSOR_CARTPOLE, {"name": "pqn", "epochs": 1}, {"memory": "transformer"}, exploration={"rnd": True}
+    ),
+    "ppg": on_policy(SHORT_PENDULUM, {"name": "ppg", "epochs": 1, "policy_rounds": 2, "auxiliary_epochs": 1}),
+    "tqc": off_policy("tqc", SHORT_PENDULUM, {"quantiles": 3}, exploration={"noise_correlation": 0.5}),
+    "crossq": off_policy("crossq", SHORT_PENDULUM, {"renorm_after": 5}),
 }
 FROM_THE_HOST = {
     "ppo": on_policy(toy("Counter", "NEXT_STEP"), {**PPO, "minibatches": 1}, {"memory": "gru"}),

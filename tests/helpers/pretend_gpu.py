@@ -97,6 +97,8 @@ def run(func, args, kwargs):
     if state.tape is not None:
         given = dict(zip((a.name for a in func._schema.arguments), plain_args, strict=False)) | plain_kwargs
         written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if given.get("training"):  # Batch normalisation's schema doesn't say that it changes these.
+            written += [given.get("running_mean"), given.get("running_var")]
         if torch.Tag.inplace_view not in func.tags:
             state.undo += [(x, x.clone()) for x in tree_leaves(written) if x is not None]
     results = func(*plain_args, **plain_kwargs)

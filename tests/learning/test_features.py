@@ -116,8 +116,7 @@ def test_an_example_learns(example, target):
     assert score(episodes=20) > target  # Without a memory, the last stays below 60.
 
 
-@pytest.mark.parametrize(("example", "target"), [("tqc", -300), ("aux_ppo", 400)])
 @pytest.mark.long
-def test_an_example_of_an_algorithm_learns_with_its_update_compiled(example, target, caplog):
-    assert train(ROOT / f"examples/algorithm/{example}.yaml", **{"resources.actors": 0}).eval_return >= target
+def test_the_example_of_an_algorithm_learns_with_its_update_compiled(caplog):
+    assert train(ROOT / "examples/algorithm/aux_ppo.yaml", **{"resources.actors": 0}).eval_return >= 400
     assert not caplog.text

@@ -15,6 +15,8 @@ COLD = {"temperature": 1e-4}
         ("sac", True, COLD),
         ("sac", False, COLD),
         ("td3", True, {}),
+        ("tqc", True, {**COLD, "quantiles": 5, "dropped_quantiles": 0}),
+        ("dqn", False, {"quantiles": 5}),
         ("dqn", False, {}),
         ("dqn", False, {"distributional": {"low": 0, "high": 20, "atoms": 21}}),
     ],
@@ -54,7 +56,7 @@ def test_a_masked_policy_stays_legal_and_takes_the_best_legal_action(name, mask)
     assert [policy.act(observation, mask=legal) for legal in ([1, 1, 1], [1, 1, 0], [1, 0, 0])] == [1, 0, -1]
     probabilities = policy.probabilities(observation, mask=[1, 0, 1])
     assert (probabilities[1], probabilities.sum()) == (0, pytest.approx(1))
-    with pytest.raises(ValueError, match="only the policy of an on-policy algorithm"):
+    with pytest.raises(ValueError, match="only the policy of an on-policy actor-critic"):
         policy.value(observation)
 
 

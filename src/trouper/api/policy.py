@@ -140,6 +140,8 @@ class Policy:
 
     def _read(self, obs: Any, leaves: Sequence[Leaf], batch: tuple[int, ...] = ()) -> Tree:
         observations = {leaf.name: leaf.read(obs, {}, batch).reshape(-1, *leaf.shape) for leaf in leaves}
+        # torch takes no view with a negative stride, such as a picture that has been flipped.
+        observations = {name: np.ascontiguousarray(values) for name, values in observations.items()}
         if fault := self._spaces.find_fault(observations):
             raise ValueError(f"row {fault[0]}: {fault[1]}" if batch else fault[1])
         return observations

@@ -62,6 +62,7 @@ class IsolatedEnv(Adapter, RemoteEnv):
         return value
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        _ = self.form  # which waits until the env has been built
         return self._child.call(_with_env, function, *args)
 
     def close(self) -> None:

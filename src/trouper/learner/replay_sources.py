@@ -79,7 +79,7 @@ class _TransitionSource(Source):
         for places in _parts(count, size, model.spaces.features * self._replay.window):
             batches = transitions(fetch(places), model, size, rows, beta, burn_in, self._has_teacher)
             if self.rnd:
-                valid = torch.ones_like(batches.rewards)
+                valid = batches.discounts > 0
                 batches = batches._replace(rewards=batches.rewards + self.rnd.bonuses(batches.next_inputs, valid))
                 metrics = metrics or self.rnd.learn(batches.next_inputs, valid)
             loop.run(batches)

@@ -32,14 +32,14 @@ class Rnd:
 
     @torch.no_grad()
     def bonuses(self, inputs: Inputs, valid: Tensor) -> Tensor:
-        """Gives the bonus [N] for reaching each observation. Those that aren't `valid` don't count."""
+        """Gives the bonus [N] for reaching each observation, or 0 if it is not `valid`, as after a termination."""
         novelty = self._errors(inputs).sqrt()
         weights = valid / mean_over_learners(valid.sum().float()).clamp(min=1e-3)
         centred = novelty - mean_over_learners((weights * novelty).sum())
         # The floor keeps rounding errors from counting, where all the observations are alike.
         deviation = mean_over_learners((weights * centred.square()).sum()).sqrt().clamp(min=1e-5)
         standardised = (centred / deviation).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return scheduled(self._settings.weight) * self._scale * standardised
+        return scheduled(self._settings.weight) * self._scale * standardised * valid
 
     def learn(self, inputs: Inputs, valid: Tensor) -> Metrics:
         """Takes a round's gradient steps."""

@@ -76,7 +76,7 @@ class RolloutSource(Source):
         model.fit_rewards(steps.running_returns, steps.valid)
         rollout = Rollout.from_steps(steps, model, portion.envs, portion.all_envs)
         if self.rnd:
-            reached, valid = rollout.next_inputs, rollout.valid.flatten()
+            reached, valid = rollout.next_inputs, (rollout.valid & ~rollout.terminated).flatten()
             rollout.rewards = rollout.rewards + self.rnd.bonuses(reached, valid).view_as(rollout.rewards)
             metrics = self.rnd.learn(reached, valid)
         metrics |= checked_metrics(update(rollout))

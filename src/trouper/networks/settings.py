@@ -208,6 +208,8 @@ class NetworkSettings(Section):
         if self.memory != "transformer" and self.transformer != TransformerSettings():
             raise ValueError("transformer's keys need memory: transformer")
         takers = {"encoder": self.encoder, "memory": self.memory, "head": self.head or "", "body": self.body}
+        if "memory" not in self.model_fields_set:  # The config of the user's algorithm may yet name one.
+            del takers["memory"]
         for part, name in takers.items():
             if getattr(self, f"{part}_kwargs") and ":" not in name:
                 raise ValueError(f"{part}_kwargs are for a module of your own, given as {part}: module:name")

@@ -1,4 +1,4 @@
 # CrossQ teaches MuJoCo's Hopper to hop.
 env: Hopper-v5
-algorithm: crossq
+algorithm: {name: crossq, batch_size: 128}
 steps: 100k

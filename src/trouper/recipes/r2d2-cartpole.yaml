@@ -7,4 +7,4 @@ algorithm:
   tau: 0.02
 network: {memory: gru, hidden: [128]}
 replay: {sequence_length: 8, burn_in: 4}
-steps: 100k
+steps: 60k

@@ -1,6 +1,7 @@
 # PPO with RND's bonus finds the way through MiniGrid's rooms. It needs the package minigrid.
 env: MiniGrid-MultiRoom-N4-S5-v0
-algorithm: ppo
-exploration: {rnd: true}
+algorithm: {name: ppo, minibatches: 8, lr: {start: 1e-3, end: 2e-4}}
+exploration:
+  rnd: {weight: {start: 0.3, end: 0}}
 network: {encoder: flat, hidden: [128, 128], activation: relu}
 steps: 1M

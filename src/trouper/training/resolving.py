@@ -63,6 +63,9 @@ def resolve(job: Job, sources: Sources, layout: Layout, dataset: DatasetSplit | 
     job = job.model_copy(update={"normalize": job.normalize.defaulting(**job.algorithm.normalize_defaults())})
     algorithm = job.algorithm.fitted(layout.spaces.action)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
+    if job.network.memory_kwargs and not job.network.own("memory"):
+        message = "network.memory_kwargs are for a module of your own, given as memory: module:name"
+        raise JobError(message, ("network", "memory_kwargs"))
     _require_envs_for_each_learner(job)
     _require_possible_exploration(job, layout.spaces, bool(sources.own.agents))
     if job.normalize.values and not algorithm.normalizes_values:

@@ -47,6 +47,9 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     # The step is written down, so that job.yaml never names other weights after the origin has trained on.
     pinned = wanted.model_copy(update={"run": path, "checkpoint": saved.env_steps})
     job = changed(shaped_like(job, old), "network", init_from=pinned)
+    shaping = (key for key in job.algorithm.shaping_keys() if key in type(old.algorithm).model_fields)
+    inherited = job.algorithm.defaulting(**{key: getattr(old.algorithm, key) for key in shaping})
+    job = job.model_copy(update={"algorithm": inherited})
     plan = make_plan(job, folder, purpose, capacity=capacity, origin_policy=saved)
     arrays = {} if plan.origin is None else plan.origin.weights.unpack()
     for start, spaces, source in _takers(plan, saved):

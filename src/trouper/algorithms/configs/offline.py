@@ -48,14 +48,19 @@ class IqlConfig(ImitationConfig, CriticsConfig):
     use = "The first choice for a dataset of mixed quality, also before learning online"
 
     name: str = "iql"
+    layer_norm: bool = True  # Without it, values rise without limit beyond the dataset's observations.
     expectile: Retunable[Annotated[Real, Field(gt=0, lt=1)]] = 0.7
     """The expectile of the critics' values that the state's value learns. Nearer 1, it leans further towards the
     dataset's best actions."""
     advantage_scale: Retunable[NonNegative] = 3.0
     """An action is copied with the weight exp(this x its advantage), so it depends on the rewards' scale. 0 gives
     BC."""
-    max_weight: Retunable[Positive] = 100.0
-    """That weight's limit."""
+    max_weight: Retunable[Positive] = 10.0
+    """That weight's limit. A deterministic expert's actions have no advantage, so at the paper's 100, a few lucky
+    random ones outweigh them."""
+
+    def default_n_step(self, action: Action) -> int:
+        return 5
 
 
 class CqlConfig(EntropyConfig, CriticsConfig):
@@ -65,6 +70,7 @@ class CqlConfig(EntropyConfig, CriticsConfig):
     online_by_default = False
 
     name: str = "cql"
+    layer_norm: bool = True
     penalty_weight: Retunable[NonNegative] = 1.0
     """The weight of the penalty on the values of actions that the dataset didn't take. It depends on the rewards'
     scale. More keeps the policy nearer to the dataset's."""
@@ -83,6 +89,7 @@ class Td3BcConfig(Td3Config):
     online_by_default = False
 
     name: str = "td3_bc"
+    layer_norm: bool = True
     q_weight: Retunable[NonNegative] = 2.5
     """The weight of the critic's value, over its mean size, beside the squared error to the dataset's action. It is the
     paper's alpha, and 0 gives BC."""
