@@ -66,6 +66,7 @@ stubs: install
 
 keys: install
 	$(BIN)/python docs/make_keys.py
+	$(BIN)/python docs/make_choosing.py
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

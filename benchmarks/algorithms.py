@@ -56,7 +56,8 @@ ROWS = {
     "cql": Row("cql-pendulum dataset=MIXED", -300),
     "td3_bc": Row("td3_bc-pendulum dataset=MIXED", -300),
     "dt": Row("dt-pendulum dataset=MIXED", -300),
-    "bc-control": Row("algorithm=bc dataset=MIXED steps=10k", -300, operator.lt),
+    "bc": Row("bc-pendulum dataset=EXPERT", -160),
+    "bc-control": Row("bc-pendulum dataset=MIXED", -300, operator.lt),
     "teacher": Row(
         "sac-pendulum env.id=null env.factory=trouper.recipes.tasks:split_velocity env.kwargs.task=Pendulum-v1"
     ),
@@ -64,13 +65,13 @@ ROWS = {
 }
 
 
-def mixed_data(folder: Path) -> str:
+def datasets(folder: Path) -> list[str]:
     """Records 100 episodes of `sac-pendulum`, and 100 sampled ones of a run of 1,000 steps."""
     for name, keys, flags in (("good", [], []), ("poor", ["steps=1000"], ["--stochastic"])):
         if not (folder / f"{name}-data").exists():
             trouper("train", "sac-pendulum", *keys, HERE, "--out", str(folder / name))
             trouper("eval", str(folder / name), "--episodes", "100", "--record", str(folder / f"{name}-data"), *flags)
-    return json.dumps([str(folder / f"{name}-data") for name in ("good", "poor")])
+    return [str(folder / f"{name}-data") for name in ("good", "poor")]
 
 
 def score(name: str, seed: int, folder: Path) -> float:
@@ -78,8 +79,9 @@ def score(name: str, seed: int, folder: Path) -> float:
     row, run = ROWS[name], folder / f"{name}-{seed}"
     if not (saved := run / "score.json").exists():
         words = row.job.split()
-        if "MIXED" in row.job:
-            words = [word.replace("MIXED", mixed_data(folder)) for word in words]
+        if "dataset=" in row.job:
+            good, poor = datasets(folder)
+            words = [word.replace("MIXED", json.dumps([good, poor])).replace("EXPERT", good) for word in words]
         if "TEACHER" in row.job:
             score("teacher", seed, folder)
             words = [word.replace("TEACHER", str(folder / f"teacher-{seed}")) for word in words]

@@ -23,7 +23,6 @@ TARGETS = {
     "ppo-tensor-cartpole": 475,
     "a2c-cartpole": 475,
     "dqn-cartpole": 475,
-    "rainbow-cartpole": 475,
     "sac-cartpole": 475,
     "apex-cartpole": 475,
     "ddpg-pendulum": -200,

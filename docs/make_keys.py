@@ -92,12 +92,22 @@ def default(name: str, kind: type[Section], variants: Variants) -> str:
     return "; ".join([usual, *(f"{', '.join(cases[value])}: {value}" for value in others)])
 
 
-def table(title: str, start: str, kind: type[Section], variants: Variants) -> Iterator[str]:
+def table(title: str, start: str, kind: type[Section], variants: Variants, said: dict[str, str]) -> Iterator[str]:
+    """An algorithm's row that an earlier one has too is only named. `said` has the first algorithm of each row."""
     yield f"\n{title}\n\n| Key | Takes | Default | Meaning |\n|---|---|---|---|"
+    algorithm = next((name for name, own in ALGORITHMS.items() if own is kind), None)
+    shared: dict[str, list[str]] = {}
     for name, field in kind.model_fields.items():
-        if name != "name" or kind not in ALGORITHMS.values():
-            meaning = meanings(kind)[name].removesuffix(".")
-            yield f"| `{start}{name}` | {takes(field.annotation)} | {default(name, kind, variants)} | {meaning} |"
+        if algorithm and name == "name":
+            continue
+        meaning = meanings(kind)[name].removesuffix(".")
+        row = f"| `{start}{name}` | {takes(field.annotation)} | {default(name, kind, variants)} | {meaning} |"
+        if algorithm and said.setdefault(row, algorithm) != algorithm:
+            shared.setdefault(said[row], []).append(f"`{name}`")
+        else:
+            yield row
+    for first, names in shared.items():
+        yield f"| {', '.join(names)} | | | As in [`{first}`](#algorithm-{first}) |"
 
 
 def inner_sections(annotation: Any, path: str) -> Iterator[tuple[str, type[Section]]]:
@@ -136,17 +146,18 @@ def variants_of(path: str, kind: type[Section]) -> Variants:
 
 
 def page() -> str:
-    lines = [INTRODUCTION]
+    lines, said = [INTRODUCTION], dict[str, str]()
     for title, root in (("A job", Job), ("A sweep", SweepSettings)):
-        lines += table(f"## {title}", "", root, {"": Job(env="X")} if root is Job else {})
+        lines += table(f"## {title}", "", root, {"": Job(env="X")} if root is Job else {}, said)
         places: dict[type[Section], list[str]] = {}
-        for path, kind in sections(root, ""):
+        for path, kind in dict.fromkeys(sections(root, "")):
             places.setdefault(kind, []).append(path)
         for kind, paths in places.items():
             names = [f"algorithm: {name}" for name, own in ALGORITHMS.items() if own is kind] or paths
             if names != ["algorithm"]:  # The keys of the user's own are its own.
                 heading = "### " + ", ".join(f"`{name}`" for name in names)
-                lines += table(heading, f"{paths[0]}." if len(paths) == 1 else "", kind, variants_of(paths[0], kind))
+                start = f"{paths[0]}." if len(paths) == 1 else ""
+                lines += table(heading, start, kind, variants_of(paths[0], kind), said)
     return "\n".join(lines) + "\n"
 
 

@@ -33,8 +33,10 @@ def write_files_of(page):
         Path(name).write_text(code)
 
 
-def test_the_reference_is_that_of_the_schema():
-    assert (DOCS / "keys.md").read_text() == runpy.run_path(str(DOCS / "make_keys.py"))["page"](), "run `make keys`"
+@pytest.mark.parametrize("name", ["keys", "choosing"])
+def test_a_generated_page_is_that_of_the_schema(name):
+    made = runpy.run_path(str(DOCS / f"make_{name}.py"))["page"]()
+    assert (DOCS / f"{name}.md").read_text() == made, "run `make keys`"
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -4,7 +4,7 @@ algorithm:
   name: pqn
   epochs: 2
   q_lambda: 0.65
-  epsilon: {start: 1, end: 0.02, steps: 400k}
+  epsilon: {start: 1, end: 0.01, steps: 600k}
 network: {encoder: flat}
 rollout: {envs_per_shard: 16}
-steps: 3M
+steps: 5M

@@ -1,7 +1,8 @@
-# PPO with RND's bonus finds the way through MiniGrid's rooms. It needs the package minigrid.
+# PPO with RND's bonus finds the way through six of MiniGrid's rooms. It needs the package minigrid.
 env: MiniGrid-MultiRoom-N4-S5-v0
 algorithm: {name: ppo, minibatches: 8, lr: {start: 1e-3, end: 2e-4}}
 exploration:
-  rnd: {weight: {start: 0.3, end: 0}}
-network: {encoder: flat, hidden: [128, 128], activation: relu}
-steps: 1M
+  rnd: {weight: {start: 0.3, end: 0}, hidden: [64]}
+network: {hidden: [], activation: relu}
+steps: 600k
+stop: {mean_return: 0.7}
