@@ -70,7 +70,7 @@ def takes(annotation: Any) -> str:
 
 def shown(value: Any) -> str:
     if isinstance(value, Schedule):
-        slope = f" to {shown(value.end)} over {shown(value.steps)} steps"
+        slope = f" to {shown(value.end)} over {f'{shown(value.steps)} steps' if value.steps else 'the run'}"
         return shown(value.start) + slope * (not value.constant)
     if isinstance(value, Section) or value in (None, (), {}):
         return ""

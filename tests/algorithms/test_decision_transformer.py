@@ -38,3 +38,18 @@ def test_it_takes_the_actions_that_earn_its_target(target, action, monkeypatch, 
     train(offline_job("dt", name, {"target_return": target, "lr": 3e-3}, network=network, steps=500))
     policy = trouper.load_policy("run")
     assert [policy.act(obs) for obs in seen[:3]] == [action] * 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"replay": {"n_step": 3}}, "n_step: 1"),
+        ({"replay": {"sequence_length": 2}}, "its context, 20"),
+        ({"network": {"memory_kwargs": {"heads": 5}}}, "must divide"),
+    ],
+)
+def test_keys_that_would_mislead_it_are_refused(keys, message, monkeypatch, tmp_path):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    name = write("one-v0", spaces.Box(0, 3, (1,)), spaces.Discrete(3), [(np.zeros((2, 1), "f"), [0], [0.0], True)])
+    with pytest.raises(trouper.JobError, match=message):
+        train(offline_job("dt", name, **keys))

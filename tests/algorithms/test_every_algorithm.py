@@ -84,6 +84,8 @@ def test_other_kinds_of_env_resume_exactly(job):
         (replay_job("dqn", BITS, {"quantiles": 4, "distributional": True}), "choose one"),
         (replay_job("dqn", BITS, {"noisy": True}, network={"body": "residual"}), "needs network.body: mlp"),
         (replay_job("dqn", BITS, replay={"hindsight": True, "n_step": 3}), "needs replay.n_step: 1"),
+        (replay_job("dqn", BITS, replay={"hindsight": True}, normalize={"reward_clip": 1}), "a clipped reward"),
+        (replay_job("sac", PENDULUM, {"dropout": 0.1}, network={"body": "residual"}), "algorithm.dropout needs"),
         (replay_job("dqn", "CartPole-v1", replay={"hindsight": True}), "achieved_goal and desired_goal"),
         (replay_job("dqn", BITS, replay={"burn_in": 4}), "is for a recurrent policy"),
         (small_job("CartPole-v1", exploration={"noise_correlation": 0.5}), "needs Box actions"),
@@ -116,3 +118,14 @@ def test_a_teacher_must_fit_and_a_resume_notices_another():
     assert "teacher's run has changed" in trouper.resume("run", overrides={"steps": 256}).inexact_reasons[0]
     Path("teacher").rename("second")
     assert trouper.evaluate("run", episodes=1).episodes == 1
+
+
+def test_a_run_starts_from_another_algorithms_policy_and_from_the_critics_that_fit(caplog):
+    first = train(replay_job("sac", PENDULUM, {"layer_norm": True}), "first")
+    train(replay_job("tqc", PENDULUM, {"lr": 0}, network={"init_from": "first"}))
+    assert "critics have other layers" in caplog.text
+    ours, theirs = (trouper.load_policy(run).saved.weights.unpack()["policy.0.weight"] for run in ("run", first))
+    np.testing.assert_array_equal(ours, theirs)
+    train(small_job("CartPole-v1", algorithm="pqn", network={"hidden": [32, 32]}), "pqn")
+    with pytest.raises(trouper.JobError, match=r"algorithm\.duelling was False"):
+        check(replay_job("dqn", "CartPole-v1", network={"init_from": "pqn"}))

@@ -73,6 +73,22 @@ def test_a_step_gets_a_goal_of_its_own_episode_with_that_goals_reward_and_ending
     assert (goal[is_new] <= final[is_new]).all()
 
 
+def test_with_a_dense_reward_a_step_ends_within_the_radius_of_its_new_goal():
+    class Near(Ladder):
+        def step(self, action):
+            observation, reward, _, truncated, info = super().step(action)
+            return observation, reward, bool(abs(self.at - self.goal) <= 1), truncated, info
+
+        def compute_reward(self, achieved, desired, info):
+            return -abs(achieved[0] - desired[0])
+
+    rig = Rig(replay_job("dqn", lambda: Near(False), replay={"hindsight": {"strategy": "episode"}}, length=40))
+    shard = ReplayShard(rig.plan.replay_shards[0])
+    shard.add(None, *rig.collect())
+    found = shard.draw(0, 2000, shard.stats()).transitions
+    np.testing.assert_array_equal(found.discounts == 0, found.rewards >= -1.25)
+
+
 def test_an_env_whose_reward_needs_its_info_is_refused():
     class Informed(Ladder):
         def compute_reward(self, achieved, desired, info):

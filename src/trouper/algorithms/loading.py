@@ -74,6 +74,8 @@ class AlgorithmSpec:
                 {"gamma": config.gamma} if "gamma" in signature.parameters else {}
             )
         if teacher:
+            if "teacher" not in signature.parameters:
+                raise JobError(f"the job names a teacher, so the constructor of {self.name} must take `teacher`", KEY)
             arguments["teacher"] = teacher
         try:
             signature.bind(model, **arguments)

@@ -19,7 +19,8 @@ class Ppg:
         self.auxiliary_head = nn.Linear(model.policy_hidden_size, 1).to(model.device)
         self.old_model, self.buffer = Target(model), RolloutBuffer(model)
         self.optimizer = Adam(model, config.lr, {model.critic: config.critic_lr}, **config.adam)
-        self.auxiliary_optimizer = Adam([model, self.auxiliary_head], config.lr, **config.adam)
+        networks = [model, self.auxiliary_head]
+        self.auxiliary_optimizer = Adam(networks, config.lr, {model.critic: config.critic_lr}, **config.adam)
 
     def update(self, rollout: Rollout) -> Metrics:
         """Learns from one round's steps, and at every `policy_rounds` rounds, from all of those again."""

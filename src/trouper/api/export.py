@@ -118,7 +118,7 @@ def _plausible(spaces: Spaces, arrays: Tree, count: int, generator: np.random.Ge
     """Random observations, around those that the normalisers have seen."""
     observations, indices = {}, {leaf.name: i for i, leaf in enumerate(spaces.inputs)}
     for leaf in spaces.leaves:
-        uniform: Array = generator.random((count, leaf.size))
+        uniform: Array = generator.random((count * leaf.size // leaf.row.size, leaf.row.size))
         values: Array
         moments = f"observation_moments.{indices.get(leaf.name)}"
         if leaf.kind == "category":
@@ -130,6 +130,8 @@ def _plausible(spaces: Spaces, arrays: Tree, count: int, generator: np.random.Ge
             values = values.clip(float(limits.min), float(limits.max))
         else:
             values = uniform * leaf.scale if leaf.kind == "pixels" else uniform < 0.7
+        if leaf.entities:
+            values = values * (generator.random((len(values), 1)) < 0.7)  # The other rows are padding.
         observations[leaf.name] = values.astype(leaf.dtype).reshape(count, *leaf.shape)
     return observations
 

@@ -58,6 +58,8 @@ def writing(
     minari, _ = (import_extra(module, "offline", "--record") for module in ("minari", "h5py"))
     from minari.dataset.minari_storage import MinariStorage
 
+    if sequence := next((leaf for leaf in spaces.leaves if leaf.element), None):
+        raise JobError(f"{sequence.label} is a Sequence, which a Minari dataset can't hold; pad it to a Box in the env")
     path, (observation_space, action_space) = destination(name), declared
     if any(leaf.pieces and not leaf.in_info for leaf in spaces.leaves):  # Its mask may be nested, and is kept flat.
         observation_space = gym.Dict({**observation_space, MASK_KEY: gym.MultiBinary(sum(spaces.action.sizes))})

@@ -62,7 +62,7 @@ def takes_batches_of_goals(source: EnvSource, spaces: Spaces) -> bool:
     pair = goals[0].astype(achieved.numpy_dtype), goals[1].astype(desired.numpy_dtype)
     reward = EnvGoalReward(source, takes_batches=False)
     try:
-        with refusing_the_job(name, "give compute_reward(achieved_goal, desired_goal, {}), for replay.hindsight", _KEY):
+        with refusing_the_job(name, "give compute_reward(achieved_goal, desired_goal, {}) before a reset", _KEY):
             one_by_one = reward.compute(*pair, as_batch=False)
         try:
             return bool(np.allclose(reward.compute(*pair, as_batch=True), one_by_one, rtol=1e-5))

@@ -1,5 +1,6 @@
 """Saving and restoring all that an algorithm keeps besides the model."""
 
+import copy
 import logging
 from typing import Any
 
@@ -70,7 +71,12 @@ class AlgorithmState:
             is_network = hasattr(own, "state_dict") and not hasattr(own, "step")
             is_learned = isinstance(own, nn.Parameter) and own.requires_grad
             if (is_network or is_learned) and (saved := state["attributes"].get(name)):
-                decoder.decode(only_values(saved), own, name)
+                before = copy.deepcopy(own.state_dict()) if is_network else None
+                try:
+                    decoder.decode(only_values(saved), own, name)
+                except RuntimeError:  # which torch raises once it has loaded the layers that do fit
+                    own.load_state_dict(before)
+                    log.warning(f"the earlier run's {name} have other layers than this algorithm's, which start anew")
 
     def _encode(self, encoder: StateEncoder) -> State:
         state = {"model": encoder.layers(self._model, "model"), "attributes": encoder.each(self._attributes(), "")}

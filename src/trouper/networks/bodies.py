@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from trouper.devices.context import current
-from trouper.errors import JobError
 from trouper.networks.mlp import ACTIVATIONS, Mlp, initialise_output
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.own_modules import TRIAL_ROWS, Wrapper, precision
@@ -117,7 +116,7 @@ def new_body(
 ) -> tuple[nn.Module, int]:
     """Gives the hidden layers alone, and the width of their features."""
     if body.dropout and body.name != "mlp":
-        raise JobError("dropout is for a critic whose body is mlp", ("network", "body"))
+        raise ValueError("dropout is for a critic whose body is mlp")
     if body.own:
         own = _OwnBody(body.own, config, inputs, may_train)
         return own, own.width

@@ -206,7 +206,7 @@ class NetworkSettings(Section):
         if self.memory == "transformer" and self.memory_size % self.transformer.heads:
             raise ValueError(f"memory_size must be a multiple of transformer.heads, which is {self.transformer.heads}")
         if self.memory != "transformer" and self.transformer != TransformerSettings():
-            raise ValueError("transformer's keys need memory: transformer")
+            raise ValueError("transformer's keys need memory: transformer; any other core takes memory_kwargs")
         takers = {"encoder": self.encoder, "memory": self.memory, "head": self.head or "", "body": self.body}
         if "memory" not in self.model_fields_set:  # The config of the user's algorithm may yet name one.
             del takers["memory"]

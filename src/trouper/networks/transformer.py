@@ -16,6 +16,8 @@ class AttentionBlock(nn.Module):
 
     def __init__(self, size: int, heads: int) -> None:
         super().__init__()
+        if size % heads:
+            raise ValueError(f"a Transformer's size, {size}, must be a multiple of its number of heads, {heads}")
         self._heads, self.norm = heads, nn.LayerNorm(size)
         self.query, self.key_and_value, self.output = (nn.Linear(size, size * count) for count in (1, 2, 1))
         self.mlp = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, 2 * size), nn.ReLU(), nn.Linear(2 * size, size))

@@ -12,6 +12,8 @@ from trouper.replay.settings import HindsightSettings
 from trouper.replay.visits import Visits
 from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
 
+_LOWEST = float(np.finfo(np.float32).min)
+
 
 class GoalReward(Protocol):
     def __call__(self, achieved: Array, desired: Array) -> Array:
@@ -23,24 +25,24 @@ class GoalReward(Protocol):
 class Hindsight:
     """Gives some steps a goal that their episode achieved, with the reward and the ending that go with that goal.
 
-    A goal is reached where the reward is what the goal itself would earn. Whether that ends an episode is read from the
-    stored steps: it does once one has ended so, unless another has gone on.
+    Whether a goal's reward ends an episode is read from the stored steps. It does if it is higher than that of any step
+    that went on, once some step has terminated with such a reward. That holds for sparse rewards and for dense ones.
     """
 
     def __init__(self, settings: HindsightSettings, reward: GoalReward, gamma: float) -> None:
         self._settings, self._reward, self._gamma = settings, reward, gamma
-        self._has_ended_at_goal = self._has_passed_goal = False
+        self._best_going_on = self._best_ending = _LOWEST
         self._longest = 0  # episode so far, in steps
 
     def observe(self, visits: Visits, longest: int) -> None:
         """Takes visits that are being stored, and the length so far of the longest of their episodes."""
         self._longest = max(self._longest, longest)
-        if not self._has_passed_goal and len(steps := np.flatnonzero(visits.is_step)):
-            achieved, desired = visits.observations[ACHIEVED_GOAL][steps + 1], visits.observations[DESIRED_GOAL][steps]
-            reached = self._reward(achieved, desired) == self._reward(desired, desired)
-            self._has_ended_at_goal |= bool((reached & visits.terminal[steps]).any())
+        if len(steps := np.flatnonzero(visits.is_step)):
+            goals = visits.observations[ACHIEVED_GOAL][steps + 1], visits.observations[DESIRED_GOAL][steps]
+            rewards = self._reward(*goals)
+            self._best_ending = float(rewards[visits.terminal[steps]].max(initial=self._best_ending))
             # At a time limit, an env may report only the truncation.
-            self._has_passed_goal |= bool((reached & ~visits.final[steps + 1]).any())
+            self._best_going_on = float(rewards[~visits.final[steps + 1]].max(initial=self._best_going_on))
 
     def transitions(self, ring: Ring, rows: Array, generator: np.random.Generator) -> StoredSteps:
         steps, goals = ring.transitions(rows, 1, self._gamma), self._settings.goals
@@ -58,21 +60,16 @@ class Hindsight:
         # Only the goal's part of the reward is replaced, so a cost of control or of a crash stays.
         old_rewards, new_rewards = self._reward(achieved, old), self._reward(achieved, new)
         steps.rewards[chosen] += new_rewards - old_rewards
-        if self._has_ended_at_goal and not self._has_passed_goal:
-            has_ended = ring.read("ahead", rows[chosen]) == TERMINAL
-            has_failed = has_ended & (old_rewards != self._reward(old, old))
-            steps.discounts[chosen] = np.where(has_failed | (new_rewards == self._reward(new, new)), 0, self._gamma)
+        if self._best_ending > self._best_going_on:
+            has_failed = (ring.read("ahead", rows[chosen]) == TERMINAL) & (old_rewards <= self._best_going_on)
+            steps.discounts[chosen] = np.where(has_failed | (new_rewards > self._best_going_on), 0, self._gamma)
         return steps
 
     def state(self) -> State:
-        return {"ended": self._has_ended_at_goal, "passed": self._has_passed_goal, "longest": self._longest}
+        return {"going_on": self._best_going_on, "ending": self._best_ending, "longest": self._longest}
 
     def load(self, state: State) -> None:
-        self._has_ended_at_goal, self._has_passed_goal, self._longest = (
-            state["ended"],
-            state["passed"],
-            state["longest"],
-        )
+        self._best_going_on, self._best_ending, self._longest = state["going_on"], state["ending"], state["longest"]
 
     def _goal_positions(self, ring: Ring, envs: Array, positions: Array, generator: np.random.Generator) -> Array:
         """For an episode that is under way, it draws from the steps so far."""

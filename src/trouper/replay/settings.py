@@ -1,6 +1,6 @@
 """The job's `replay` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -49,3 +49,8 @@ class ReplaySettings(Section):
     def window(self) -> int:
         """The number of rows that one sample is read from."""
         return (self.burn_in or 0) + self.sequence_length + self.n_step if self.sequence_length else 1
+
+    def with_sequences(self, length: int, burn_in: int) -> Self:
+        """Gives a copy with these for the keys that the job leaves out."""
+        burn_in = burn_in if self.burn_in is None else self.burn_in
+        return self.model_copy(update={"sequence_length": self.sequence_length or length, "burn_in": burn_in})

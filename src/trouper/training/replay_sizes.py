@@ -14,7 +14,6 @@ log = logging.getLogger(__name__)
 
 _MOST_DEFAULT_BYTES = 4 * 2**30
 _LEAST_ROUNDS_HELD, _SHORT_LENGTH = 4, 25
-_SEQUENCES = {"sequence_length": 16, "burn_in": 8}
 
 
 def fit_replay(
@@ -41,12 +40,14 @@ def _fit_samples(job: Job, algorithm: OffPolicyConfig, layout: Layout) -> Replay
             "replay.hindsight changes the goals of single steps, so it needs replay.n_step: 1, and no network.memory"
         )
         raise JobError(message, ("replay", "hindsight"))
+    if replay.hindsight and job.normalize.reward_clip:
+        message = "replay.hindsight can't replace the goal's part of a clipped reward; remove normalize.reward_clip"
+        raise JobError(message, ("normalize", "reward_clip"))
     if not is_recurrent:
-        if key := next((key for key in _SEQUENCES if getattr(replay, key) is not None), None):
+        if key := next((key for key in ("sequence_length", "burn_in") if getattr(replay, key) is not None), None):
             raise JobError(f"replay.{key} is for a recurrent policy; set network.memory, or remove it", ("replay", key))
         return replay
-    defaults = _SEQUENCES | algorithm.sequence_defaults(job.network)
-    return replay.model_copy(update={key: own for key, own in defaults.items() if getattr(replay, key) is None})
+    return algorithm.fitted_sequences(replay, job.network)
 
 
 def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySettings:

@@ -86,6 +86,10 @@ def _shape(job: Job, spaces: Spaces, head: HeadSettings, algorithm_keys: list[st
         "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
         **{f"algorithm.{key}": given[key] for key in algorithm_keys if key in given},
+        "algorithm.duelling": head.duelling,
+        "the number of outputs for each action": head.atoms,
+        "algorithm.noisy": head.noisy,
+        "the policy's layer normalisation": head.layer_norm,
         # An off-policy algorithm has critics if it has the keys that shape them.
         **({"network.critic": job.network.critic} if given.keys() & algorithm_keys or head.has_critic else {}),
     }

@@ -63,6 +63,11 @@ class SacConfig(EntropyConfig, CriticsConfig):
             raise ValueError(f"sampled_critics can't be more than critics, which is {self.critics}")
         return self
 
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        if self.dropout and network.critic_body.name != "mlp":
+            raise JobError("algorithm.dropout needs critics whose body is mlp", ("algorithm", "dropout"))
+        return super().defaults_for(network, pictures)
+
 
 class TqcConfig(EntropyConfig, CriticsConfig):
     implementation = "trouper.algorithms.tqc:Tqc"

@@ -8,6 +8,7 @@ from trouper.actions import Action, Choices, Ranges
 from trouper.algorithms.configs.base import OptimizerConfig, Retunable, ShapesNetworks
 from trouper.errors import JobError
 from trouper.networks.settings import HeadSettings, NetworkSettings
+from trouper.replay.settings import ReplaySettings
 from trouper.settings import Count, Fraction, Positive, Schedule, Whole, constant
 
 _SEQUENCES = 16  # in a recurrent policy's minibatch, by default
@@ -56,9 +57,9 @@ class OffPolicyConfig(OptimizerConfig):
     def default_n_step(self, action: Action) -> int:
         return 3 if isinstance(action, Choices) else 1
 
-    def sequence_defaults(self, network: NetworkSettings) -> dict[str, Any]:
-        """Gives the defaults of the `replay` section for a recurrent policy."""
-        return {}
+    def fitted_sequences(self, replay: ReplaySettings, network: NetworkSettings) -> ReplaySettings:
+        """Fills in the keys of the `replay` section for a recurrent policy. It refuses sequences that don't suit."""
+        return replay.with_sequences(length=16, burn_in=8)
 
     def _defaults_for_memory(self, network: NetworkSettings) -> dict[str, Any]:
         if network.memory == "none":

@@ -10,6 +10,7 @@ from trouper.algorithms.configs.base import Retunable
 from trouper.algorithms.configs.off_policy import CriticsConfig, OffPolicyConfig
 from trouper.errors import JobError
 from trouper.networks.settings import DECISION_TRANSFORMER, HeadSettings, InitSettings, NetworkSettings
+from trouper.replay.settings import ReplaySettings
 from trouper.settings import Count, NonNegative, Positive, Real, RealOrAuto, Schedule
 
 _SECTIONS = OffPolicyConfig.section_defaults | {"rollout": {"shards": 1, "envs_per_shard": 4, "length": 25, "lag": 1}}
@@ -106,7 +107,8 @@ class DtConfig(ImitationConfig):
     name: str = "dt"
     max_grad_norm: Positive | None = 1.0
     target_return: Retunable[RealOrAuto] = "auto"
-    """The return that the policy is asked for at each episode's start. `auto` is the highest in the dataset."""
+    """The return that the policy is asked for at each episode's start, within the dataset's range. `auto` is the
+    highest of the episodes whose start it has sampled."""
 
     def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
         if not network.own("memory"):
@@ -114,9 +116,15 @@ class DtConfig(ImitationConfig):
             raise JobError(message, ("network", "memory"))
         return super().defaults_for(network, pictures) | {"updates_per_step": 1.0}
 
-    def sequence_defaults(self, network: NetworkSettings) -> dict[str, Any]:
-        context = network.memory_kwargs.get("context")
-        return {"sequence_length": context if isinstance(context, int) and context > 0 else 20, "burn_in": 0}
+    def fitted_sequences(self, replay: ReplaySettings, network: NetworkSettings) -> ReplaySettings:
+        context, heads = (network.memory_kwargs.get(key, usual) for key, usual in (("context", 20), ("heads", 4)))
+        if not all(type(own) is int and own > 0 for own in (context, heads)) or network.memory_size % heads:
+            message = "network.memory_kwargs needs whole numbers, and its heads must divide network.memory_size"
+            raise JobError(message, ("network", "memory_kwargs"))
+        if replay.n_step > 1 or (replay.sequence_length or context) < context:
+            message = f"{self.name} needs replay.n_step: 1, and a sequence_length of at least its context, {context}"
+            raise JobError(message, ("replay",))
+        return replay.with_sequences(context, burn_in=0)
 
 
 class DistillConfig(ImitationConfig):

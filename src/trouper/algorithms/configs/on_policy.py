@@ -159,6 +159,8 @@ class PpoConfig(ActorCriticConfig):
     def _one_rule_for_the_rate(self) -> Self:
         if self.adaptive_kl and not self.lr.constant:
             raise ValueError("adaptive_kl steers the learning rate, so lr must be one number, not a schedule")
+        if self.rpo_alpha and (self.adaptive_kl or self.target_kl):
+            raise ValueError("rpo_alpha's noise would count in the KL that adaptive_kl and target_kl go by; choose one")
         return self
 
     def fitted(self, action: Action) -> Self:
