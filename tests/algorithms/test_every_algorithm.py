@@ -9,6 +9,8 @@ from every_algorithm import BITS, JOBS, PENDULUM, RND, SPLIT, prepared, recurren
 from rig import KUHN, TENSOR_PENDULUM, Rig, replay_job, small_job, timeless_rows, toy, train
 
 import trouper
+from trouper.algorithms import Schedule
+from trouper.algorithms.configs import ALGORITHMS
 from trouper.algorithms.forking import fork
 from trouper.api.training import check
 from trouper.networks.policies import acting_policy
@@ -129,3 +131,10 @@ def test_a_run_starts_from_another_algorithms_policy_and_from_the_critics_that_f
     train(small_job("CartPole-v1", algorithm="pqn", network={"hidden": [32, 32]}), "pqn")
     with pytest.raises(trouper.JobError, match=r"algorithm\.duelling was False"):
         check(replay_job("dqn", "CartPole-v1", network={"init_from": "pqn"}))
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_no_default_schedule_spans_the_run_so_more_steps_give_what_a_longer_run_would(name):
+    schedules = [own for _, own in ALGORITHMS[name]() if isinstance(own, Schedule)]
+    assert schedules
+    assert all(own.constant or own.steps for own in schedules)

@@ -1,4 +1,4 @@
 # PQN balances CartPole's pole, with no replay buffer.
 env: CartPole-v1
-algorithm: pqn
+algorithm: {name: pqn, lr: {start: 1e-3, end: 0}}
 steps: 500k

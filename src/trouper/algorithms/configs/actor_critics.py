@@ -12,6 +12,10 @@ from trouper.errors import JobError
 from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.settings import AnyCase, Count, NonNegative, PositiveOrAuto, RealOrAuto, Schedule, Whole, constant
 
+_FALLING_RATE = Schedule(
+    start=1e-3, end=1e-4, steps=100_000
+)  # At a steady 1e-3, a good policy can fail between rounds.
+
 
 class EntropyConfig(OffPolicyConfig):
     """The keys of an algorithm that rewards its policy's entropy."""
@@ -74,6 +78,7 @@ class TqcConfig(EntropyConfig, CriticsConfig):
     use = "Locomotion, and other Box tasks on which SAC's critics overestimate"
 
     name: str = "tqc"
+    lr: Schedule = _FALLING_RATE
     quantiles: ShapesNetworks[Annotated[Count, Field(le=1024)]] = 25
     """The number of quantiles of the return that each critic predicts."""
     dropped_quantiles: Retunable[Whole] = 2
@@ -95,6 +100,7 @@ class CrossQConfig(EntropyConfig):
     use = "Box tasks with costly steps. It needs fewer than SAC, and more time for each"
 
     name: str = "crossq"
+    lr: Schedule = _FALLING_RATE
     adam_betas: tuple[Decay, Decay] = (0.5, 0.999)
     critics: ShapesNetworks[Annotated[Count, Field(le=64)]] = 2
     """The number of critics. Targets use the lowest value of them all."""

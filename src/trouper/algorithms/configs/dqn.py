@@ -79,7 +79,7 @@ class DqnConfig(TargetConfig):
     `epsilon` of 0.4."""
     teacher: InitSettings | None = None
     """A run whose policy to [learn from at first](offline.md#learning-from-a-teacher), as in QDagger."""
-    teacher_weight: Retunable[Schedule] = Schedule(start=1, end=0)
+    teacher_weight: Retunable[Schedule] = Schedule(start=1, end=0, steps=100_000)
     """The weight of the KL from the teacher's policy to this one's."""
     teacher_temperature: Retunable[Positive] = 1.0
     """Action values are divided by this before the softmax that makes them policies for that KL."""

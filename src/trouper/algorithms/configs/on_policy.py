@@ -231,7 +231,7 @@ class PqnConfig(MinibatchConfig):
     }
 
     name: str = "pqn"
-    lr: Schedule = Schedule(start=1e-3, end=0)
+    lr: Schedule = Schedule(start=1e-3, end=1e-4, steps=500_000)
     max_grad_norm: Positive | None = 10.0
     minibatches: Count = 8
     epochs: Retunable[Annotated[Count, Field(le=1000)]] = 4
@@ -243,7 +243,7 @@ class PqnConfig(MinibatchConfig):
 
     def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
         self._require_one_q_network(network)
-        return {"lr": Schedule(start=5e-4, end=0)} if pictures else {}
+        return {"lr": constant(2.5e-4)} if pictures else {}
 
     def fitted(self, action: Action) -> Self:
         self._require_discrete(action)
