@@ -26,9 +26,10 @@ def in_scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def with_state_and_cache_folders_of_its_own(tmp_path_factory):
+def with_state_and_cache_folders_of_its_own(tmp_path_factory, pytestconfig):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    # Every worker and every session shares the compiled kernels, which are named by their source.
+    os.environ["XDG_CACHE_HOME"] = str(pytestconfig.rootpath / "build" / "test-cache")
 
 
 @pytest.fixture(scope="session")
