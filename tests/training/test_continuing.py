@@ -62,6 +62,10 @@ OTHERS = {
     "weight_decay": 0.5,
     "adam_betas": [0.5, 0.9],
     "adam_epsilon": 0.1,
+    "sampled_critics": 1,
+    "policy_value": "mean",
+    "teacher_weight": 0,
+    "teacher_temperature": 0.1,
 }
 
 
@@ -71,9 +75,11 @@ def test_each_key_that_may_be_retuned_takes_effect(name):
     env = "Pendulum-v1" if name in ("sac", "td3") else "CartPole-v1"
     job = small_job(env, algorithm={"name": name}) if name in ("ppo", "impala") else replay_job(name, env)
     job |= {"tracking": {"tensorboard": False}, "steps": 160}
+    if name == "dqn":
+        job["algorithm"]["teacher"] = str(train(small_job(env), "teacher").path)
     train(job, "first", **{"stop.at_step": 64})
     before, unchanged = Path("first/summary.json").read_text(), train(job, "whole").weights_sha256
-    for key in set(retunable(trouper.Job(**job))) - {"algorithm.bounds_weight"}:  # which is for means beyond 1.1
+    for key in set(retunable(trouper.Job(**job))) - {"algorithm.bounds_weight", "algorithm.rpo_alpha"}:  # for Box actions
         branch = trouper.resume("first", key, overrides={key: OTHERS[key.split(".")[1]]}, progress=False)
         assert branch.env_steps >= 160
         assert branch.weights_sha256 != unchanged, key
