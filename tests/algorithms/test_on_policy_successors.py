@@ -48,7 +48,8 @@ def test_ppgs_phases():
         for own in (old(batch.inputs).policy.logits, model.policy[2](hidden))
     )
     errors = torch.cat([head(hidden), model.critic(features.detach())], 1) - targets[:, None]
-    loss = 0.5 * errors.square().sum(1).mean() + 3 * torch.distributions.kl_divergence(*policies).mean()
+    losses = 0.5 * errors.square().sum(1) + 3 * torch.distributions.kl_divergence(*policies)
+    loss = losses[batch.weights > 0].mean()
     with rig.learner._context.active():
         ppg.auxiliary_step(batch)
         learning = [own for own in (*model.parameters(), *head.parameters()) if own.requires_grad]

@@ -38,7 +38,6 @@ def test_a_branch_may_change_only_the_keys_that_are_marked_and_they_take_effect(
         ("algorithm=own_algorithms:Tuned algorithm.mix=2", "argument algorithm.mix=2: algorithm.mix must be at most 1"),
         ("algorithm=own_algorithms:Tuned algorithm.fade=fast", "algorithm.fade must be a finite number"),
         ("algorithm=own_algorithms:Tuned replay.n_step=2", "has no replay"),
-        ("algorithm=own_algorithms:Hoarder network.memory=gru", "network.memory is for on-policy"),
         ("algorithm=own_algorithms:Hoarder resources.learners=2", "use trouper.optim.Adam"),
         ("algorithm=own_algorithms:Unsaveable", "['lock'] holds a lock, which a checkpoint can't"),
         ("algorithm=own_algorithms:Tracker", "needs a method named update"),

@@ -133,7 +133,7 @@ def test_which_boxes_are_pictures_and_where_their_channels_are(shape, network, e
         ),
         (task("Console"), "algorithm=td3", "td3 needs Box actions"),
         (task("Console"), "algorithm=dqn", "dqn needs Discrete actions"),
-        ("CartPole-v1", "algorithm=dqn network.memory=lstm", "stack frames with env.wrappers"),
+        ("Pendulum-v1", "algorithm=crossq network.memory=lstm", "trains no recurrent policy; use sac"),
         ("CartPole-v1", "network.memory=gru algorithm.minibatches=33", "only 32 envs"),
         ("CartPole-v1", "network.critic_only=state", "needs a Dict or Tuple observation"),
         (task("Privileged"), "network.critic_only=[state.secrt]", "did you mean state.secret?"),
