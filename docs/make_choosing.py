@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trouper.actions import Action, Choices, MultiChoices, Ranges
-from trouper.algorithms import OffPolicyConfig
+from trouper.algorithms import OffPolicyConfig, TeamConfig
 from trouper.algorithms.configs import ALGORITHMS
 from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.errors import JobError
@@ -48,6 +48,12 @@ def data(config: AlgorithmConfig) -> str:
     return "A replay buffer" if config.online_by_default else "A dataset, and new steps if asked"
 
 
+def agents(config: AlgorithmConfig) -> str:
+    if isinstance(config, TeamConfig):
+        return "only"
+    return "" if isinstance(config, OffPolicyConfig) and not config.online_by_default else "yes"
+
+
 def row(name: str) -> str:
     job = Draft.of({"env": "X", "algorithm": name}).job()
     config, network = job.algorithm, job.network
@@ -63,7 +69,7 @@ def row(name: str) -> str:
         "Any" if len(actions) == len(ACTIONS) else ", ".join(actions),
         "its own" if network.memory != "none" else "yes" if has_memory else "",
         "yes" if has_hidden_keys else "",
-        "" if isinstance(config, OffPolicyConfig) else "yes",
+        agents(config),
         f"`{max((own for own in recipes() if own.startswith(f'{name}-')), key=is_small)}`",
     )
     return f"| {' | '.join(cells)} |\n"

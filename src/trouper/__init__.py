@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trouper.api.export import export
     from trouper.api.policy import Policy, load_policy
     from trouper.api.training import Result, resume, train
+    from trouper.batches.joint import JointTransitions
     from trouper.batches.metrics import Metrics, mean_metrics
     from trouper.batches.rollout import Minibatch, Rollout
     from trouper.batches.rollout_buffer import RolloutBuffer
@@ -25,6 +26,7 @@ __all__ = [
     "Collector",
     "Job",
     "JobError",
+    "JointTransitions",
     "Metrics",
     "Minibatch",
     "Policy",
@@ -54,6 +56,7 @@ __getattr__ = exported_lazily(
         "api.export": ["export"],
         "api.policy": ["Policy", "load_policy"],
         "api.training": ["Result", "resume", "train"],
+        "batches.joint": ["JointTransitions"],
         "batches.metrics": ["Metrics", "mean_metrics"],
         "batches.rollout": ["Minibatch", "Rollout"],
         "batches.rollout_buffer": ["RolloutBuffer"],

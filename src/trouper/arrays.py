@@ -65,3 +65,8 @@ def as_array(value: Any) -> Array:
 
 def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def along(values: Array, like: Array) -> Array:
+    """Gives the values further axes of size 1, so that they broadcast over the last axes of `like`."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))

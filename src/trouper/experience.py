@@ -15,6 +15,9 @@ RECENT_EPISODES = 100
 Totals = dict[str, list[float]]
 """For each metric, its sum and its count."""
 
+Owner = tuple[str, ...]
+"""Whose steps some are: a player and one of its policies or teams. It is empty where the env has one agent."""
+
 
 ENDINGS, SUCCESSES = "endings", "successes"
 """Totals of the episodes that have ended, and of their `info["is_success"]` where they gave one."""
@@ -79,7 +82,7 @@ class Fragment:
     observations: Tree  # [T + 1, B, ...]; the last row opens the next fragment
     actions: Array  # [T, B, ...], as the policy drew them: before any shift, scaling or clipping
     log_probs: Array  # [T, B]; zeros for an algorithm that learns from replay
-    rewards: Array  # [T, B], after `normalize.reward_clip`
+    rewards: Array  # [T, B], or [T, B, agents] for a team; after `normalize.reward_clip`
     terminated: Array  # [T, B]
     truncated: Array  # [T, B]
     valid: Array  # [T, B]; false where an env spent the step on resetting
@@ -91,6 +94,11 @@ class Fragment:
     info: Totals
     seconds: float
     extras: Tree = field(default_factory=dict)  # [T, B, ...], for a replay of sequences
+
+    @property
+    def fragments(self) -> dict[Owner, "Fragment"]:
+        """Itself, in the form that a `Play` gives its own."""
+        return {(): self}
 
 
 class Results(NamedTuple):
@@ -108,7 +116,7 @@ class Play:
     shard: int
     version: int
     steps: int  # of the envs, however many agents acted
-    fragments: dict[tuple[str, str], Fragment]  # by player and policy, for those that have moves to learn from
+    fragments: dict[Owner, Fragment]  # for those that have moves to learn from
     results: list[Results]
     episodes: Episodes
     info: Totals

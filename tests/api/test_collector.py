@@ -48,6 +48,7 @@ def test_a_buffer_gives_n_step_transitions_that_stop_at_endings_and_follows_prio
         for rollout in collector:
             buffer.add(rollout)
     assert len(buffer) == 100
+    torch.manual_seed(0)
     batch = buffer.sample(500)
     columns = batch.inputs.flat[:, 0], batch.rewards, batch.discounts, batch.next_inputs.flat[:, 0]
     found = {tuple(round(own, 4) for own in row) for row in torch.stack(columns, 1).tolist()}
@@ -55,7 +56,7 @@ def test_a_buffer_gives_n_step_transitions_that_stop_at_endings_and_follows_prio
     buffer.update_priorities(batch.inputs.flat[:, 0] == 1)
     copy = ReplayBuffer(collector.model, 100, gamma=0.5, n_step=2, alpha=1)
     copy.load_state_dict(buffer.state_dict())
-    assert (copy.sample(500).inputs.flat[:, 0] == 1).float().mean() > 0.9
+    assert (copy.sample(500).inputs.flat[:, 0] == 1).float().mean() > 0.75  # and a third without priorities
 
 
 def test_a_job_that_needs_a_run_is_refused_and_a_closed_collector_says_so():

@@ -148,3 +148,48 @@ def last_legal(obs, mask, agent, rng):
     assert (obs["action_mask"] == mask).all()
     assert (obs["observation"].shape, agent) == ((3, 3, 2), "player_2")
     return np.flatnonzero(mask)[-1]
+
+
+class Squad(ParallelEnv):
+    """Each sees the time and a random number, and is paid its action. Action `time % 3` is illegal.
+
+    In the first of each side's agents, nothing else happens. The second ends at time 2, as `fate` says. The third joins
+    at time 1. The game is cut off at 5.
+    """
+
+    metadata = {}
+
+    def __init__(self, fate="terminated", sides=("red",), with_state=False):
+        self.possible_agents, self.fate = [f"{side}_{i}" for side in sides for i in range(3)], fate
+        if with_state:
+            self.state_space = spaces.Box(0, 9, (1,))
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def state(self):
+        return np.float32([self.time])
+
+    def look(self, agents):
+        seen = {agent: np.float32([self.time, self.generator.random()]) for agent in agents}
+        return seen, {agent: {"action_mask": np.int8(np.arange(3) != self.time % 3)} for agent in agents}
+
+    def reset(self, seed=None, options=None):
+        self.agents = [agent for agent in self.possible_agents if not agent.endswith("2")]
+        self.time, self.generator = 0, np.random.default_rng(seed)
+        return self.look(self.agents)
+
+    def step(self, actions):
+        assert set(actions) == set(self.agents)
+        assert self.time % 3 not in actions.values()
+        self.time += 1
+        listed = self.possible_agents if self.time == 1 else self.agents
+        ends = {agent: agent.endswith("1") and self.time == 2 for agent in listed}
+        terminated = {agent: ends[agent] and self.fate != "truncated" for agent in listed}
+        truncated = {agent: self.time == 5 or (ends[agent] and self.fate == "truncated") for agent in listed}
+        self.agents = [own for own in listed if self.time < 5 and (self.fate == "respawns" or not ends[own])]
+        seen, infos = self.look(listed)
+        return seen, {agent: float(actions.get(agent, 0)) for agent in listed}, terminated, truncated, infos

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scripted import Script, everything, numbers, replay_shard
 
-from trouper.batches.transitions import some_minibatches, transitions
+from trouper.batches.transitions import transitions
 from trouper.devices.base import Device
 from trouper.learner.replay_sources import gather
+from trouper.learner.update_loop import some_minibatches
 from trouper.networks import PolicyModel
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings

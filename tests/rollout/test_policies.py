@@ -149,7 +149,6 @@ def test_a_script_that_acts_illegally_fails_the_run(env, agent, action, message)
         ({"policies": {"pilot": {"scripted": "game_envs:allways"}}}, "did you mean always"),
         ({"policies": {"pilot": {"frozen": "nowhere"}}}, "policies.pilot.frozen: "),
         ({"policies": ["pilot"]}, "must be shared, separate"),
-        ({"algorithm": "sac"}, "use ppo, mappo or impala"),
         ({"league": {"sides": ["runner_0", "pilot"]}}, "two sides that hold each agent once"),
         ({"env": "CartPole-v1", "league": {}}, "league is for an env with several agents"),
         ({"env": "CartPole-v1", "algorithm": "mappo"}, "central_critic is for an env with several agents"),

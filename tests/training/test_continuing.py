@@ -79,7 +79,10 @@ def test_each_key_that_may_be_retuned_takes_effect(name):
         job["algorithm"]["teacher"] = str(train(small_job(env), "teacher").path)
     train(job, "first", **{"stop.at_step": 64})
     before, unchanged = Path("first/summary.json").read_text(), train(job, "whole").weights_sha256
-    for key in set(retunable(trouper.Job(**job))) - {"algorithm.bounds_weight", "algorithm.rpo_alpha"}:  # for Box actions
+    for key in set(retunable(trouper.Job(**job))) - {
+        "algorithm.bounds_weight",
+        "algorithm.rpo_alpha",
+    }:  # for Box actions
         branch = trouper.resume("first", key, overrides={key: OTHERS[key.split(".")[1]]}, progress=False)
         assert branch.env_steps >= 160
         assert branch.weights_sha256 != unchanged, key

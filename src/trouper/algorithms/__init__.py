@@ -6,6 +6,7 @@ from trouper.algorithms.configs.dqn import DqnConfig
 from trouper.algorithms.configs.off_policy import CriticsConfig, OffPolicyConfig
 from trouper.algorithms.configs.offline import BcConfig, CqlConfig, DistillConfig, DtConfig, IqlConfig, Td3BcConfig
 from trouper.algorithms.configs.on_policy import ActorCriticConfig, ImpalaConfig, PpgConfig, PpoConfig, PqnConfig
+from trouper.algorithms.configs.teams import MaddpgConfig, QmixConfig, TeamConfig, VdnConfig
 from trouper.settings import Count, Fraction, NonNegative, Positive, Schedule, Whole
 
 __all__ = [
@@ -21,18 +22,22 @@ __all__ = [
     "Fraction",
     "ImpalaConfig",
     "IqlConfig",
+    "MaddpgConfig",
     "NonNegative",
     "OffPolicyConfig",
     "Positive",
     "PpgConfig",
     "PpoConfig",
     "PqnConfig",
+    "QmixConfig",
     "Retunable",
     "SacConfig",
     "Schedule",
     "ShapesNetworks",
     "Td3BcConfig",
     "Td3Config",
+    "TeamConfig",
     "TqcConfig",
+    "VdnConfig",
     "Whole",
 ]

@@ -21,6 +21,7 @@ class Cql:
         self.model, self.config = model, config
         self.critics = Critics(model, config.critics, layer_norm=config.layer_norm)
         self.target_critics = Target(self.critics)
+        self.target_entropy = config.entropy_for(model.spaces.action)
         self.log_temperature = new_log_temperature(config.temperature, model.device)
         self.policy_optimizer = Adam([model, self.log_temperature], config.lr, **config.adam)
         self.critic_optimizer = Adam(self.critics, config.critic_lr or config.lr, **config.adam)
@@ -51,7 +52,7 @@ class Cql:
             actions, log_probs = policy.rsample(batch.randn(model.action_size))
             policy_values, entropies = self.critics.evaluate(batch.inputs, actions).amin(0), -log_probs
         policy_loss = -(policy_values + temperature * entropies).mean()
-        tuning = temperature_loss(self.log_temperature, entropies, float(config.target_entropy), batch.inputs.mask)
+        tuning = temperature_loss(self.log_temperature, entropies, self.target_entropy, batch.inputs.mask)
 
         policy_grad_norm = self.policy_optimizer.step(policy_loss + tuning)
         grad_norm = self.critic_optimizer.step(0.5 * value_loss + config.penalty_weight * penalty)

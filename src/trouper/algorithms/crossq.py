@@ -16,6 +16,7 @@ class CrossQ:
         for layer in self.critics.modules():
             if isinstance(layer, BatchNorm):
                 layer.renorm_after = config.renorm_after
+        self.target_entropy = config.entropy_for(model.spaces.action)
         self.log_temperature = new_log_temperature(config.temperature, model.device)
         self.policy_optimizer = Adam([model, self.log_temperature], config.lr, **config.adam)
         self.critic_optimizer = Adam(self.critics, config.critic_lr or config.lr, **config.adam)
@@ -40,7 +41,7 @@ class CrossQ:
         if batch.every(config.policy_delay):
             actions, log_probs = model(batch.inputs).rsample(batch.randn(model.action_size))
             policy_loss = (temperature * log_probs - self.critics.evaluate(batch.inputs, actions).amin(0)).mean()
-            tuning = temperature_loss(self.log_temperature, -log_probs, float(config.target_entropy))
+            tuning = temperature_loss(self.log_temperature, -log_probs, self.target_entropy)
             metrics["policy_grad_norm"] = self.policy_optimizer.step(policy_loss + tuning)
             metrics |= {"policy_loss": policy_loss, "entropy": -log_probs.mean()}
         return metrics | {"temperature": temperature, "lr": self.policy_optimizer.lr}

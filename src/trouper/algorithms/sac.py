@@ -21,6 +21,7 @@ class Sac:
         self.critics = Critics(model, config.critics, layer_norm=config.layer_norm, dropout=config.dropout)
         self.target_critics = Target(self.critics)
         self.target_critics.network.train(config.dropout > 0)  # DroQ's targets have dropout too.
+        self.target_entropy = config.entropy_for(model.spaces.action)
         self.log_temperature = new_log_temperature(config.temperature, model.device)
         self.policy_optimizer = Adam([model, self.log_temperature], config.lr, **config.adam)
         self.critic_optimizer = Adam(self.critics, config.critic_lr or config.lr, **config.adam)
@@ -42,7 +43,7 @@ class Sac:
         if batch.every(config.policy_delay):
             policy_values, entropies = self.expected_values(self.policy_values, batch.inputs, batch)
             policy_loss = -(policy_values + temperature * entropies).mean()
-            tuning = temperature_loss(self.log_temperature, entropies, float(config.target_entropy), batch.inputs.mask)
+            tuning = temperature_loss(self.log_temperature, entropies, self.target_entropy, batch.inputs.mask)
             metrics["policy_grad_norm"] = self.policy_optimizer.step(policy_loss + tuning)
             metrics |= {"policy_loss": policy_loss, "entropy": entropies.mean()}
         metrics["grad_norm"] = self.critic_optimizer.step(value_loss)

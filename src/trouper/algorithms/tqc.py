@@ -17,6 +17,7 @@ class Tqc:
         self.model, self.config = model, config
         self.critics = Critics(model, config.critics, outputs=config.quantiles, layer_norm=config.layer_norm)
         self.target_critics = Target(self.critics)
+        self.target_entropy = config.entropy_for(model.spaces.action)
         self.log_temperature = new_log_temperature(config.temperature, model.device)
         self.policy_optimizer = Adam([model, self.log_temperature], config.lr, **config.adam)
         self.critic_optimizer = Adam(self.critics, config.critic_lr or config.lr, **config.adam)
@@ -41,7 +42,7 @@ class Tqc:
         actions, log_probs = model(batch.inputs).rsample(batch.randn(model.action_size))
         values = self.critics.evaluate(batch.inputs, actions).mean((0, 2))
         policy_loss = (temperature * log_probs - values).mean()
-        tuning = temperature_loss(self.log_temperature, -log_probs, float(config.target_entropy))
+        tuning = temperature_loss(self.log_temperature, -log_probs, self.target_entropy)
 
         # The policy is stepped first, because its loss depends on the critics.
         policy_grad_norm = self.policy_optimizer.step(policy_loss + tuning)

@@ -10,6 +10,7 @@ import torch
 
 from trouper.agents import MAIN, prefix
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.algorithms.configs.teams import TeamConfig
 from trouper.api.training import Launch, prepare
 from trouper.arrays import on_host
 from trouper.batches.rollout import Rollout
@@ -19,8 +20,8 @@ from trouper.devices.opening import open_device
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
 from trouper.experience import RECENT_EPISODES, Episodes, Fragment, Play
-from trouper.learner.replay_sources import fit_normalisers
-from trouper.learner.sources import explore_as_scheduled, fit_observations
+from trouper.learner.models import fit_normalisers, fit_observations
+from trouper.learner.sources import explore_as_scheduled
 from trouper.machine import one_thread
 from trouper.networks.model import Model
 from trouper.networks.policy_model import PolicyModel
@@ -170,6 +171,8 @@ def _without_a_learner(job: Job) -> Job:
         ("continue_from",): job.continue_from,
         ("network", "init_from"): job.network.init_from,
     }
+    if isinstance(job.algorithm, TeamConfig):
+        raise JobError("a Collector gives each policy its own steps, and not a team's; name dqn or sac", ("algorithm",))
     for key, given in for_runs.items():
         if given:
             raise JobError(f"{'.'.join(key)} needs a run, which a Collector doesn't have; remove it, or use train", key)

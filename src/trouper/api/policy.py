@@ -118,7 +118,8 @@ class Policy:
         sections, state = {"network"}, None
         if head.from_replay and head.kind != "greedy":
             with suppress(ValueError):
-                sections, state = {"network", "algorithm"}, {"algorithm": trained.learner_state()["algorithm"]}
+                state = {"algorithm": self.saved.algorithm_state(trained.learner_state())}
+                sections = {"network", "algorithm"}
         names = (name for key, name in reach.from_caller(trained.draft().job()) if key[0] in sections)
         objects = Objects(trained.objects.only(names).as_dict() | self.model_config.code.objects.as_dict())
         copy = replace(trained, objects=objects, learner_state=partial(_kept_state, state))
@@ -129,7 +130,7 @@ class Policy:
     def _critics(self) -> "TrainedCritics":
         from trouper.api.critics import TrainedCritics
 
-        return TrainedCritics(self.trained, self.model_config)
+        return TrainedCritics(self.trained, self.saved, self.model_config)
 
     def _choose(self, scores: Array, deterministic: bool) -> Array:
         head = self._head

@@ -1,6 +1,6 @@
 """What an off-policy algorithm learns from: minibatches of transitions from a replay buffer."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -104,13 +104,3 @@ def transitions(
         returns_to_go=(extras[RETURN_TO_GO] / model.reward_divisor).flatten() if RETURN_TO_GO in extras else None,
         timesteps=extras[TIMESTEP].flatten() if TIMESTEP in extras else None,
     )
-
-
-def some_minibatches(batches: Transitions, first: int, count: int) -> Transitions:
-    """Takes some of the minibatches that `transitions` gave. Each has an equal part of every tensor."""
-    total = len(batches.weights) // len(batches.rows)
-
-    def part(x: Any) -> Any:
-        return x[len(x) // total * first : len(x) // total * (first + count)] if isinstance(x, Tensor) else x
-
-    return mapped(part, batches)

@@ -189,29 +189,51 @@ def export(
 @app.command()
 def league(
     run: Run,
+    overrides: Overrides = None,
     against: Annotated[
         list[str] | None,
         typer.Option(
             metavar="DIR|SCRIPT", help="Play a tournament with another run or a script. Give it once for each."
         ),
     ] = None,
-    games: Annotated[int, typer.Option(metavar="N", min=2, help="For each pair of a tournament.")] = _GAMES,
+    exploit: Annotated[
+        bool, typer.Option("--exploit", help="Train a best response on each side, and show what it gains.")
+    ] = False,
+    games: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=2, help=f"For each pair of a tournament ({_GAMES}), or for each best response."),
+    ] = None,
     greedy: Annotated[bool, typer.Option("--greedy", help="Take the most likely actions in a tournament.")] = False,
     checkpoint: Which = "final",
     trust_code: Trust = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a league's players, ratings and payoff matrix, or play a tournament between runs."""
+    """Show a league's players, ratings and payoff matrix, play a tournament between runs, or exploit its policy."""
     with working():
+        from trouper.api.exploit import exploit as train_responses
         from trouper.api.league import standings, tournament
-        from trouper.cli.standings import as_text
+        from trouper.cli.standings import as_text, gain_as_text
 
-        if not against and (greedy or games != _GAMES):
-            raise JobError("--games and --greedy are for a tournament; name an opponent with --against")
-        table = (
-            tournament(run, against, games, greedy, checkpoint, trust_code) if against else standings(run, checkpoint)
-        )
-    print(json.dumps(table) if as_json else as_text(table))
+        for is_wrong, problem in (
+            (
+                exploit and (against or greedy),
+                "--exploit plays the policy as it sampled; leave out --against and --greedy",
+            ),
+            (overrides and not exploit, "KEY=VALUE is for the job of a best response; add --exploit"),
+            (
+                (greedy or games) and not (against or exploit),
+                "--games and --greedy are for a tournament; name an opponent with --against",
+            ),
+        ):
+            if is_wrong:
+                raise JobError(problem)
+        if exploit:
+            found = train_responses(run, overrides or (), games, checkpoint, trust_code)
+        elif against:
+            found = tournament(run, against, games or _GAMES, greedy, checkpoint, trust_code)
+        else:
+            found = standings(run, checkpoint)
+    print(json.dumps(found) if as_json else (gain_as_text if exploit else as_text)(found))
 
 
 for command in (research.sweep, research.report, research.push, serve.serve):

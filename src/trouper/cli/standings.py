@@ -1,4 +1,4 @@
-"""A league's standings as text."""
+"""A league's standings, and what best responses gain against it, as text."""
 
 from typing import Any
 
@@ -18,4 +18,13 @@ def as_text(table: dict[str, Any]) -> str:
             "    -" if column == index or rates[column] is None else f"{rates[column]:5.2f}" for column in shown
         )
         lines.append(f"{index:>3}  {player['name']:<{width}}  {rating:>12}  {player['games']:>10,} |{cells}")
+    return "\n".join(lines)
+
+
+def gain_as_text(found: dict[str, Any]) -> str:
+    lines = [f"as {', '.join(side['agents'])}, a best response gains {side['gain']:.3g}" for side in found["sides"]]
+    lines.append(
+        f"exploitability is at least {found['gain']:.3g} +/- {found['error']:.2g}, after {found['env_steps']:,} steps "
+        f"of training and {found['games']:,} games on each side"
+    )
     return "\n".join(lines)

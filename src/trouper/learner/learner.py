@@ -22,8 +22,10 @@ from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
 from trouper.experience import Episodes, Fragment, Kept, Part, Report, Totals, Upcoming, add_totals
 from trouper.learner.algorithm_state import AlgorithmState
-from trouper.learner.intake import Intake, Portion
+from trouper.learner.intake import Intake
+from trouper.learner.models import AnyModel, central_of, new_trained_model, parts_of
 from trouper.learner.plan import LearnerPlan
+from trouper.learner.probes import new_probes
 from trouper.learner.replay_sources import DeviceReplaySource, ReplayServiceSource
 from trouper.learner.rnd import Rnd
 from trouper.learner.sources import RolloutSource, Source, Update
@@ -31,13 +33,10 @@ from trouper.learner.team_member import TeamMember
 from trouper.machine import keep_freed_memory, use_one_thread
 from trouper.networks.model import Model
 from trouper.networks.teacher import Teacher
-from trouper.networks.torch_policy import new_model, probe_outputs
 from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.replay.messages import Feedback, FromReplay
 from trouper.rollout.actor import Actor
 from trouper.weights import Probe, Weights
-
-_PROBE_ROWS = 4
 
 
 class Learner(TeamMember):
@@ -58,24 +57,25 @@ class Learner(TeamMember):
             GlobalGenerators(setup.seed, "network").active(),
             self._device.seeded(derive_seed(setup.seed, "globals", "network")),
         ):
-            self.model = new_model(setup.model_config).to(self._device.place)
+            self.model = new_trained_model(plan).to(self._device.place)
             self.algorithm = new_algorithm(plan, self.model)
             if plan.rnd:
-                self._source.rnd = Rnd(self.model, plan.rnd, plan.algorithm.config().gamma)
+                self._source.rnd = Rnd(central_of(self.model), plan.rnd, plan.algorithm.config().gamma)
         self._algorithm_state = AlgorithmState(self.algorithm, self.model, self._device)
-        self._tensors = dict(self.model.state_dict())
+        self._tensors = self._named_tensors()
         # An encoder may hold infinities on purpose, as an attention mask does.
         self._finite = [name for name, array in self._arrays().items() if np.isfinite(array).all()]
         self._own_code = plan.own_code
-        self._probe: Probe | None = None
+        self._probes: dict[str, Probe] = {}
+        self._round_steps = 0  # of the envs, where its own steps are only some agents' moves
         self._version = self._env_steps = 0
 
     def use(self, link: Link) -> None:
         self._team.link = link
 
-    def seek(self, version: int, env_steps: int) -> None:
-        """Moves the schedules of a policy among several, which follow the whole run."""
-        self._version, self._env_steps = version, env_steps
+    def seek(self, version: int, env_steps: int, round_steps: int) -> None:
+        """Tells one of several policies where the run stands, since its schedules and its pace follow the whole run."""
+        self._version, self._env_steps, self._round_steps = version, env_steps, round_steps
 
     def keep(self, index: int, weights: Weights, learned: int, calls: Sequence[EnvCall]) -> tuple[Kept, None]:
         """Does what `Actor.deliver` does, for a resident shard, whose fragment and snapshots stay here."""
@@ -96,10 +96,11 @@ class Learner(TeamMember):
             update = Update(0, {})
             if env_steps or plan.has_dataset:
                 from_replay = [own for own in given if isinstance(own, FromReplay)]
-                update = self._source.learn(self.model, self.algorithm.update, portion, env_steps, from_replay)
+                new_steps = self._round_steps or env_steps
+                update = self._source.learn(self.model, self.algorithm.update, portion, new_steps, from_replay)
             if self._own_code:  # which may have replaced tensors, or changed the policy in ways that actors can't see
-                self._tensors = dict(self.model.state_dict())
-                self._probe = self._new_probe(portion)
+                self._tensors = self._named_tensors()
+                self._probes = new_probes(self.model, self._device, next(iter(portion.counted), None), self._probes)
         self._intake.stage_while_busy(upcoming)
         metrics, arrays = self._read(update.metrics), self._arrays()
         self._env_steps += env_steps
@@ -111,7 +112,7 @@ class Learner(TeamMember):
         totals["policy_lag"] = [sum(lags), len(lags)]
         for fragment in portion.counted:
             add_totals(totals, fragment.info)
-        weights = Weights.pack(self._version, arrays, {"": self._probe} if self._probe else None)
+        weights = Weights.pack(self._version, arrays, self._probes)
         return Report(
             env_steps=env_steps,
             updates=int(update.gradient_steps),
@@ -139,7 +140,8 @@ class Learner(TeamMember):
     def load(self, state: State, weights: Weights) -> list[str]:
         """Gives the reasons why the resume is inexact."""
         with failing_the_run("the checkpoint", lambda: f"step {state['env_steps']:,}", "the algorithm"):
-            self.model.take(weights.unpack())
+            for start, part in parts_of(self.model).items():
+                part.take(weights.part(start).unpack())
             reasons = self._algorithm_state.load(state["algorithm"])
         self._source.load(state)
         if self._source.rnd:
@@ -149,14 +151,10 @@ class Learner(TeamMember):
 
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         """Takes another run's weights, and any networks that its algorithm kept."""
-        own = self._arrays()
-        # The two runs may scale their rewards in different ways.
-        arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
-        arrays |= {n: array for n, array in weights.unpack().items() if n in own or not n.startswith("reward_size.")}
-        if self.model.config.normalize.rewards is not True:
-            arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
         with failing_the_run("network.init_from", lambda: "loading", "taking its networks"):
-            self.model.take(arrays)
+            for start, part in parts_of(self.model).items():
+                if given := weights.part(start).unpack():
+                    part.take(_with_own_reward_scale(part, given))
             if algorithm:
                 self._algorithm_state.load_networks(algorithm)
 
@@ -177,21 +175,9 @@ class Learner(TeamMember):
             self._context.begin_round(self._env_steps)
             yield
 
-    def _new_probe(self, portion: Portion) -> Probe | None:
-        """Takes a few of the round's first observations, or else those of the last probe."""
-        observations, memory = (self._probe.observations, self._probe.memory) if self._probe else (None, None)
-        for fragment in portion.counted[:1]:
-            valid, memories = on_host((fragment.valid[0], fragment.memory))
-            if len(envs := np.flatnonzero(valid)[:_PROBE_ROWS]):
-                names = [leaf.name for leaf in self.model.spaces.leaves if not leaf.critic_only]
-                observations = {name: on_host(fragment.observations[name][0])[envs] for name in names}
-                width = self.model.memory.width if self.model.memory else 0
-                memory = np.pad(
-                    memories[envs], [(0, 0), (0, width - memories.shape[1])]
-                )  # A dataset's steps have none.
-        if observations is None or memory is None:
-            return None
-        return Probe(observations, memory, probe_outputs(self.model, self._device, observations, memory))
+    def _named_tensors(self) -> dict[str, Tensor]:
+        parts = parts_of(self.model).items()
+        return {start + name: tensor for start, part in parts for name, tensor in part.state_dict().items()}
 
     def _arrays(self) -> Tree:
         """They may be views of the model."""
@@ -214,7 +200,17 @@ class Learner(TeamMember):
             )
 
 
-def new_algorithm(plan: LearnerPlan, model: Model) -> Any:
+def _with_own_reward_scale(model: Model, given: Tree) -> Tree:
+    """The run that gave these arrays may have scaled its rewards in another way."""
+    own: Tree = on_host(dict(model.state_dict()))
+    arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
+    arrays |= {name: array for name, array in given.items() if name in own or not name.startswith("reward_size.")}
+    if model.config.normalize.rewards is not True:
+        arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
+    return arrays
+
+
+def new_algorithm(plan: LearnerPlan, model: AnyModel) -> Any:
     return plan.algorithm.build(model, Teacher(plan.teacher, model.device) if plan.teacher else None)
 
 

@@ -15,6 +15,7 @@ from trouper.envs.faults import refusing_the_job
 from trouper.errors import JobError
 from trouper.learner.algorithm_state import AlgorithmState
 from trouper.learner.learner import new_algorithm
+from trouper.learner.models import AnyModel, new_trained_model, policies_of
 from trouper.learner.plan import LearnerPlan
 from trouper.learner.state_encoding import GENERATORS, state_of
 from trouper.networks.bodies import BatchNorm
@@ -35,20 +36,22 @@ Stage = Callable[[Model, slice], Tensor]
 
 def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
     """Gives the size of the weights, in bytes, and any reasons why a run would not repeat."""
+    plan = next(iter(plan.by_owner().values()))
     config, device = plan.setup.model_config, Device()
     modules = config.network.own_modules
     with GlobalGenerators(0, "rehearsal").active(), UpdateContext(device, kernels=False).active():
         names, key = " with ".join(dict.fromkeys(own.name for own in modules)), modules[0].key if modules else ()
         with refusing_the_job(names, "build and run", key if len(modules) == 1 else ("network",)):
-            model = new_model(config)
-            for own, stage in _stages(model):
-                if fault := _impurity(stage, model, new_model(config)):
+            model = new_trained_model(plan)
+            policy = next(iter(policies_of(model).values()))
+            for own, stage in _stages(policy):
+                if fault := _impurity(stage, policy, new_model(config)):
                     raise JobError(f"{own.name} would differ between the learner and actors: {fault}", own.key)
-            _require_one_recurrence(model)
+            _require_one_recurrence(policy)
         with refusing_the_job(plan.algorithm.name, "start", ("algorithm", "name")):
-            shapes = _policy_shapes(model)
+            shapes = _policy_shapes(policy)
             algorithm = new_algorithm(plan, model)
-            if changed := sorted(shapes ^ _policy_shapes(model)):
+            if changed := sorted(shapes ^ _policy_shapes(policy)):
                 raise JobError(
                     f"{plan.algorithm.name} changes the model's {changed[0][0]}, so the actors and the learner would "
                     "compute different policies. Actors build the policy from the job: name your layers under `network`"
@@ -59,7 +62,7 @@ def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
     _warn_of_untrained_parameters(plan.algorithm.name, algorithm, model, state)
     if plan.learners > 1:
         _require_shared_steps(plan.algorithm.name, algorithm)
-    return sum(array.nbytes for array in _arrays(model).values()), unseeded
+    return sum(array.nbytes for array in _arrays(policy).values()), unseeded
 
 
 def _generators(state: AlgorithmState) -> dict[str, bytes]:
@@ -71,7 +74,7 @@ def _unseeded_generators(plan: LearnerPlan) -> list[str]:
     states = []
     for _ in range(2):
         with GlobalGenerators(0, "rehearsal").active():
-            model = new_model(plan.setup.model_config)
+            model = new_trained_model(plan)
             states.append(_generators(AlgorithmState(new_algorithm(plan, model), model, Device())))
     reasons = [f"the algorithm's {path} has no seed" for path, state in states[0].items() if state != states[1][path]]
     for reason in reasons:
@@ -79,7 +82,7 @@ def _unseeded_generators(plan: LearnerPlan) -> list[str]:
     return reasons
 
 
-def _warn_of_untrained_parameters(name: str, algorithm: Any, model: Model, state: AlgorithmState) -> None:
+def _warn_of_untrained_parameters(name: str, algorithm: Any, model: AnyModel, state: AlgorithmState) -> None:
     """It judges only an algorithm whose optimisers are all Trouper's, since any other may train what it likes."""
     optimizers = [own for own in state.objects.values() if hasattr(own, "step") and hasattr(own, "state_dict")]
     if not optimizers or not all(isinstance(own, Adam) for own in optimizers):

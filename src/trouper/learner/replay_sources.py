@@ -1,7 +1,8 @@
 """The sources that give an off-policy algorithm transitions: from the replay service, or from the learner's device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,46 +10,24 @@ from torch import Tensor
 
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import Array, State, aligned_empty, on_host
+from trouper.batches.joint import JointTransitions, joint_transitions
 from trouper.batches.metrics import Metrics
-from trouper.batches.trajectories import Trajectories
-from trouper.batches.transitions import Samples, transitions
+from trouper.batches.transitions import Samples, Transitions, transitions
 from trouper.devices.base import Device
 from trouper.devices.context import current
 from trouper.experience import ReplayReport, share_out
 from trouper.learner.intake import Portion
+from trouper.learner.models import AnyModel, central_of, fit_goals_to_both, fit_normalisers
 from trouper.learner.plan import LearnerPlan
-from trouper.learner.sources import Source, Update, UpdateMethod, explore_as_scheduled, fit_observations
-from trouper.learner.update_loop import UpdateLoop
-from trouper.networks.model import Model
-from trouper.networks.policy_model import PolicyModel
+from trouper.learner.sources import Source, Update, UpdateMethod, explore_as_scheduled
+from trouper.learner.update_loop import Batches, UpdateLoop
+from trouper.networks.team_model import TeamModel
 from trouper.replay.device_replay import DeviceReplay
 from trouper.replay.messages import Feedback, FromReplay, SampleBatch
 from trouper.replay.rate_limiter import RateLimiter
-from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
 
 _FEATURES_AT_ONCE = 2**20
 _SHARE_OF_LARGEST = 0.9  # in a sequence's priority, as in R2D2
-
-
-def fit_normalisers(model: Model, steps: Trajectories, gamma: float) -> None:
-    """Counts each step once, as it arrives. A replay buffer holds raw values, so none goes stale."""
-    assert isinstance(model, PolicyModel)
-    model.fit_rewards(steps.running_returns, steps.valid)
-    fit_observations(model, steps)
-    rewards, valid = steps.rewards.flatten(), steps.valid.flatten()
-    if model.reward_size:
-        model.reward_size.update(rewards, valid)
-    if model.return_range:
-        endings = steps.terminated.flatten(), steps.truncated.flatten()
-        model.return_range.update(rewards, steps.running_returns.flatten(), *endings, valid, gamma)
-        model.fit_support()
-
-
-def _fit_goals_to_both(model: Model, steps: Trajectories) -> None:
-    """In hindsight, any achieved goal may be a desired one. So each goal's normaliser also counts the other."""
-    if {ACHIEVED_GOAL, DESIRED_GOAL} <= (seen := steps.observations).keys():
-        swapped = seen | {ACHIEVED_GOAL: seen[DESIRED_GOAL], DESIRED_GOAL: seen[ACHIEVED_GOAL]}
-        fit_observations(model, replace(steps, observations=swapped))
 
 
 class _TransitionSource(Source):
@@ -60,6 +39,7 @@ class _TransitionSource(Source):
         self._rows = share_out(config.batch_size, plan.learners, 1)[plan.rank]
         self.weight, self._updates = len(self._rows) / config.batch_size, 0
         self._has_teacher = plan.teacher is not None
+        self._features = (plan.team.stored_spaces if plan.team else plan.setup.spaces).features
 
     def state(self) -> State:
         return {"updates": self._updates}
@@ -68,20 +48,23 @@ class _TransitionSource(Source):
         self._updates = state["updates"]
 
     def _learn_from(
-        self, model: Model, update: UpdateMethod, fetch: Callable[[range], Samples], count: int
+        self, model: AnyModel, update: UpdateMethod, fetch: Callable[[range], Samples], count: int
     ) -> tuple[Update, Tensor | None]:
         """Makes `count` updates. With prioritised replay, it also gives the absolute error of each of their samples."""
-        assert isinstance(model, PolicyModel)
         context, size, rows = current(), self._config.batch_size, self._rows
         now = context.env_steps, context.total_steps
         loop = UpdateLoop(update, self._updates, self._replay.prioritized)
         beta, burn_in, metrics = self._replay.beta.at(*now), self._replay.burn_in or 0, Metrics()
-        for places in _parts(count, size, model.spaces.features * self._replay.window):
-            batches = transitions(fetch(places), model, size, rows, beta, burn_in, self._has_teacher)
+        prepare = partial(transitions, size=size, rows=rows, beta=beta, burn_in=burn_in, keeps_raw=self._has_teacher)
+        for places in _parts(count, size, self._features * self._replay.window):
+            samples = fetch(places)
+            batches = (
+                joint_transitions(samples, model, prepare) if isinstance(model, TeamModel) else prepare(samples, model)
+            )
             if self.rnd:
-                valid = batches.discounts > 0
-                batches = batches._replace(rewards=batches.rewards + self.rnd.bonuses(batches.next_inputs, valid))
-                metrics = metrics or self.rnd.learn(batches.next_inputs, valid)
+                whole = batches.team if isinstance(batches, JointTransitions) else batches
+                batches = _with_bonuses(batches, self.rnd.bonuses(whole.next_inputs, whole.discounts > 0))
+                metrics = metrics or self.rnd.learn(whole.next_inputs, whole.discounts > 0)
             loop.run(batches)
         self._updates = loop.updates
         explore_as_scheduled(model, self._config, *now)
@@ -102,17 +85,17 @@ class ReplayServiceSource(_TransitionSource):
     def __init__(self, plan: LearnerPlan, config: OffPolicyConfig, device: Device) -> None:
         super().__init__(plan, config, device)
         standardised = filter(plan.setup.model_config.normalize.standardises, plan.setup.spaces.inputs)
-        self.leaves = [leaf.name for leaf in standardised]
+        self.leaves = None if plan.team else [leaf.name for leaf in standardised]
         self._pending: tuple[Sequence[SampleBatch], Tensor] | None = None  # the round's draws, and their errors
 
     def learn(
-        self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
+        self, model: AnyModel, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
     ) -> Update:
         (rate_limiter,) = (own for own in given if isinstance(own, RateLimiter))
         draws = [own for own in given if isinstance(own, SampleBatch)]
         fit_normalisers(model, steps := portion.steps(), self._config.gamma)
         if self._replay.hindsight:
-            _fit_goals_to_both(model, steps)
+            fit_goals_to_both(central_of(model), steps)
         count = min(rate_limiter.owed(new_steps), sum(len(draw.places) for draw in draws) // self._config.batch_size)
         if not count:
             return Update(0, {})
@@ -137,7 +120,7 @@ class DeviceReplaySource(_TransitionSource):
         self._rate_limiter = RateLimiter(config.warmup_steps, config.updates_per_step)
 
     def learn(
-        self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
+        self, model: AnyModel, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
     ) -> Update:
         fit_normalisers(model, portion.steps(), self._config.gamma)
         for shard, piece in portion.pieces:
@@ -183,6 +166,15 @@ def gather(draws: Sequence[SampleBatch], places: range, device: Device) -> Sampl
     )
     columns = (join([getattr(part, field) for part in parts]) for field in ("actions", "rewards", "discounts"))
     return Samples(*device.upload((now, *columns, later, join([draw.priorities for draw in draws]), extras)))
+
+
+def _with_bonuses(batches: Batches, bonuses: Tensor) -> Batches:
+    def rewarded(own: Transitions) -> Transitions:
+        return own._replace(rewards=own.rewards + bonuses)
+
+    if isinstance(batches, JointTransitions):
+        return batches._replace(team=rewarded(batches.team), agents=tuple(map(rewarded, batches.agents)))
+    return rewarded(batches)
 
 
 def _parts(count: int, size: int, features: int) -> Iterator[range]:

@@ -12,11 +12,11 @@ from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.arrays import State
 from trouper.batches.metrics import Metrics
 from trouper.batches.rollout import Rollout
-from trouper.batches.trajectories import Trajectories
 from trouper.devices.context import current
 from trouper.errors import JobError
 from trouper.experience import ReplayReport
 from trouper.learner.intake import Portion
+from trouper.learner.models import AnyModel, fit_observations, policies_of
 from trouper.learner.rnd import Rnd
 from trouper.networks.model import Model
 from trouper.networks.policy_model import PolicyModel
@@ -44,7 +44,7 @@ class Source(ABC):
 
     @abstractmethod
     def learn(
-        self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
+        self, model: AnyModel, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
     ) -> Update:
         """Fits the model's normalisers to this learner's `portion` of a round, and makes the updates that are due."""
 
@@ -70,8 +70,9 @@ class RolloutSource(Source):
         self._config = config
 
     def learn(
-        self, model: Model, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
+        self, model: AnyModel, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
     ) -> Update:
+        assert isinstance(model, Model)
         steps, metrics = portion.steps(), Metrics()
         model.fit_rewards(steps.running_returns, steps.valid)
         rollout = Rollout.from_steps(steps, model, portion.envs, portion.all_envs)
@@ -92,14 +93,11 @@ class RolloutSource(Source):
         """It has no state."""
 
 
-def explore_as_scheduled(model: Model, config: AlgorithmConfig, env_steps: int, total_steps: int) -> None:
+def explore_as_scheduled(model: AnyModel, config: AlgorithmConfig, env_steps: int, total_steps: int) -> None:
     """Until it is first called, a `PolicyModel`'s actions are uniformly random."""
-    if isinstance(model, PolicyModel):
-        model.explore(*(schedule.at(env_steps, total_steps) for schedule in config.exploration()))
-
-
-def fit_observations(model: Model, steps: Trajectories) -> None:
-    model.fit_observations({name: values[:-1] for name, values in steps.observations.items()}, steps.valid.flatten())
+    for policy in policies_of(model).values():
+        if isinstance(policy, PolicyModel):
+            policy.explore(*(schedule.at(env_steps, total_steps) for schedule in config.exploration()))
 
 
 def checked_metrics(given: Any, vectors: Collection[str] = ()) -> Metrics:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +11,18 @@ from trouper.accel.arguments import filled, outline_of
 from trouper.accel.compiling import Compiled
 from trouper.accel.program import Program
 from trouper.accel.series import replay_series
+from trouper.arrays import mapped
+from trouper.batches.joint import JointTransitions
 from trouper.batches.metrics import Metrics
-from trouper.batches.transitions import Transitions, some_minibatches
+from trouper.batches.transitions import Transitions
 from trouper.devices.context import current
 from trouper.errors import JobError
 from trouper.learner.sources import UpdateMethod, checked_metrics
 
 _ERRORS = "td_errors"
 _LONGEST_SERIES = 0.2  # seconds, since Ctrl-C has no effect during one
+
+Batches = Transitions | JointTransitions
 
 
 class UpdateLoop:
@@ -28,7 +33,7 @@ class UpdateLoop:
         self.updates = updates_before
         self._results: dict[str, list[Tensor | float]] = defaultdict(list)  # A tensor has a row for each update.
 
-    def run(self, batches: Transitions) -> None:
+    def run(self, batches: Batches) -> None:
         done, count = 0, len(batches.weights) // len(batches.rows)
         while done < count:
             batch = some_minibatches(batches, done, 1)
@@ -45,7 +50,7 @@ class UpdateLoop:
         """Gives each sample's TD error, as [updates, N]."""
         return torch.cat([own for own in self._results[_ERRORS] if isinstance(own, Tensor)]).float()
 
-    def _run_one(self, batch: Transitions) -> None:
+    def _run_one(self, batch: Batches) -> None:
         current().updates = self.updates + 1
         are_copies = isinstance(self._update, Compiled)  # Otherwise the next update might change them in place.
         for name, value in self._checked(self._update(batch), batch).items():
@@ -53,7 +58,7 @@ class UpdateLoop:
                 value = value[None] if are_copies else value[None].clone()
             self._results[name].append(value)
 
-    def _run_series(self, batch: Transitions, batches: Transitions, left: range) -> int:
+    def _run_series(self, batch: Batches, batches: Batches, left: range) -> int:
         """Replays the updates that have been recorded already, from this `batch` on. Gives how many there were."""
         if not isinstance(self._update, Compiled):
             return 0
@@ -86,7 +91,7 @@ class UpdateLoop:
                 self._results[name] += [metrics[name]] * programs.count(program)
         return len(programs)
 
-    def _checked(self, given: object, batch: Transitions) -> Metrics:
+    def _checked(self, given: object, batch: Batches) -> Metrics:
         metrics = checked_metrics(given, [_ERRORS])
         if not self._needs_errors:
             metrics.pop(_ERRORS, None)
@@ -95,6 +100,16 @@ class UpdateLoop:
                 f"with replay.prioritized, update() must return {_ERRORS!r}: a tensor [N] with each transition's error"
             )
         return metrics
+
+
+def some_minibatches(batches: Batches, first: int, count: int) -> Batches:
+    """Takes some of the minibatches that lie end to end. Each has an equal part of every tensor."""
+    total = len(batches.weights) // len(batches.rows)
+
+    def part(x: Any) -> Any:
+        return x[len(x) // total * first : len(x) // total * (first + count)] if isinstance(x, Tensor) else x
+
+    return mapped(part, batches)
 
 
 def _mean(values: list[Tensor | float]) -> Tensor | float:

@@ -17,6 +17,8 @@ class LearnerWorker(Protocol):
 
     def learn(self, upcoming: Sequence[Upcoming], *given: Any) -> tuple[Report, Weights]: ...
 
+    def feedback(self) -> Feedback | None: ...
+
     def weights(self) -> Weights: ...
 
     def state(self) -> State: ...
@@ -33,9 +35,7 @@ class LearnerWorker(Protocol):
 
 
 class SingleAgentWorker(LearnerWorker, Protocol):
-    """What only the learner of a single agent does: it can learn from replay, and host shards."""
-
-    def feedback(self) -> Feedback | None: ...
+    """What only the learner of a single agent does: it can host shards."""
 
     def keep(self, index: int, weights: Weights, learned: int, calls: Sequence[EnvCall]) -> tuple[Kept, None]: ...
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trouper.networks.policy_model import PolicyModel
     from trouper.networks.targets import PolicyAverage, Target
     from trouper.networks.teacher import Teacher
+    from trouper.networks.team_model import TeamModel
     from trouper.networks.transformer import Transformer
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Residual",
     "Target",
     "Teacher",
+    "TeamModel",
     "Transformer",
     "ValueNetwork",
 ]
@@ -42,6 +44,7 @@ __getattr__ = exported_lazily(
         "networks.policy_model": ["PolicyModel"],
         "networks.targets": ["PolicyAverage", "Target"],
         "networks.teacher": ["Teacher"],
+        "networks.team_model": ["TeamModel"],
         "networks.transformer": ["Transformer"],
     },
 )

@@ -22,21 +22,22 @@ def route(spaces: Spaces, network: NetworkSettings, trained: Spaces | None = Non
     hidden = {leaf.name for key in network.critic_only for leaf in under(key, spaces, ("network", "critic_only"))}
     if len(hidden) == len(spaces.visible):
         raise JobError("network.critic_only leaves the policy nothing to see", ("network", "critic_only"))
-    leaves, hidden = [], hidden | {leaf.name for leaf in spaces.privileged}
-    for leaf in spaces.leaves:
-        convolved = network.encoder != "flat" and (leaf.name in hidden or not network.own_encoder)
-        entities = bool(leaf.element) or (network.encoder == "attention" and _is_a_table(leaf))
-        channels = _channels(leaf, network) if convolved and not entities else None
-        shared = [axis for axis in leaf.shared_axes if axis != _feature_axis(leaf, network)]
-        leaves.append(
-            leaf.changed(critic_only=leaf.name in hidden, channels=channels, entities=entities, shared_axes=shared)
-        )
+    hidden |= {leaf.name for leaf in spaces.privileged}
+    leaves = [route_leaf(leaf, network, leaf.name in hidden) for leaf in spaces.leaves]
     if network.encoder in ("resnet", "spatial_softmax") and not any(leaf.channels for leaf in leaves):
         log.warning(f"network.encoder {network.encoder} has no effect, because the observation holds no picture")
     if network.encoder == "attention" and not any(leaf.entities for leaf in leaves):
         message = "network.encoder attention needs a Sequence, or a Box with a row of features for each entity"
         raise JobError(message, ("network", "encoder"))
     return Spaces(leaves=tuple(leaves), action=spaces.action)
+
+
+def route_leaf(leaf: Leaf, network: NetworkSettings, critic_only: bool) -> Leaf:
+    convolved = network.encoder != "flat" and (critic_only or not network.own_encoder)
+    entities = bool(leaf.element) or (network.encoder == "attention" and _is_a_table(leaf))
+    channels = _channels(leaf, network) if convolved and not entities else None
+    shared = [axis for axis in leaf.shared_axes if axis != _feature_axis(leaf, network)]
+    return leaf.changed(critic_only=critic_only, channels=channels, entities=entities, shared_axes=shared)
 
 
 def under(key: str, spaces: Spaces, place: Key) -> list[Leaf]:

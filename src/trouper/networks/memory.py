@@ -90,6 +90,7 @@ class Windows(NamedTuple):
     picks: Tensor  # [S, L]: the rows whose features are wanted, within each window
     burn_in: int
     reach: int  # the number of rows that those lie within
+    acting: Tensor | None = None  # [S, W], for an agent of a team. Its hidden state waits in the other rows.
 
     def unroll(self, core: Core, encode: Callable[[dict[str, Tensor]], Tensor], from_blank: bool) -> Tensor:
         """Gives the features of the picked rows, as [S * L, features]."""
@@ -109,7 +110,9 @@ class Windows(NamedTuple):
         part, features = slice(rows.start, rows.stop), []
         by_window = {key: values.unflatten(0, self.fresh.shape)[:, part] for key, values in self.parts.items()}
         x = encode({key: values.transpose(0, 1).flatten(0, 1) for key, values in by_window.items()})
-        for fresh, row in zip(self.fresh[:, part].unbind(1), x.unflatten(0, (len(rows), -1)).unbind(), strict=True):
-            found, state = core.step(row, state.masked_fill(fresh[:, None], 0))
+        for index, row in zip(rows, x.unflatten(0, (len(rows), -1)).unbind(), strict=True):
+            state = state.masked_fill(self.fresh[:, index, None], 0)
+            found, stepped = core.step(row, state)
+            state = stepped if self.acting is None else torch.where(self.acting[:, index, None], stepped, state)
             features.append(found)
         return features, state

@@ -88,7 +88,7 @@ class Model(nn.Module):
         self.register_buffer("table", torch.tensor(option_table(self.spaces.action.sizes)), persistent=False)
         self.return_moments = Moments()
         self.encoder = Encoder(self.spaces.visible, config)
-        self.memory = new_core(config, self.encoder.width)
+        self.memory = new_core(config, self.encoder.width) if self.spaces.visible else None
         self.feature_size = self.memory.features if self.memory else self.encoder.width
 
     @property
@@ -194,10 +194,10 @@ class Model(nn.Module):
         """What rewards are divided by before they are learned from."""
         return self.return_moments.deviation / self.config.normalize.reward_scale
 
-    def statistics(self) -> list[nn.Module | Tensor]:
+    def statistics(self) -> list[object]:
         """Gives the parts that follow the data and not a gradient, which a target network shares with it."""
         running = [module for name, module in self.named_children() if name in _STATISTICS]
-        return [*running, *self.buffers(recurse=False)]
+        return [self.config, *running, *self.buffers(recurse=False)]
 
     def take(self, arrays: Tree) -> None:
         """Copies in the arrays of a `Weights`. It ignores any part that an algorithm has added to the model."""

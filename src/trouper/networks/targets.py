@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trouper.distributions import Distribution
 from trouper.networks.encoder import Inputs
 from trouper.networks.model import Model
+from trouper.networks.team_model import TeamModel
 
 N = TypeVar("N", bound=nn.Module)
 
@@ -74,7 +75,7 @@ class PolicyAverage:
 
 
 def _frozen_copy(network: N) -> N:
-    shared = [network.config, *network.statistics()] if isinstance(network, Model) else []
+    shared = network.statistics() if isinstance(network, Model | TeamModel) else []
     return copy.deepcopy(network, {id(part): part for part in shared}).requires_grad_(False).eval()
 
 

@@ -26,6 +26,8 @@ class Layout:
     stacks: Stacks
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the shapes of the fragments' that it keeps
     whole_episodes: bool = False  # whether rows have an `age`, and the observation after a termination has a row
+    reward_shape: tuple[int, ...] = ()  # A team has a reward for each agent.
+    seats: int = 1  # the agents or teams of one env whose steps it holds. Each has rows of its own, as an env does.
 
     @cached_property
     def columns(self) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
@@ -35,7 +37,7 @@ class Layout:
         return {
             **{leaf.name: (self.stacks.frame_shape(leaf), leaf.numpy_dtype) for leaf in self.spaces.leaves},
             "action": ((), np.min_scalar_type(action.size - 1)) if discrete else ((columns,), np.dtype("float32")),
-            "reward": ((), np.dtype("float32")),
+            "reward": (self.reward_shape, np.dtype("float32")),
             "ahead": ((), np.dtype("int8")),
             "behind": ((), np.dtype("uint8")),
             **{name: (shape, np.dtype("float32")) for name, shape in self.extras.items()},

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from trouper.arrays import Array, Tree
+from trouper.experience import Owner
 from trouper.replay.rate_limiter import RateLimiter
 
 
@@ -36,6 +37,7 @@ class SampleBatch:
     ids: Array
     priorities: Array
     transitions: StoredSteps
+    owner: Owner = ()
 
 
 @dataclass(frozen=True)

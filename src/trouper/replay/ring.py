@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trouper.arrays import Array, State, Tree
+from trouper.arrays import Array, State, Tree, along
 from trouper.replay.layout import NO_STEP, TERMINAL, Layout
 from trouper.replay.messages import StoredSteps
 from trouper.replay.visits import Visits
@@ -62,7 +62,7 @@ class Ring:
         for name, values in visits.observations.items():
             columns[name][rows] = frames[name][owners, :, -1 - backs] if name in frames else values[owners]
         columns["action"][rows] = visits.actions[owners]
-        columns["reward"][rows] = visits.rewards[owners] * is_step
+        columns["reward"][rows] = visits.rewards[owners] * along(is_step, visits.rewards)
         columns["ahead"][rows] = np.where(visits.terminal, TERMINAL, np.roll(spans, -1))[owners] * is_step
         columns["behind"][rows] = behind[owners] * (backs == 0)
         for name in self._layout.extras:
@@ -82,11 +82,12 @@ class Ring:
 
         It looks fewer steps ahead at the end of an episode, and at the newest steps.
         """
-        rewards, discounts, later = np.zeros(rows.shape, np.float32), np.ones(rows.shape, np.float32), rows
+        rewards = np.zeros(rows.shape + self._layout.reward_shape, np.float32)
+        discounts, later = np.ones(rows.shape, np.float32), rows
         factors = np.array([0, 1, gamma], np.float32)  # of the discount, by the sign of `ahead`
         for _ in range(n_step):
             ahead = self._columns["ahead"].take(later)
-            rewards += discounts * self._columns["reward"].take(later)
+            rewards += along(discounts, rewards) * self.read("reward", later)
             discounts *= factors.take(np.sign(ahead) + 1)
             later = self._moved(later, np.maximum(ahead, NO_STEP))
         return rewards, discounts, later

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trouper.arrays import Array, State, Tree
-from trouper.experience import Fragment
+from trouper.experience import Fragment, Owner, Play
 from trouper.machine import release_freed_memory
 from trouper.randomness import stream
 from trouper.replay.hindsight import GoalReward, Hindsight
@@ -23,7 +23,9 @@ SEGMENT_BYTES = 16 * 2**20
 
 @dataclass(frozen=True)
 class ReplayPlan:
-    index: int
+    """With several agents, each policy or team has shards of its own, to which each of its seats is an env."""
+
+    index: int  # among all of the job's
     seed: int
     layout: Layout
     settings: ReplaySettings
@@ -33,10 +35,17 @@ class ReplayPlan:
     first_envs: tuple[int, ...]  # of each env shard, and then the number of all
     goal_reward: GoalReward | None = None  # with hindsight
     segment_bytes: int = SEGMENT_BYTES
+    owner: Owner = ()
+    first_peer: int = 0  # the index of its owner's first shard
 
     @property
     def memory(self) -> int:
         return round(len(self.envs) * self.slots * (self.layout.row_bytes + BYTES_PER_ROW))
+
+    @property
+    def peers(self) -> slice:
+        """Its owner's shards, which are sampled as one buffer."""
+        return slice(self.first_peer, self.first_peer + self.settings.shards)
 
     def envs_of(self, shard: int) -> range:
         """Those of an env shard's envs that are stored here, by their index in that shard."""
@@ -56,15 +65,16 @@ class ReplayShard:
         self._gave_segment = False
         self._seconds = 0.0
 
-    def add(self, feedback: Feedback | None, *fragments: Fragment) -> tuple[ShardStats, Tree | None]:
+    def add(self, feedback: Feedback | None, *collected: Fragment | Play) -> tuple[ShardStats, Tree | None]:
         """Applies the feedback, and then stores the fragments. Also gives a segment to save, if one is full."""
         started = time.perf_counter()
         if self._gave_segment:
             release_freed_memory()
         if feedback:
             self._apply(feedback)
-        for fragment in fragments:
-            self._store(fragment)
+        for own in collected:
+            if fragment := own.fragments.get(self._plan.owner):
+                self._store(fragment)
         oldest = self._ring.oldest
         self._segment_ends = [end for end in self._segment_ends if (end > oldest).any()]
         segment = self._full_segment() if self._settings.save else None
@@ -82,13 +92,12 @@ class ReplayShard:
         Every shard draws the same owner for each sample, in proportion to their masses, and takes its own.
         """
         started, plan = time.perf_counter(), self._plan
-        totals = np.cumsum([stats.mass for stats in all_stats])
+        totals = np.cumsum([stats.mass for stats in all_stats[plan.peers]])
         owners = choose(totals, stream(plan.seed, "replay", for_round).random(count if totals[-1] else 0))
-        places = np.flatnonzero(owners == plan.index)
+        places = np.flatnonzero(owners == plan.index - plan.first_peer)
         rows = self._priorities.draw(len(places), stream(plan.seed, "replay", for_round, plan.index))
-        draw = SampleBatch(
-            places, self._ring.ids(rows), self._priorities.values.take(rows), self._read(rows, for_round)
-        )
+        priorities = self._priorities.values.take(rows)
+        draw = SampleBatch(places, self._ring.ids(rows), priorities, self._read(rows, for_round), plan.owner)
         self._seconds += time.perf_counter() - started
         return draw
 
@@ -142,7 +151,8 @@ class ReplayShard:
         held &= self._priorities.values.take(rows) > 0
         self._priorities.set(rows[held], priority(feedback.errors[self._plan.index][held]))
         # The highest of this round and not of all time, which one early outlier would set for good.
-        self._new_priority = float(priority(np.concatenate(feedback.errors).max(keepdims=True))[0])
+        if len(errors := np.concatenate(feedback.errors[self._plan.peers])):
+            self._new_priority = float(priority(errors.max(keepdims=True))[0])
 
     def _store(self, fragment: Fragment) -> None:
         own = self._plan.envs_of(fragment.shard)

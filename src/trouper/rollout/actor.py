@@ -81,7 +81,6 @@ class Actor:
         elif policy.version != weights.version:
             policy.load(weights)
         if model_config.head.noisy:
-            assert isinstance(policy, ActingPolicy)
             policy.perturb(stream(self._setup.seed, "noisy layers", index, shard.fragments))
         try:
             with self._calling_envs(index):

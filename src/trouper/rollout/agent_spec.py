@@ -10,11 +10,14 @@ import numpy as np
 
 from trouper.agents import Agents, prefix
 from trouper.arrays import Array, Tree
+from trouper.experience import Owner
+from trouper.league.league import learning_players
 from trouper.league.lineup import KEY, Lineup
 from trouper.league.settings import SCRIPTS, LeagueSettings
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.policies import acting_policy
+from trouper.networks.team_layout import TeamLayout
 from trouper.spaces import MASK, Mismatch, Spaces, random_actions
 from trouper.user_code import UserCode
 from trouper.weights import Weights
@@ -43,6 +46,13 @@ class AgentSpec:
     central: bool
     league: LeagueSettings | None
     sides: tuple[int, ...]  # of each agent: 0 or 1 in a league, and otherwise 0
+    teams: tuple[TeamLayout, ...] = ()  # if the algorithm trains teams, and not each policy on its own
+
+    @property
+    def trained(self) -> dict[Owner, Role | TeamLayout]:
+        """What each of the run's copies of its algorithm trains."""
+        each = self.teams or [role for role in self.roles if role.learns]
+        return {(player, own.name): own for player in learning_players(self.league) for own in each}
 
     def role_of(self, agent: int) -> int:
         return next(index for index, role in enumerate(self.roles) if agent in role.agents)
@@ -103,6 +113,13 @@ class PolicyCache:
             for role, policy in team.items():
                 if isinstance(policy, ActingPolicy) and self._agent_spec.roles[role].learns:
                     policy.load(weights.part(prefix(player, self._agent_spec.roles[role].name)))
+
+    def perturb(self, generator: np.random.Generator) -> None:
+        """Draws new weights for the noisy layers of the policies that learn."""
+        for player in learning_players(self._agent_spec.league):
+            for role, policy in self.live(player).items():
+                if isinstance(policy, ActingPolicy) and self._agent_spec.roles[role].learns:
+                    policy.perturb(generator)
 
     def live(self, player: str) -> Team:
         if player not in self._live:

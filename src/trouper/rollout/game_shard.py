@@ -1,8 +1,9 @@
-"""A shard of envs with several agents. It gives a fragment for each policy that learns."""
+"""A shard of envs with several agents. It gives a fragment for each policy or team that learns."""
 
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,20 @@ import numpy as np
 from trouper.arrays import Array, State
 from trouper.envs.calls import EnvCall
 from trouper.envs.faults import blaming_a_shard
-from trouper.envs.games.base import Games, Hall, Turn
+from trouper.envs.games.base import Games, Hall
 from trouper.envs.info_meter import InfoMeter
 from trouper.envs.quirks import refuse_unforeseen
 from trouper.experience import Episodes, Fragment, Play, Results, Totals, add_totals
 from trouper.league.league import learning_players
 from trouper.league.lineup import is_snapshot
+from trouper.networks.team_layout import TeamLayout
 from trouper.randomness import GlobalGenerators, stream
 from trouper.rollout import opening
-from trouper.rollout.agent_spec import PolicyCache, Team
+from trouper.rollout.agent_spec import PolicyCache, Role, Team
+from trouper.rollout.move_logs import MoveLog, PolicyLog, TeamLog
 from trouper.rollout.setup import Setup, ShardPlan
 from trouper.rollout.table import Table
-from trouper.rollout.trajectory_builder import Shape, TrajectoryBuilder
+from trouper.rollout.trajectory_builder import Shape
 from trouper.weights import Weights
 
 
@@ -37,18 +40,12 @@ class GameShard:
         self._names = learning_players(agent_spec.league)  # of the table's players; any snapshots in play come after
         self._held: dict[str, Weights] = {}  # those snapshots, which the pool may have dropped by now
         self._home_sides = np.arange(plan.envs) % 2 if agent_spec.league else np.zeros(plan.envs, np.int64)
-        shape = Shape(plan.length, plan.least_columns, plan.return_gamma)
-        self._builders = {
-            (player, index): TrajectoryBuilder(plan.envs * len(agent_spec.agents.names), shape)
-            for player in range(len(self._names))
-            for index, role in enumerate(agent_spec.roles)
-            if role.learns
-        }
+        self._logs = {owner: self._new_log(owner[0], own) for owner, own in agent_spec.trained.items()}
         self.inexact = ""
         with self._blame():
             if snapshot is None:
                 games = opening.started(self._open, lambda games: games.start(np.arange(plan.envs)), self._globals)
-                self._table = Table(games, agent_spec)
+                self._table = Table(games, agent_spec, plan.epsilon_power)
             else:
                 self._restore(snapshot)
         self._learns = np.array([agent_spec.roles[role].learns for role in self._table.roles[: len(agent_spec.sides)]])
@@ -67,31 +64,28 @@ class GameShard:
                 self._seat(np.arange(self._plan.envs), generator)
             for t in range(self._plan.length):
                 self._step += 1
+                for log in self._logs.values():
+                    log.before_step(table, self._teams[0])
                 moves, turn = table.play(self._teams, generator)
-                for move in moves:
-                    self._builders[move.player, move.role].add(move)
-                rewards = (turn.rewards.clip(-clip, clip) if clip else turn.rewards).ravel()
-                ended = turn.terminated | turn.truncated | turn.over[:, None]
-                for builder in self._builders.values():
-                    builder.pay(rewards)
-                    self._close(builder, ended, turn)
+                rewards = turn.rewards.clip(-clip, clip) if clip else turn.rewards
+                for log in self._logs.values():
+                    log.after_step(table, moves, turn, rewards)
                 if len(over := np.flatnonzero(turn.over)):
                     self._count(over, t)
                     self._seat(over, generator)
                     table.start(over)
-            for builder in self._builders.values():
-                self._close(builder, table.games.acting, None)
+            for log in self._logs.values():
+                log.end_fragment(table)
             refuse_unforeseen(table.games.quirks, self._plan.source.known_quirks)
         results = self._take_results()
         self._release_snapshots()
         episodes, fragments = Episodes.latest(self._episodes), {}
-        for (player, role), builder in self._builders.items():
-            if arrays := builder.take():
+        for owner, log in self._logs.items():
+            if arrays := log.builder.take():
                 empty = Episodes.latest([])
-                fragment = Fragment(
+                fragments[owner] = Fragment(
                     self._plan.index, number, policy_cache.version, episodes=empty, info={}, seconds=0, **arrays
                 )
-                fragments[self._names[player], self._agent_spec.roles[role].name] = fragment
         add_totals(self._totals, self._meter.take())
         steps, seconds = self._plan.length * self._plan.envs, time.perf_counter() - started
         return Play(self._plan.index, policy_cache.version, steps, fragments, results, episodes, self._totals, seconds)
@@ -109,7 +103,7 @@ class GameShard:
             "step": self._step,
             "games": self._table.games.snapshot(),
             "table": self._table.state(),
-            "ledgers": [builder.state() for builder in self._builders.values()],
+            "ledgers": [log.state() for log in self._logs.values()],
             "names": list(self._names),
             "held": {name: {"layout": weights.layout, "data": weights.data} for name, weights in self._held.items()},
             "home_sides": self._home_sides.copy(),
@@ -119,15 +113,15 @@ class GameShard:
     def close(self) -> None:
         self._table.games.close()
 
-    def _close(self, builder: TrajectoryBuilder, flags: Array, turn: Turn | None) -> None:
-        """Shows their outcomes to these agents' open moves. An agent left over at its game's end is terminated."""
-        if len(slots := np.flatnonzero(flags.ravel() & builder.waiting)):
-            outcomes = self._table.games.view(slots, for_critic=True, final=True)
-            if turn is None:
-                builder.close(slots, outcomes, False, False)
-            else:
-                truncated = turn.truncated.take(slots)
-                builder.close(slots, outcomes, turn.terminated.take(slots) | ~truncated, truncated)
+    def _new_log(self, player: str, trained: Role | TeamLayout) -> MoveLog:
+        plan, number, agents = self._plan, self._names.index(player), len(self._agent_spec.agents.names)
+        shape = Shape(plan.length, plan.least_columns, plan.return_gamma)
+        if isinstance(trained, TeamLayout):
+            return TeamLog(number, trained, plan.envs, shape)
+        if plan.has_replay:
+            shape = replace(shape, seats=(agents * np.arange(plan.envs)[:, None] + sorted(trained.agents)).ravel())
+        role = self._agent_spec.role_of(trained.agents[0])
+        return PolicyLog(number, role, plan.envs, agents, shape)
 
     def _seat(self, envs: Array, generator: np.random.Generator) -> None:
         table, lineup = self._table, self._policy_cache.lineup
@@ -182,7 +176,7 @@ class GameShard:
 
     def _open(self) -> Games:
         plan, agent_spec, seeds = self._plan, self._agent_spec, stream(self._seed, "episodes", self._plan.index)
-        hall = Hall(plan.envs, agent_spec.agents, agent_spec.central, seeds, self._meter)
+        hall = Hall(plan.envs, agent_spec.agents, agent_spec.central or bool(agent_spec.teams), seeds, self._meter)
         return plan.source.open_games(hall, self._seed, plan.index)
 
     def _restore(self, snapshot: State) -> None:
@@ -194,12 +188,11 @@ class GameShard:
             self._plan.source,
             self._plan.past_calls(self._step),
         )
-        self._table = Table(games, self._agent_spec)
+        self._table = Table(games, self._agent_spec, self._plan.epsilon_power)
         self._table.load(snapshot["table"])
         self._table.clear(np.flatnonzero(rebuild.restarted))
-        for builder, state in zip(self._builders.values(), snapshot["ledgers"], strict=True):
-            builder.load(state)
-            builder.drop(rebuild.restarted.repeat(self._table.games.count))
+        for log, state in zip(self._logs.values(), snapshot["ledgers"], strict=True):
+            log.load(state, rebuild.restarted)
         self._names, self._home_sides = list(snapshot["names"]), np.array(snapshot["home_sides"])
         self._held = {name: Weights(0, saved["layout"], saved["data"]) for name, saved in snapshot["held"].items()}
         self.inexact = rebuild.reason

@@ -35,6 +35,7 @@ class ShardPlan:
     return_gamma: float | None  # if the learner needs running returns
     noise_correlation: float = 0.0
     keeps_memories: bool = False  # whether a replay needs the hidden state of every step
+    has_replay: bool = False
     least_columns: int = 1  # of a policy's fragment, where there are several agents
     dataset: DatasetSplit | None = None  # its part of the job's dataset
     calls: tuple[

@@ -7,6 +7,7 @@ import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.envs.games.base import Games, Turn
+from trouper.networks.acting import ActingPolicy
 from trouper.rollout.agent_spec import AgentSpec, Scripted, Team
 
 
@@ -25,8 +26,8 @@ class Move(NamedTuple):
 class Table:
     """Each policy acts once a step, for all of its agents in all of the envs."""
 
-    def __init__(self, games: Games, agent_spec: AgentSpec) -> None:
-        self.games, self._agent_spec = games, agent_spec
+    def __init__(self, games: Games, agent_spec: AgentSpec, epsilon_power: float = 1.0) -> None:
+        self.games, self._agent_spec, self._epsilon_power = games, agent_spec, epsilon_power
         self.sides = np.array(agent_spec.sides)
         self.roles = np.tile([agent_spec.role_of(agent) for agent in range(games.count)], games.size)  # by slot
         self.players = np.zeros(games.acting.shape, np.int64)  # each an index into `play`'s teams
@@ -48,18 +49,16 @@ class Table:
             slots, kind = acting[keys == key], key % games.count
             player, role = divmod(key // games.count, len(self._agent_spec.roles))
             policy, learns = teams[player][role], self.learning.take(slots)
-            seen = games.view(slots, for_critic=bool(learns.any()))
+            seen = games.view(slots, for_critic=self._agent_spec.central and bool(learns.any()))
             if isinstance(policy, Scripted):
                 names = [games.agents.names[agent] for agent in (slots % games.count).tolist()]
                 actions[kind][slots] = policy.act(games.agents.spaces[kind], seen, names, generator)
                 continue
-            blank, head = policy.blank_memory(0), policy.head()
-            memories = self._memories.get(width := str(blank.shape[1]))
-            if memories is None:
-                memories = self._memories[width] = policy.blank_memory(games.acting.size)
+            is_trained = self._agent_spec.roles[role].learns  # A frozen policy is part of the task.
+            memories, head = self._memories_for(policy), policy.head(self._epsilon_power if is_trained else 1.0)
             where = slice(None) if len(slots) == games.acting.size else slots  # A slice is far quicker to assign to.
             scores, memories[where] = policy.step(seen, before := memories.take(slots, 0))
-            greedy = deterministic and self._agent_spec.roles[role].learns  # A frozen policy is part of the task.
+            greedy = deterministic and is_trained
             chosen = head.best(scores) if greedy else head.sample(scores, head.noise(generator, len(slots)))
             actions[kind][where] = chosen
             if learns.any():
@@ -81,6 +80,12 @@ class Table:
         self.lengths += 1
         self._forget(turn.terminated | turn.truncated | turn.over[:, None])
         return moves, turn
+
+    def memory_of(self, slots: Array, policies: Team) -> Array:
+        """Gives the hidden states of slots that one of these policies plays."""
+        policy = policies[self.roles[slots[0]]]
+        assert isinstance(policy, ActingPolicy)
+        return self._memories_for(policy).take(slots, 0)
 
     def margins(self, envs: Array) -> Array:
         """The first side's mean return, minus the second's."""
@@ -104,6 +109,11 @@ class Table:
         for name in _SAVED:
             setattr(self, name, np.array(state[name]))
         self._memories = {width: np.array(memory) for width, memory in state["memories"].items()}
+
+    def _memories_for(self, policy: ActingPolicy) -> Array:
+        if (width := str(policy.blank_memory(0).shape[1])) not in self._memories:
+            self._memories[width] = policy.blank_memory(self.games.acting.size)
+        return self._memories[width]
 
     def _forget(self, slots: Array) -> None:
         for memory in self._memories.values():

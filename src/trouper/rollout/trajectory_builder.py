@@ -1,11 +1,12 @@
-"""One learning policy's moves in one shard, gathered into the same fragments as a single agent's."""
+"""One learning policy's or team's moves in one shard, gathered into the same fragments as a single agent's."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from trouper.arrays import Array, State, Tree
+from trouper.arrays import Array, State, Tree, along
+from trouper.experience import MEMORY
 from trouper.rollout.table import Move
 
 _ACTION, _LOG_PROB, _MEMORY, _SLOT = (
@@ -21,6 +22,8 @@ class Shape:
     length: int
     least_columns: int  # so that every learner has some of every minibatch
     return_gamma: float | None
+    seats: Array | None = None  # for a replay: the slots, each of which has the same column in every fragment
+    reward_shape: tuple[int, ...] = ()
 
 
 class TrajectoryBuilder:
@@ -35,9 +38,9 @@ class TrajectoryBuilder:
     _next: Array  # for each move: a later one; or from -2 down, one of the outcomes; or -1 while it is open
 
     def __init__(self, slots: int, shape: Shape) -> None:
-        self._shape, self._running = shape, np.zeros(slots)
+        self._shape, self._running = shape, np.zeros((slots, *shape.reward_shape))
         self._open = np.full(slots, -1)  # each slot's move
-        self._begin({}, np.zeros(0))
+        self._begin({}, self._running[:0])
 
     @property
     def waiting(self) -> Array:
@@ -55,7 +58,7 @@ class TrajectoryBuilder:
 
     def pay(self, rewards: Array) -> None:
         """Takes one for each slot."""
-        slots = np.flatnonzero((rewards != 0) & self.waiting)
+        slots = np.flatnonzero(self.waiting)
         self._rewards[self._open[slots]] += rewards[slots]
 
     def close(self, slots: Array, outcomes: Tree, terminated: Array | bool, truncated: Array | bool) -> None:
@@ -70,7 +73,8 @@ class TrajectoryBuilder:
         """The closed moves, as the arrays of a `Fragment`. None if there are none.
 
         Each slot's moves follow one another down the columns, so no row is spent on waiting for a turn. Where a move's
-        outcome is not the row below, it is marked as truncated, and bootstraps from that outcome.
+        outcome is not the row below, it is marked as truncated, and bootstraps from that outcome. A replay joins each
+        column to that of the next fragment, so there the outcome is always put in the row below.
         """
         if not self._count:
             return None
@@ -88,7 +92,7 @@ class TrajectoryBuilder:
             self._begin(
                 {name: values[kept] for name, values in self._moves[0].items()}, self._rewards[: self._count][kept]
             )
-        self._running = np.where(slots, 0, self._running)
+        self._running = np.where(along(slots, self._running), 0, self._running)
 
     def state(self) -> State:
         """Between fragments."""
@@ -104,7 +108,8 @@ class TrajectoryBuilder:
         self._moves, self._count = [moves] if len(rewards) else [], len(rewards)
         self._outcomes, self._outcome_count = list[Tree](), 0
         self._next = np.full(room, -1)
-        self._rewards, (self._terminated, self._truncated) = np.zeros(room), np.zeros((2, room), bool)
+        self._rewards = np.zeros((room, *self._shape.reward_shape))
+        self._terminated, self._truncated = np.zeros((2, room), bool)
         self._rewards[: len(rewards)], self._open[:] = rewards, -1
         if len(rewards):
             self._open[moves[_SLOT]] = np.arange(len(rewards))
@@ -116,6 +121,9 @@ class TrajectoryBuilder:
         following = np.where((following := self._next.take(ids)) >= 0, following, self._count - 2 - following)
         shown = np.vstack([ids, np.where(valid[-1], following[-1], order[0])])
         terminated, truncated = self._terminated.take(ids) & valid, self._truncated.take(ids) & valid
+        is_for_replay, remembers = self._shape.seats is not None, bool(moves[_MEMORY].shape[1])
+        if is_for_replay:
+            shown[1:] = np.where(valid & ~terminated & ~truncated, following, shown[1:])
         truncated |= valid & ~terminated & (shown[1:] != following)
         finals, names = following[terminated | truncated], moves.keys() - {_ACTION, _LOG_PROB, _MEMORY, _SLOT}
         seen = {
@@ -123,19 +131,21 @@ class TrajectoryBuilder:
             for name in moves
             if name in names
         }
-        running = self._running_returns(slots, order)
+        running, rewards = self._running_returns(slots, order), self._rewards.take(ids, 0).astype(np.float32)
+        counts = along(valid, rewards)
         return {
             "observations": {name: values.take(shown, 0) for name, values in seen.items()},
             "actions": moves[_ACTION].take(ids, 0),
             "log_probs": moves[_LOG_PROB].take(ids),
-            "rewards": np.where(valid, self._rewards.take(ids).astype(np.float32), 0),
+            "rewards": np.where(counts, rewards, 0),
             "terminated": terminated,
             "truncated": truncated,
             "valid": valid,
             "steps": len(order),
-            "running_returns": np.empty(valid[:0].shape) if running is None else np.where(valid, running[places], 0),
+            "running_returns": np.empty(rewards[:0].shape) if running is None else np.where(counts, running[places], 0),
             "memory": moves[_MEMORY][ids[0]],
             "final_observations": {name: values.take(finals, 0) for name, values in seen.items()},
+            "extras": {MEMORY: moves[_MEMORY].take(ids, 0)} if is_for_replay and remembers else {},
         }
 
     def _places(self, slots: Array, remembers: bool) -> Array:
@@ -144,8 +154,11 @@ class TrajectoryBuilder:
         A memory is known only at the top of a column, so then each slot has a column to itself.
         """
         length, count = self._shape.length, len(slots)
-        tops = _firsts(slots) if remembers else np.arange(0, count, length)
-        tops = np.pad(tops, (0, max(0, self._shape.least_columns - len(tops))), constant_values=count)
+        if self._shape.seats is not None:
+            tops = np.searchsorted(slots, self._shape.seats)
+        else:
+            tops = _firsts(slots) if remembers else np.arange(0, count, length)
+            tops = np.pad(tops, (0, max(0, self._shape.least_columns - len(tops))), constant_values=count)
         places = tops + np.arange(length)[:, None]
         return np.where(places < np.append(tops[1:], count), places, -1)
 
@@ -153,12 +166,12 @@ class TrajectoryBuilder:
         if (gamma := self._shape.return_gamma) is None:
             return None
         rewards, ended = self._rewards[order].astype(np.float32), (self._terminated | self._truncated)[order]
-        returns, self._running = np.empty(len(slots)), self._running.copy()
+        returns, self._running = np.empty(rewards.shape), self._running.copy()
         counts = np.diff(firsts := _firsts(slots), append=len(slots))
         for rank in range(counts.max()):
             at = firsts[counts > rank] + rank
             returns[at] = self._running[slots[at]] + rewards[at]
-            self._running[slots[at]] = gamma * returns[at] * ~ended[at]
+            self._running[slots[at]] = gamma * returns[at] * ~along(ended[at], returns)
         return returns
 
 

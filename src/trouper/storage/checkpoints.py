@@ -77,6 +77,13 @@ class SavedPolicy:
     roles: dict[str, SavedRole] | None = None  # by policy, where there are several agents
     run_folder: str | None = None  # where it was saved, by which a copy of the project is recognised
     head: HeadSettings | None = None  # so that acting need not import the algorithm. Before version 3, the job gave it.
+    name: str = ""  # of the one policy that `named` has picked out of several
+
+    def algorithm_state(self, learner: State, name: str = "") -> State | None:
+        """Picks that of this policy's algorithm out of the checkpoint's learner state, or that of a named team's."""
+        own = learner["policies"].get(prefix(MAIN, name or self.name), {}) if "policies" in learner else learner
+        state: State | None = own.get("algorithm")
+        return state
 
     def playing(self, agent: str) -> "SavedPolicy":
         """The policy that played an agent of this name, or else the only one that learned."""
@@ -100,7 +107,7 @@ class SavedPolicy:
             raise JobError(f"this run has {problem}; name one of {', '.join(self.roles)}, or an agent that it plays")
         role, weights = self.roles[found[0]], self.weights.part(prefix(MAIN, found[0]))
         job = role.frozen_job or self.job
-        return SavedPolicy(self.env_steps, job, role.spaces, weights, self.best_step, head=role.head)
+        return SavedPolicy(self.env_steps, job, role.spaces, weights, self.best_step, head=role.head, name=found[0])
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any, cast
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.arrays import State
 from trouper.errors import RunError
-from trouper.experience import Elsewhere, Fragment, ReplayReport, Report
-from trouper.learner.worker import SingleAgentWorker
+from trouper.experience import Elsewhere, Fragment, Play, ReplayReport, Report
+from trouper.learner.worker import LearnerWorker
 from trouper.replay.messages import Feedback, SampleBatch, ShardStats
 from trouper.replay.rate_limiter import RateLimiter
 from trouper.replay.shard import ReplayShard
@@ -118,7 +118,7 @@ class ReplayFeed:
         results = self._learners.learn(lambda rank: ((), self._rate_limiter, *self._draws), fragments)
         all_stats = [stats for stats, _ in self._added] if is_empty else self._add(fragments)
         if self._settings.prioritized:
-            self._coming_feedback = self._learners.single_agent[0].call(SingleAgentWorker.feedback)
+            self._coming_feedback = self._learners.first.call(LearnerWorker.feedback)
             self._feedback = awaited(self._coming_feedback)
         self._draw(number + 1, self._rate_limiter.to_prefetch(self._drawn, steps, self._plan.round_steps), all_stats)
         return results
@@ -153,9 +153,9 @@ class ReplayFeed:
         self._writer.close()
 
     def _add(self, fragments: Fragments) -> list[Future[ShardStats]]:
-        single = cast(Sequence[tuple[int, Future[Fragment]]], fragments)  # A replay has one agent.
+        sent = cast(Sequence[tuple[int, Future[Fragment | Play]]], fragments)  # No shard lives in the learner.
         self._added = [
-            shard.call_for_two(ReplayShard.add, self._feedback, *(awaited(f) for i, f in single if p.envs_of(i)))
+            shard.call_for_two(ReplayShard.add, self._feedback, *(awaited(f) for i, f in sent if p.envs_of(i)))
             for shard, p in zip(self.replays, self._shard_plans, strict=True)
         ]
         return [stats for stats, _ in self._added]
@@ -165,7 +165,7 @@ class ReplayFeed:
         warnings, due = {}, min(self._rate_limiter.steps, self._settings.capacity * 2 / 3)
         if (dataset := self._plan.dataset) and not dataset.online:
             due = dataset.steps if report.env_steps else 0
-        if size < due:
+        if size < due and not self._plan.policy_mapping:  # where some steps are no learning agent's
             warnings["rows"] = (
                 f"the replay is dropping steps at {size:,}, for lack of room. Short episodes, broken frame "
                 "stacks and uneven shards take rows too; raise the capacity, or set replay.share_frames: false"

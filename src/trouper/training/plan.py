@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -16,7 +16,7 @@ from trouper.datasets.split import DatasetSplit
 from trouper.envs.goals import EnvGoalReward, takes_batches_of_goals
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, dotted
-from trouper.experience import MEMORY
+from trouper.experience import MEMORY, Owner
 from trouper.league.league import learning_players
 from trouper.learner.plan import LearnerPlan
 from trouper.machine import one_thread, usable_cpus
@@ -41,7 +41,7 @@ from trouper.training.hardware import Capacity, device_settings, for_scoring, wi
 from trouper.training.offline import require_a_real_env, split_dataset, with_dataset
 from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
-from trouper.training.replay_layout import can_share_frames, layout_of
+from trouper.training.replay_layout import can_share_frames, layouts_of
 from trouper.training.resolving import masked_as_trained, model_config_for, require_normalised_keys, resolve
 from trouper.training.sources import Sources, try_envs
 from trouper.training.teaching import with_teacher
@@ -83,7 +83,7 @@ class Plan:
     callbacks: tuple[Callback, ...] = ()
     trained: SavedPolicy | None = None  # whose action head it keeps
     teacher: TrainedModel | None = None
-    layout: Layout | None = None  # of the replay's rows
+    layouts: dict[Owner, Layout] = field(default_factory=dict)  # of the replay's rows
     batches_goals: bool = False  # whether the env's `compute_reward` takes a batch, for hindsight replay
 
     @property
@@ -136,6 +136,11 @@ class Plan:
         return self.policy_mapping.saved if self.policy_mapping else None
 
     @property
+    def trained_spaces(self) -> list[Spaces]:
+        """Those of each policy that learns."""
+        return [role.spaces for role in (self.saved_roles or {}).values() if not role.frozen_job] or [self.spaces]
+
+    @property
     def shards(self) -> int:
         return len(self.sources.by_shard)
 
@@ -145,26 +150,30 @@ class Plan:
 
     @property
     def replay_shards(self) -> list[ReplayPlan]:
-        """Each stores a range of the envs, and every env has the same number of rows."""
-        job, firsts = self.job, tuple(accumulate(self.job.rollout.sizes, initial=0))
-        if not ((replay := job.replay) and self.layout) or replay.on_device:
+        """Each stores a range of the envs for one owner, and every env has the same number of rows."""
+        job, firsts, plans = self.job, tuple(accumulate(self.job.rollout.sizes, initial=0)), list[ReplayPlan]()
+        if not (replay := job.replay) or replay.on_device:
             return []
         envs = firsts[-1]
-        edges = pairwise(envs * i // replay.shards for i in range(replay.shards + 1))
-        return [
-            ReplayPlan(
-                index=index,
-                seed=job.seed,
-                layout=self.layout,
-                settings=replay,
-                gamma=job.algorithm.gamma,
-                envs=range(*edge),
-                slots=replay.capacity // envs,
-                first_envs=firsts,
-                goal_reward=EnvGoalReward(self.sources.own, self.batches_goals) if replay.hindsight else None,
-            )
-            for index, edge in enumerate(edges)
-        ]
+        edges = list(pairwise(envs * i // replay.shards for i in range(replay.shards + 1)))
+        for owner, layout in self.layouts.items():
+            plans += [
+                ReplayPlan(
+                    index=len(plans) + index,
+                    seed=job.seed,
+                    layout=layout,
+                    settings=replay,
+                    gamma=job.algorithm.gamma,
+                    envs=range(start * layout.seats, stop * layout.seats),
+                    slots=replay.capacity // envs,
+                    first_envs=tuple(first * layout.seats for first in firsts),
+                    goal_reward=EnvGoalReward(self.sources.own, self.batches_goals) if replay.hindsight else None,
+                    owner=owner,
+                    first_peer=len(plans),
+                )
+                for index, (start, stop) in enumerate(edges)
+            ]
+        return plans
 
     @property
     def bytes_in_flight(self) -> int:
@@ -172,13 +181,14 @@ class Plan:
         rollout, spaces, algorithm = self.job.rollout, self.spaces, self.job.algorithm
         rounds = (rollout.lag if rollout.order == "fixed" else min(rollout.lag, 2)) + 1
         steps = sum(rollout.sizes) * max(rollout.length, self.dataset.length if self.dataset else 0)
-        extra_bytes = self.layout.extra_bytes if self.layout else 0
+        extra_bytes = max((layout.extra_bytes for layout in self.layouts.values()), default=0)
         fragments = steps * (spaces.observation_bytes + 4 * spaces.action.size + 16 + extra_bytes)
         fragments *= len(self.policy_mapping.agent_spec.sides) if self.policy_mapping else 1
         total = rounds * fragments + (rollout.lag + 3) * self.weights_bytes
         if isinstance(algorithm, OffPolicyConfig) and (shards := self.replay_shards):
             samples = math.ceil(self.round_steps * algorithm.updates_per_step) * algorithm.batch_size
-            total += 2 * samples * (shards[0].layout.sample_bytes * shards[0].settings.window + extra_bytes)
+            for layout in self.layouts.values():
+                total += 2 * samples * (layout.sample_bytes * shards[0].settings.window + layout.extra_bytes)
             total += (len(shards) + MOST_WAITING) * SEGMENT_BYTES
         return total
 
@@ -196,7 +206,8 @@ class Plan:
             reward_clip=job.normalize.reward_clip,
             return_gamma=algorithm.gamma if needs_returns else None,
             noise_correlation=job.exploration.noise_correlation,
-            keeps_memories=bool(self.layout and MEMORY in self.layout.extras),
+            keeps_memories=any(MEMORY in layout.extras for layout in self.layouts.values()),
+            has_replay=bool(self.layouts),
             least_columns=job.resources.learners * max(self._least_envs, math.ceil(least_steps / job.rollout.length)),
             dataset=self.dataset and self.dataset.of(sum(job.rollout.sizes[:index]), job.rollout.sizes[index]),
         )
@@ -265,10 +276,10 @@ def make_plan(
     callbacks = load_callbacks(job)
     plan = _plan_envs(job, folder, purpose, stacks, capacity, trained, origin_policy)
     dataset = split_dataset(plan.job, plan.spaces)
-    job, teacher = with_teacher(plan.job, folder, plan.spaces)
-    layout = layout_of(job, plan.setup.model_config, plan.stacks) if job.replay else None
-    job = resolve(job, plan.sources, layout or Layout(plan.spaces, plan.stacks), dataset)
-    plan = replace(plan, job=job, dataset=dataset, callbacks=callbacks, teacher=teacher, layout=layout)
+    job, teacher = with_teacher(plan.job, folder, plan.trained_spaces)
+    layouts = layouts_of(job, plan.setup, plan.stacks)
+    job = resolve(job, plan.sources, plan.trained_spaces, list(layouts.values()), dataset)
+    plan = replace(plan, job=job, dataset=dataset, callbacks=callbacks, teacher=teacher, layouts=layouts)
     if job.replay and job.replay.hindsight:
         plan = replace(plan, batches_goals=takes_batches_of_goals(plan.sources.own, plan.spaces))
     if not job.has_own_learner_code:
@@ -317,6 +328,7 @@ def _plan_envs(
     if trained and purpose != "score" and (job.replay or sources.own.agents):
         spaces = masked_as_trained(sources, trained)
     start = trained or origin_policy
+    job = job.model_copy(update={"normalize": job.normalize.defaulting(**job.algorithm.normalize_defaults())})
     require_normalised_keys(job, sources.own.agents.spaces if sources.own.agents else [spaces])
     if sources.own.agents:
         # The number of a policy's moves varies from round to round, and each would need a graph.

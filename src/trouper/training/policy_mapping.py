@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from trouper.agents import MAIN, Agents, prefix
-from trouper.algorithms.configs.off_policy import OffPolicyConfig
+from trouper.algorithms.configs.teams import TeamConfig
 from trouper.arrays import Tree
 from trouper.envs.source import EnvSource
 from trouper.errors import JobError, Key, RunError
@@ -22,6 +22,7 @@ from trouper.spec.job_code import code_of
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
 from trouper.training.resolving import model_config_for
 from trouper.training.saved_runs import SavedRun, head_of
+from trouper.training.teams import form_teams
 from trouper.user_code import UserCode
 
 
@@ -35,6 +36,9 @@ class PolicyMapping:
 
 
 def refuse_without_agents(job: Job) -> None:
+    if isinstance(job.algorithm, TeamConfig):
+        message = f"{job.algorithm.name} trains several agents, and {job.env.name} has one; use dqn, sac or td3"
+        raise JobError(message, ("algorithm",))
     for key, given in (
         (("policies",), job.policies),
         (("league",), job.league),
@@ -52,11 +56,9 @@ def cast(
     """A run that has been `trained` holds its own frozen policies. `start` has the weights that it begins with."""
     agents = source.agents
     assert agents
-    if isinstance(job.algorithm, OffPolicyConfig):
-        raise JobError(
-            f"{job.env.name} has several agents, which {job.algorithm.name} can't train; use ppo, mappo or impala",
-            ("algorithm",),
-        )
+    for key, given in ((("dataset",), job.dataset), (("replay", "hindsight"), job.replay and job.replay.hindsight)):
+        if given:
+            raise JobError(f"{'.'.join(key)} is for an env with one agent, and {job.env.name} has several", key)
     if job.env.source == "openspiel":  # Its tensors are mostly zeros and ones.
         job = job.model_copy(update={"normalize": job.normalize.defaulting(observations=False)})
     if "evaluation" not in job.model_fields_set and source.solver():
@@ -86,9 +88,9 @@ def cast(
     job, sides = job.model_copy(update={"policies": policies}), (0,) * len(agents.names)
     if job.league:
         job, sides = _with_sides(job, agents)
-    return job, PolicyMapping(
-        AgentSpec(agents, tuple(roles), job.network.central_critic, job.league, sides), saved, frozen
-    )
+    teams = form_teams(agents, roles, sides) if isinstance(job.algorithm, TeamConfig) else ()
+    agent_spec = AgentSpec(agents, tuple(roles), job.network.central_critic, job.league, sides, teams)
+    return job, PolicyMapping(agent_spec, saved, frozen)
 
 
 def _spaces_of(saved: SavedPolicy, agent: str) -> Spaces:

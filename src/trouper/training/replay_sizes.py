@@ -1,7 +1,9 @@
 """Fitting the replay to a job, and refusing one that could make no progress."""
 
 import logging
+from collections.abc import Sequence
 
+from trouper.actions import Action
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.datasets.split import DatasetSplit
 from trouper.errors import JobError
@@ -17,12 +19,17 @@ _LEAST_ROUNDS_HELD, _SHORT_LENGTH = 4, 25
 
 
 def fit_replay(
-    job: Job, algorithm: OffPolicyConfig, layout: Layout, all_on_gpu: bool, dataset: DatasetSplit | None
+    job: Job,
+    algorithm: OffPolicyConfig,
+    action: Action,
+    layouts: Sequence[Layout],
+    all_on_gpu: bool,
+    dataset: DatasetSplit | None,
 ) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    replay = _fit_place(job, _fit_samples(job, algorithm, layout), all_on_gpu)
-    job = _fit_length(job, replay, layout)
-    replay = _fit_storage(job, replay, algorithm.batch_size, layout, dataset)
+    replay = _fit_place(job, _fit_samples(job, algorithm, action), all_on_gpu)
+    job = _fit_length(job, replay, layouts[0])
+    replay = _fit_storage(job, replay, algorithm.batch_size, layouts, dataset)
     usual = ReplaySettings()
     if not replay.prioritized and (replay.alpha, replay.beta) != (usual.alpha, usual.beta):
         log.warning("replay.alpha and replay.beta have no effect without replay.prioritized: true")
@@ -31,10 +38,10 @@ def fit_replay(
     return job.model_copy(update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay)})
 
 
-def _fit_samples(job: Job, algorithm: OffPolicyConfig, layout: Layout) -> ReplaySettings:
+def _fit_samples(job: Job, algorithm: OffPolicyConfig, action: Action) -> ReplaySettings:
     """Settles what one sample is: a transition, one with a goal from hindsight, or a sequence."""
     replay, is_recurrent = job.replay or ReplaySettings(), job.network.memory != "none"
-    replay = replay.defaulting(n_step=1 if replay.hindsight else algorithm.default_n_step(layout.spaces.action))
+    replay = replay.defaulting(n_step=1 if replay.hindsight else algorithm.default_n_step(action))
     if replay.hindsight and (is_recurrent or replay.n_step > 1):
         message = (
             "replay.hindsight changes the goals of single steps, so it needs replay.n_step: 1, and no network.memory"
@@ -73,12 +80,12 @@ def _fit_length(job: Job, replay: ReplaySettings, layout: Layout) -> Job:
 
 
 def _fit_storage(
-    job: Job, replay: ReplaySettings, batch_size: int, layout: Layout, dataset: DatasetSplit | None
+    job: Job, replay: ReplaySettings, batch_size: int, layouts: Sequence[Layout], dataset: DatasetSplit | None
 ) -> ReplaySettings:
-    envs = sum(job.rollout.sizes)
-    row_bytes = layout.device_row_bytes if replay.on_device else layout.row_bytes
-    least = envs * (job.rollout.length + 2 * layout.stacks.depth)
-    recorded = dataset.rows(layout.stacks.depth) if dataset else 0
+    envs, depth = sum(job.rollout.sizes), layouts[0].stacks.depth
+    row_bytes = sum(own.device_row_bytes if replay.on_device else own.seats * own.row_bytes for own in layouts)
+    least = envs * (job.rollout.length + 2 * depth)
+    recorded = dataset.rows(depth) if dataset else 0
     usual = min(replay.capacity, _MOST_DEFAULT_BYTES // row_bytes) if not dataset or dataset.online else batch_size
     replay = replay.defaulting(capacity=max(least, recorded + usual))
     if replay.capacity < recorded:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from trouper.agents import Agents
+from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.algorithms.configs.on_policy import OnPolicyConfig
 from trouper.datasets.split import DatasetSplit
@@ -13,6 +14,7 @@ from trouper.networks.inputs import under
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.settings import HeadSettings
 from trouper.replay.layout import Layout
+from trouper.replay.settings import ReplaySettings
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import SavedPolicy
@@ -50,8 +52,10 @@ def require_normalised_keys(job: Job, each: Sequence[Spaces]) -> None:
             raise JobError(message, place)
 
 
-def resolve(job: Job, sources: Sources, layout: Layout, dataset: DatasetSplit | None) -> Job:
-    """Fills in every default that depends on the env or the machine."""
+def resolve(
+    job: Job, sources: Sources, spaces: Sequence[Spaces], layouts: Sequence[Layout], dataset: DatasetSplit | None
+) -> Job:
+    """Fills in every default that depends on the env or the machine. The `spaces` are each learning policy's."""
     job = with_findings(job, sources)
     if sources.own.builder.clips_rewards:
         job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
@@ -60,14 +64,13 @@ def resolve(job: Job, sources: Sources, layout: Layout, dataset: DatasetSplit | 
             f"normalize.rewards: auto is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
         )
         raise JobError(message, ("normalize", "rewards"))
-    job = job.model_copy(update={"normalize": job.normalize.defaulting(**job.algorithm.normalize_defaults())})
-    algorithm = job.algorithm.fitted(layout.spaces.action)
-    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(layout.spaces.pictures)))
+    algorithm = _fitted_to_all(job.algorithm, spaces)
+    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(spaces[0].pictures)))
     if job.network.memory_kwargs and not job.network.own("memory"):
         message = "network.memory_kwargs are for a module of your own, given as memory: module:name"
         raise JobError(message, ("network", "memory_kwargs"))
     _require_envs_for_each_learner(job)
-    _require_possible_exploration(job, layout.spaces, bool(sources.own.agents))
+    _require_possible_exploration(job, spaces[0], bool(sources.own.agents))
     if job.normalize.values and not algorithm.normalizes_values:
         job = _without_value_normaliser(job)
     if isinstance(algorithm, OnPolicyConfig):
@@ -75,11 +78,29 @@ def resolve(job: Job, sources: Sources, layout: Layout, dataset: DatasetSplit | 
         fitted = algorithm.fitted_to_round(_fewest_envs(job) // learners, job.rollout.length, job.network, learners)
         job = job.model_copy(update={"algorithm": fitted})
     if isinstance(algorithm, OffPolicyConfig):
-        job = fit_replay(job, algorithm, layout, all(s.tensors and s.on_gpu for s in sources.by_shard), dataset)
+        all_on_gpu = all(own.tensors and own.on_gpu for own in sources.by_shard)
+        job = job.model_copy(update={"replay": _placed_for_agents(job)}) if sources.own.agents else job
+        job = fit_replay(job, algorithm, spaces[0].action, layouts, all_on_gpu, dataset)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
     if threads > usable_cpus():
         log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")
     return changed(job, "resources", threads=threads)
+
+
+def _fitted_to_all(algorithm: AlgorithmConfig, spaces: Sequence[Spaces]) -> AlgorithmConfig:
+    """Defaults follow the first policy's actions. A key stays `auto` if another's would give it another value."""
+    actions = {own.action.model_dump_json(): own.action for own in spaces}
+    first, *others = (algorithm.fitted(action) for action in actions.values())
+    automatic = [key for key, value in algorithm if isinstance(value, str) and value == "auto"]
+    differing = [key for key in automatic if any(getattr(other, key) != getattr(first, key) for other in others)]
+    return first.model_copy(update=dict.fromkeys(differing, "auto"))
+
+
+def _placed_for_agents(job: Job) -> ReplaySettings:
+    assert job.replay
+    if job.replay.on_device is True:
+        raise JobError("replay.on_device holds the steps of one agent only; turn it off", ("replay", "on_device"))
+    return job.replay.model_copy(update={"on_device": False})
 
 
 def _without_value_normaliser(job: Job) -> Job:

@@ -1,5 +1,6 @@
 """Finding the run that an algorithm names as its `teacher`, and checking that it can teach this job."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from trouper.training.saved_runs import SavedRun, head_of
 _KEY = ("algorithm", "teacher")
 
 
-def with_teacher(job: Job, folder: Path | None, spaces: Spaces) -> tuple[Job, TrainedModel | None]:
+def with_teacher(job: Job, folder: Path | None, spaces: Sequence[Spaces]) -> tuple[Job, TrainedModel | None]:
     """The step is written down, so that job.yaml never names other weights after the teacher has trained on."""
     if not (wanted := job.algorithm.named_teacher):
         return job, None
@@ -24,7 +25,7 @@ def with_teacher(job: Job, folder: Path | None, spaces: Spaces) -> tuple[Job, Tr
         code = code_of(old, ["network"])
     except (JobError, RunError) as error:
         raise JobError(f"algorithm.teacher: {error}", _KEY) from None
-    if problem := _problem(old, saved.spaces, spaces):
+    if problem := next(filter(None, (_problem(old, saved.spaces, own) for own in spaces)), ""):
         raise JobError(f"the policy of {run.name} can't teach this job: {problem}", _KEY)
     config = model_config_for(old, saved.spaces, code, head_of(saved, old))
     config = replace(config, bf16=False, kernels=job.resources.kernels)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trouper.agents import MAIN, prefix
+from trouper.arrays import State
 from trouper.envs.probe import Purpose
 from trouper.errors import JobError, RunError
 from trouper.networks.settings import HeadSettings, NetworkSettings
@@ -40,7 +41,7 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     job = configured(job, folder)
     try:
         saved = (run := SavedRun.named_by(wanted, folder)).policy(wanted.checkpoint)
-        state = run.folder.checkpoints.state(saved.env_steps)["learner"]["algorithm"] if job.replay else None
+        state = run.folder.checkpoints.state(saved.env_steps)["learner"] if job.replay else {}
     except (JobError, RunError) as error:
         raise JobError(f"network.init_from: {error}", _KEY) from None
     old, path = run.draft(saved).job(), run.name
@@ -60,7 +61,17 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
                 message = f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}"
                 raise JobError(message, _KEY)
         arrays |= {start + name: array for name, array in source.weights.unpack().items()}
-    return replace(plan, origin=Origin(Weights.pack(0, arrays), state))
+    return replace(plan, origin=Origin(Weights.pack(0, arrays), _algorithm_state(plan, saved, state)))
+
+
+def _algorithm_state(plan: Plan, saved: SavedPolicy, learner: State) -> State | None:
+    """With several agents, it gives one for each policy or team, by name."""
+    if not (agent_spec := plan.setup.agent_spec):
+        return saved.named(None).algorithm_state(learner)
+    if agent_spec.teams:
+        return {team.name: saved.algorithm_state(learner, team.name) for team in agent_spec.teams if saved.roles}
+    learning = {name: role for name, role in (plan.saved_roles or {}).items() if not role.frozen_job}
+    return {name: saved.playing(role.agents[0]).algorithm_state(learner) for name, role in learning.items()}
 
 
 def _takers(plan: Plan, saved: SavedPolicy) -> Iterator[tuple[str, Spaces, SavedPolicy]]:

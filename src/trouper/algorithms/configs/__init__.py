@@ -9,6 +9,7 @@ from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.dqn import DqnConfig
 from trouper.algorithms.configs.offline import BcConfig, CqlConfig, DistillConfig, DtConfig, IqlConfig, Td3BcConfig
 from trouper.algorithms.configs.on_policy import ImpalaConfig, OwnConfig, PpgConfig, PpoConfig, PqnConfig
+from trouper.algorithms.configs.teams import MaddpgConfig, QmixConfig, VdnConfig
 
 OWN = "module:name"  # the kind of every algorithm of the user's
 ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
@@ -27,6 +28,9 @@ ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
     "td3_bc": Td3BcConfig,
     "dt": DtConfig,
     "distill": DistillConfig,
+    "vdn": VdnConfig,
+    "qmix": QmixConfig,
+    "maddpg": MaddpgConfig,
 }
 KINDS: dict[str, type[AlgorithmConfig]] = {**ALGORITHMS, OWN: OwnConfig}
 
@@ -59,6 +63,9 @@ AlgorithmSettings = Annotated[
     | Annotated[Td3BcConfig, Tag("td3_bc")]
     | Annotated[DtConfig, Tag("dt")]
     | Annotated[DistillConfig, Tag("distill")]
+    | Annotated[VdnConfig, Tag("vdn")]
+    | Annotated[QmixConfig, Tag("qmix")]
+    | Annotated[MaddpgConfig, Tag("maddpg")]
     | Annotated[OwnConfig, Tag(OWN)],
     Discriminator(kind_of),
     PlainSerializer(_as_data),

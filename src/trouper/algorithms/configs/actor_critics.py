@@ -33,18 +33,26 @@ class EntropyConfig(OffPolicyConfig):
     def fitted(self, action: Action) -> Self:
         fitted = super().fitted(action)
         if isinstance(action, Choices):
-            least, most, usual = 0.0, math.log(action.size), 0.5 * math.log(action.size)
+            least, most = 0.0, math.log(action.size)
             fitted = self.defaulting(batch_size=128, updates_per_step=0.25, tau=0.01, lr=constant(5e-4))
         else:
-            least, most, usual = -math.inf, action.size * math.log(2), -float(action.size)
-        entropy = usual if self.target_entropy == "auto" else self.target_entropy
-        if entropy != usual and not least < entropy < most:
+            least, most = -math.inf, action.size * math.log(2)
+        entropy = self.entropy_for(action)
+        if entropy != _usual_entropy(action) and not least < entropy < most:
             raise JobError(
                 f"algorithm.target_entropy is {entropy:g}, which no temperature can give; these actions have an "
                 f"entropy between {least:g} and {most:.3g}",
                 ("algorithm", "target_entropy"),
             )
         return fitted.model_copy(update={"target_entropy": entropy})
+
+    def entropy_for(self, action: Action) -> float:
+        """Gives `target_entropy` as a number. It stays `auto` in a job whose policies have unlike action spaces."""
+        return _usual_entropy(action) if self.target_entropy == "auto" else self.target_entropy
+
+
+def _usual_entropy(action: Action) -> float:
+    return 0.5 * math.log(action.size) if isinstance(action, Choices) else -float(action.size)
 
 
 class SacConfig(EntropyConfig, CriticsConfig):

@@ -103,6 +103,9 @@ class AlgorithmConfig(Section):
         self._refuse_own_head(network)
         if network.critic != CriticSettings():
             raise JobError(f"{self.name} has no separate critic; move its keys up to network", ("network", "critic"))
+        if network.central_critic:
+            message = f"{self.name} acts by its own values, so it has no critic to make central; use qmix, sac or mappo"
+            raise JobError(message, ("network", "central_critic"))
         if network.critic_only and not self.named_teacher:
             raise JobError(
                 f"{self.name} acts by its own values, so it has no separate critic to see {network.critic_only[0]!r}; "

@@ -115,6 +115,23 @@ class Games(ABC):
             raise self._bad(slots[fault[0]], fault[1])
         return seen
 
+    def last_seen(self, slots: Array) -> Tree:
+        """Copies of what agents of one kind saw last, whether or not they act. Before they join, that is zeros."""
+        kind = self.agents.kinds[slots[0] % self.count]
+        seen = {name: values.take(slots, 0) for name, values in self._observations[kind].items()}
+        for leaf in self.agents.spaces[kind].inputs:
+            if leaf.kind != "category" and (fault := leaf.find_fault(seen[leaf.name])):
+                raise self._bad(slots[fault[0]], fault[1])
+        return seen
+
+    def states(self, envs: Array) -> Tree:
+        """Copies of these envs' states, or nothing if they have none."""
+        states = {name: values.take(envs, 0) for name, values in self._states.items()}
+        for leaf in self.agents.state:
+            if fault := leaf.find_fault(states[leaf.name]):
+                raise BadValue(int(envs[fault[0]]), f"state(): {fault[1]}")
+        return states
+
     def check(self, turn: Turn) -> None:
         if not (finite := np.abs(turn.rewards) <= _LARGEST_REWARD).all():
             raise self._bad(finite.argmin(), f"reward is non-finite ({turn.rewards.flat[finite.argmin()]})")

@@ -1,0 +1,74 @@
+"""What the learner does alike with one agent's model and with a team's."""
+
+from dataclasses import replace
+
+from trouper.batches.trajectories import Trajectories
+from trouper.learner.plan import LearnerPlan
+from trouper.networks.model import Model
+from trouper.networks.policy_model import PolicyModel
+from trouper.networks.team_layout import ACTING
+from trouper.networks.team_model import TeamModel
+from trouper.networks.torch_policy import new_model
+from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
+
+AnyModel = Model | TeamModel
+
+
+def new_trained_model(plan: LearnerPlan) -> AnyModel:
+    """Makes what the algorithm is given."""
+    return TeamModel(plan.team) if plan.team else new_model(plan.setup.model_config)
+
+
+def policies_of(model: AnyModel) -> dict[str, Model]:
+    """Gives those that act, by the start of their arrays' names in a version of the weights."""
+    if isinstance(model, TeamModel):
+        return {f"{name}/": policy for name, policy in model.by_name().items()}
+    return {"": model}
+
+
+def parts_of(model: AnyModel) -> dict[str, Model]:
+    """Gives the policies, and a team's own normalisers. No policy's name begins with a slash, as theirs does."""
+    return policies_of(model) | ({f"/{model.layout.name}/": model.central} if isinstance(model, TeamModel) else {})
+
+
+def central_of(model: AnyModel) -> Model:
+    """Gives the part that normalises all that a critic sees."""
+    return model.central if isinstance(model, TeamModel) else model
+
+
+def fit_observations(model: Model, steps: Trajectories) -> None:
+    model.fit_observations({name: values[:-1] for name, values in steps.observations.items()}, steps.valid.flatten())
+
+
+def fit_goals_to_both(model: Model, steps: Trajectories) -> None:
+    """In hindsight, any achieved goal may be a desired one. So each goal's normaliser also counts the other."""
+    if {ACHIEVED_GOAL, DESIRED_GOAL} <= (seen := steps.observations).keys():
+        swapped = seen | {ACHIEVED_GOAL: seen[DESIRED_GOAL], DESIRED_GOAL: seen[ACHIEVED_GOAL]}
+        fit_observations(model, replace(steps, observations=swapped))
+
+
+def fit_normalisers(model: AnyModel, steps: Trajectories, gamma: float) -> None:
+    """Counts each step once, as it arrives. A replay buffer holds raw values, so none goes stale."""
+    fit_observations(central_of(model), steps)
+    if isinstance(model, TeamModel):
+        for position, agent in enumerate(model.agents):
+            seen = model.layout.observations_at(position, steps.observations)
+            acted = steps.valid & steps.observations[ACTING][:-1, :, position]
+            fit_observations(agent, replace(steps, observations=seen, valid=acted))
+        # Every policy counts every agent's rewards, so that they all have one scale.
+        flags = {name: getattr(steps, name) for name in ("valid", "terminated", "truncated")}
+        steps = replace(steps, **{name: own[..., None].expand_as(steps.rewards) for name, own in flags.items()})
+    for policy in policies_of(model).values():
+        assert isinstance(policy, PolicyModel)
+        _fit_rewards(policy, steps, gamma)
+
+
+def _fit_rewards(model: PolicyModel, steps: Trajectories, gamma: float) -> None:
+    model.fit_rewards(steps.running_returns, steps.valid)
+    rewards, valid = steps.rewards.flatten(), steps.valid.flatten()
+    if model.reward_size:
+        model.reward_size.update(rewards, valid)
+    if model.return_range:
+        endings = steps.terminated.flatten(), steps.truncated.flatten()
+        model.return_range.update(rewards, steps.running_returns.flatten(), *endings, valid, gamma)
+        model.fit_support()
