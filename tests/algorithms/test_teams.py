@@ -15,8 +15,9 @@ import trouper
 from trouper.algorithms.forking import fork
 from trouper.api.training import check
 from trouper.learner.update_loop import UpdateLoop, some_minibatches
+from trouper.storage.run_folder import RunFolder
 
-SQUAD = game("Squad")
+SQUAD, COUNT = game("Squad"), "main//team/observation_moments.0.count"
 
 
 def one_update(monkeypatch, name, env, **algorithm):
@@ -148,6 +149,20 @@ def test_a_teams_policy_is_loaded_and_warm_started_with_its_mixer():
     states = (trouper.load_policy(run).trained.learner_state()["policies"]["main/team/"] for run in ("first", "run"))
     first, second = (state["algorithm"]["attributes"]["mixer"] for state in states)
     np.testing.assert_equal(first, second)
+    counts = (RunFolder(run).checkpoints.policy(None).weights.array(COUNT) for run in ("first", "run"))
+    assert list(counts) == [256, 512]
+
+
+def test_a_team_that_starts_from_independent_policies_has_their_weights_as_targets_and_one_reward_scale():
+    keys = {"policies": "separate", "normalize": {"rewards": True}}
+    train(replay_job("dqn", game("Relay"), FEW, **keys), "first")
+    train(replay_job("vdn", game("Relay"), FEW | {"lr": 0, "tau": 1e-9}, network={"init_from": "first"}, **keys))
+    first, second = (trouper.load_policy("run", name) for name in "ab")
+    assert first._policy.reward_divisor == second._policy.reward_divisor
+    rig = Rig(first.trained.draft().job())
+    rig.learner.load(first.trained.learner_state(), first.trained.saved.weights)
+    (learner,) = rig.learner._learners.values()
+    torch.testing.assert_close(list(learner.algorithm.target.network.parameters()), list(learner.model.parameters()))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +170,7 @@ def test_a_teams_policy_is_loaded_and_warm_started_with_its_mixer():
     [
         (replay_job("qmix", "CartPole-v1"), "trains several agents, and CartPole-v1 has one"),
         (replay_job("vdn", game("Crowd")), "vdn needs Discrete actions"),
-        (replay_job("dqn", game("Crowd")), "dqn needs Discrete actions"),
+        (replay_job("dqn", game("Crowd")), "dqn needs Discrete actions.*of several kinds"),
         (replay_job("qmix", SQUAD, network={"central_critic": True}), "sees the whole team already"),
         (replay_job("dqn", SQUAD, network={"central_critic": True}), "no critic to make central"),
         (replay_job("dqn", KUHN, replay={"on_device": True}), "one agent only"),

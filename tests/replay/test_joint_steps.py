@@ -68,6 +68,25 @@ def test_a_joint_step_says_who_acts_and_whose_value_counts(monkeypatch, fate, wi
     assert batch.agents[1].weights.equal(((time != 2) | (fate != "truncated")).float())
 
 
+def test_an_n_step_return_stops_where_an_agent_is_truncated(monkeypatch):
+    _, given = batches_of(monkeypatch, "vdn", game("Squad", fate="truncated"), rounds=9, replay={"n_step": 3})
+    early = (time := given[-1].agents[0].inputs.flat[:, 0]) < 2
+    assert given[-1].agents[1].discounts[early].equal(GAMMA ** (2 - time[early]))
+    assert given[-1].next_acting[early].all()
+    assert given[-1].team.discounts[time == 2].min() == GAMMA**3
+
+
+def test_a_turn_earns_what_all_are_paid_for_it_and_a_time_limit_leaves_the_next_mover_to_act(monkeypatch):
+    _, given = batches_of(monkeypatch, "maddpg", game("Relay", moves=5), {"batch_size": 32})
+    batch = given[-1]
+    move = torch.stack([agent.inputs.flat[:, 0] for agent in batch.agents]).amax(0)
+    assert set(move.tolist()) == {0, 1, 2, 3, 4}
+    assert batch.acting.tolist() == [[at % 3 < 2, at % 3 == 2] for at in move]
+    assert batch.next_acting.tolist() == [[at % 3 < 2, at % 3 == 2] for at in move + 1]
+    for agent, pay in zip(batch.agents, (1, 10), strict=True):
+        assert (set(agent.rewards.tolist()), set(agent.discounts.tolist())) == ({pay}, {GAMMA})
+
+
 def test_in_a_league_a_teams_step_is_its_own_sides(monkeypatch):
     league = {"scheme": "fictitious", "self_play": 0.5}
     env = game("Relay", ending="terminations")

@@ -196,5 +196,9 @@ def test_recipes_are_valid(name):
     assert Draft.of(name).job().algorithm.name == variants.get(family, family)
 
 
+def test_a_job_object_whose_league_is_off_has_none():
+    assert Draft.of(Draft.of({"env": "X", "league": False}).job()).job().league is None
+
+
 def test_json_escapes_of_wide_characters_are_joined():
     assert syntax.parse(json.dumps({"a": "😀"}), "job").data == {"a": "😀"}

@@ -11,7 +11,7 @@ from trouper.experience import MEMORY
 from trouper.networks.encoder import Inputs
 from trouper.networks.memory import Windows
 from trouper.networks.model import Model
-from trouper.networks.team_layout import ACTING, LEFT, PRESENT, RESPAWNED
+from trouper.networks.team_layout import ACTING, LEFT, PRESENT, RESPAWNED, TRUNCATED
 from trouper.networks.team_model import TeamModel
 
 
@@ -22,7 +22,7 @@ class JointTransitions(NamedTuple):
         team: The steps of the team as a whole. Its inputs are the state, and its reward is the agents' mean.
         agents: Each agent's view of the same steps, with its own rewards. Its discount is 0 once it has left.
         acting: [N, A], with 1 where an agent acted. Elsewhere it is 0, and the agent's action means nothing.
-        next_acting: The same for the next observations. It has 1 too where an agent has just been truncated.
+        next_acting: The same for the next observations. It has 1 too where only a truncation stops an agent.
     """
 
     team: Transitions
@@ -57,7 +57,7 @@ def joint_transitions(
     for position, policy in enumerate(model.agents):
         own = prepare(_samples_at(position, samples, model), policy)
         # What would have followed an agent's truncation is not known, so that row teaches it nothing.
-        is_known = now[ACTING][:, position] | ~now[PRESENT][:, position]
+        is_known = ~now[TRUNCATED][:, position]
         agents.append(
             own._replace(
                 inputs=_in_turn(own.inputs, team.inputs, position),

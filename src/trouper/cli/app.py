@@ -203,7 +203,7 @@ def league(
         int | None,
         typer.Option(metavar="N", min=2, help=f"For each pair of a tournament ({_GAMES}), or for each best response."),
     ] = None,
-    greedy: Annotated[bool, typer.Option("--greedy", help="Take the most likely actions in a tournament.")] = False,
+    greedy: Annotated[bool, typer.Option("--greedy", help="The runs take their most likely actions.")] = False,
     checkpoint: Which = "final",
     trust_code: Trust = False,
     as_json: AsJson = False,
@@ -215,10 +215,7 @@ def league(
         from trouper.cli.standings import as_text, gain_as_text
 
         for is_wrong, problem in (
-            (
-                exploit and (against or greedy),
-                "--exploit plays the policy as it sampled; leave out --against and --greedy",
-            ),
+            (exploit and against, "--exploit trains its own opponents; leave out --against"),
             (overrides and not exploit, "KEY=VALUE is for the job of a best response; add --exploit"),
             (
                 (greedy or games) and not (against or exploit),
@@ -228,7 +225,7 @@ def league(
             if is_wrong:
                 raise JobError(problem)
         if exploit:
-            found = train_responses(run, overrides or (), games, checkpoint, trust_code)
+            found = train_responses(run, overrides or (), games, greedy, checkpoint, trust_code)
         elif against:
             found = tournament(run, against, games or _GAMES, greedy, checkpoint, trust_code)
         else:

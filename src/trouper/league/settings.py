@@ -22,6 +22,8 @@ Script = Annotated[str, AfterValidator(_script)]
 class FrozenSettings(InitSettings):
     policy: str | None = None
     """The policy to take from that run. By default it is the one that played this agent, or the run's only one."""
+    greedy: bool = False
+    """Takes its most likely actions, and doesn't sample."""
 
 
 class PolicySettings(Section):

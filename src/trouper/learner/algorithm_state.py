@@ -10,6 +10,7 @@ from trouper.arrays import State
 from trouper.devices.base import Device
 from trouper.errors import JobError
 from trouper.learner.state_encoding import StateDecoder, StateEncoder, attributes_of, only_values
+from trouper.networks.targets import Target
 
 log = logging.getLogger(__name__)
 
@@ -64,19 +65,26 @@ class AlgorithmState:
             self._algorithm.load_state_dict(decoder.decode(state["own"], None, "state_dict()"))
         return list(state["lost"]) or decoder.lost
 
-    def load_networks(self, state: State) -> None:
-        """Takes the networks and parameters of another run's algorithm that have the names of this one's."""
-        decoder = StateDecoder(self._algorithm, self._initial, self._device)
+    def warm_start(self, state: State | None) -> None:
+        """Takes the networks and parameters of another run's algorithm that have the names of this one's.
+
+        Any other target network becomes a copy of its original, which may have been given that run's weights.
+        """
+        decoder, taken = StateDecoder(self._algorithm, self._initial, self._device), list[Any]()
         for name, own in self._attributes().items():
             is_network = hasattr(own, "state_dict") and not hasattr(own, "step")
             is_learned = isinstance(own, nn.Parameter) and own.requires_grad
-            if (is_network or is_learned) and (saved := state["attributes"].get(name)):
+            if (is_network or is_learned) and state and (saved := state["attributes"].get(name)):
                 before = copy.deepcopy(own.state_dict()) if is_network else None
                 try:
                     decoder.decode(only_values(saved), own, name)
+                    taken.append(own)
                 except RuntimeError:  # which torch raises once it has loaded the layers that do fit
                     own.load_state_dict(before)
                     log.warning(f"the earlier run's {name} have other layers than this algorithm's, which start anew")
+        for own in (*self.objects.values(), *attributes_of(self._algorithm).values()):
+            if isinstance(own, Target) and not any(own is other for other in taken):
+                own.update(1.0)
 
     def _encode(self, encoder: StateEncoder) -> State:
         state = {"model": encoder.layers(self._model, "model"), "attributes": encoder.each(self._attributes(), "")}

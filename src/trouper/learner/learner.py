@@ -23,7 +23,7 @@ from trouper.errors import RunError
 from trouper.experience import Episodes, Fragment, Kept, Part, Report, Totals, Upcoming, add_totals
 from trouper.learner.algorithm_state import AlgorithmState
 from trouper.learner.intake import Intake
-from trouper.learner.models import AnyModel, central_of, new_trained_model, parts_of
+from trouper.learner.models import AnyModel, central_of, new_trained_model, parts_of, take_earlier_weights
 from trouper.learner.plan import LearnerPlan
 from trouper.learner.probes import new_probes
 from trouper.learner.replay_sources import DeviceReplaySource, ReplayServiceSource
@@ -31,7 +31,6 @@ from trouper.learner.rnd import Rnd
 from trouper.learner.sources import RolloutSource, Source, Update
 from trouper.learner.team_member import TeamMember
 from trouper.machine import keep_freed_memory, use_one_thread
-from trouper.networks.model import Model
 from trouper.networks.teacher import Teacher
 from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.replay.messages import Feedback, FromReplay
@@ -152,11 +151,8 @@ class Learner(TeamMember):
     def warm_start(self, weights: Weights, algorithm: State | None) -> None:
         """Takes another run's weights, and any networks that its algorithm kept."""
         with failing_the_run("network.init_from", lambda: "loading", "taking its networks"):
-            for start, part in parts_of(self.model).items():
-                if given := weights.part(start).unpack():
-                    part.take(_with_own_reward_scale(part, given))
-            if algorithm:
-                self._algorithm_state.load_networks(algorithm)
+            take_earlier_weights(self.model, weights)
+            self._algorithm_state.warm_start(algorithm)
 
     def close(self) -> None:
         self.residents.close()
@@ -198,16 +194,6 @@ class Learner(TeamMember):
                 f"non-finite {', '.join(broken)} in the update at step {self._env_steps:,}; "
                 "lower algorithm.lr, or bring the env's rewards and observations to a smaller scale"
             )
-
-
-def _with_own_reward_scale(model: Model, given: Tree) -> Tree:
-    """The run that gave these arrays may have scaled its rewards in another way."""
-    own: Tree = on_host(dict(model.state_dict()))
-    arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
-    arrays |= {name: array for name, array in given.items() if name in own or not name.startswith("reward_size.")}
-    if model.config.normalize.rewards is not True:
-        arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
-    return arrays
 
 
 def new_algorithm(plan: LearnerPlan, model: AnyModel) -> Any:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from trouper.arrays import Tree, on_host
 from trouper.batches.trajectories import Trajectories
 from trouper.learner.plan import LearnerPlan
 from trouper.networks.model import Model
@@ -10,6 +11,9 @@ from trouper.networks.team_layout import ACTING
 from trouper.networks.team_model import TeamModel
 from trouper.networks.torch_policy import new_model
 from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
+from trouper.weights import Weights
+
+_REWARD_SCALES = ("reward_size.", "return_moments.")
 
 AnyModel = Model | TeamModel
 
@@ -34,6 +38,30 @@ def parts_of(model: AnyModel) -> dict[str, Model]:
 def central_of(model: AnyModel) -> Model:
     """Gives the part that normalises all that a critic sees."""
     return model.central if isinstance(model, TeamModel) else model
+
+
+def take_earlier_weights(model: AnyModel, weights: Weights) -> None:
+    """Gives it another run's. A team of another size starts its own normalisers anew."""
+    for start, policy in policies_of(model).items():
+        policy.take(_with_own_reward_scale(policy, weights.part(start).unpack()))
+    if isinstance(model, TeamModel):
+        given, own = weights.part(f"/{model.layout.name}/").unpack(), model.central.state_dict()
+        if {name: array.shape for name, array in given.items()} == {name: x.shape for name, x in own.items()}:
+            model.central.take(given)
+        first, *others = model.by_name().values()  # which may have learned apart, each with a reward scale of its own
+        scale = {name: x for name, x in first.state_dict().items() if name.startswith(_REWARD_SCALES)}
+        for other in others:
+            other.load_state_dict(scale, strict=False)
+
+
+def _with_own_reward_scale(model: Model, given: Tree) -> Tree:
+    """The run that gave these arrays may have scaled its rewards in another way."""
+    own: Tree = on_host(dict(model.state_dict()))
+    arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
+    arrays |= {name: array for name, array in given.items() if name in own or not name.startswith("reward_size.")}
+    if model.config.normalize.rewards is not True:
+        arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
+    return arrays
 
 
 def fit_observations(model: Model, steps: Trajectories) -> None:

@@ -116,13 +116,15 @@ class MultiAgentLearner(TeamMember):
 
         `algorithm` has any earlier algorithm's state for each policy or team, by name.
         """
+        self._take_frozen(weights)
+        has_others = len(weights.layout) > len(self._frozen)
         for key, learner in self._learners.items():
-            if (given := weights.part(self._prefix(key, MAIN))).layout:
+            if has_others:
+                given = weights.part(self._prefix(key, MAIN))
                 learner.warm_start(given, (algorithm or {}).get(key[1]))
                 self._latest[key] = learner.weights().unpack()
                 if key in self._first:
                     self._first[key] = learner.state(), learner.weights()
-        self._take_frozen(weights)
         self._apply(Changes({name.partition("/")[0]: MAIN for name in self._snapshots}, []))
 
     def close(self) -> None:

@@ -249,6 +249,11 @@ class HeadSettings:
         return 2 * self.actions if self.kind == "squashed" else (self.actions + self.duelling) * self.atoms
 
     @property
+    def is_deterministic(self) -> bool:
+        """Whether its samples differ from its best actions only in order to explore."""
+        return self.kind in ("greedy", "deterministic")
+
+    @property
     def has_critic(self) -> bool:
         """Whether its model is an `ActorCritic`, and not a `PolicyModel`."""
         return not self.from_replay and self.kind != "greedy"

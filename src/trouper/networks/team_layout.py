@@ -12,11 +12,11 @@ from trouper.spaces import Leaf, Spaces
 
 T = TypeVar("T")
 
-ACTING, PRESENT, LEFT, RESPAWNED = FLAGS = "acting", "present", "left", "respawned"
+ACTING, PRESENT, TRUNCATED, LEFT, RESPAWNED = FLAGS = "acting", "present", "truncated", "left", "respawned"
 """The leaves of a joint observation that have a flag for each agent.
 
-An agent is present if it acts now, or if it was truncated just now, so that its value still counts. It has left once it
-has ended and is not present. It has respawned if it acts now with a blank hidden state, after an earlier end.
+An agent is truncated if that has happened since its team last moved. It is present if it acts now, or would but for
+that. It has left once it has ended otherwise, or earlier. It has respawned if it acts now, just after an end.
 """
 
 SIDE = "side"

@@ -27,6 +27,7 @@ class Layout:
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the shapes of the fragments' that it keeps
     whole_episodes: bool = False  # whether rows have an `age`, and the observation after a termination has a row
     reward_shape: tuple[int, ...] = ()  # A team has a reward for each agent.
+    truncations: str = ""  # a team's leaf that flags the agents which were just truncated. No return reaches past it.
     seats: int = 1  # the agents or teams of one env whose steps it holds. Each has rows of its own, as an env does.
 
     @cached_property

@@ -85,9 +85,12 @@ class Ring:
         rewards = np.zeros(rows.shape + self._layout.reward_shape, np.float32)
         discounts, later = np.ones(rows.shape, np.float32), rows
         factors = np.array([0, 1, gamma], np.float32)  # of the discount, by the sign of `ahead`
-        for _ in range(n_step):
-            ahead = self._columns["ahead"].take(later)
-            rewards += along(discounts, rewards) * self.read("reward", later)
+        for step in range(n_step):
+            ahead, counted = self._columns["ahead"].take(later), discounts
+            if step and self._layout.truncations:
+                goes_on = ~self.read(self._layout.truncations, later).any(-1)
+                ahead, counted = ahead * goes_on, discounts * goes_on
+            rewards += along(counted, rewards) * self.read("reward", later)
             discounts *= factors.take(np.sign(ahead) + 1)
             later = self._moved(later, np.maximum(ahead, NO_STEP))
         return rewards, discounts, later

@@ -35,6 +35,7 @@ class Role:
     learns: bool
     script: str = ""
     kwargs: dict[str, Any] = field(default_factory=dict)
+    greedy: bool = False  # for a frozen one
 
 
 @dataclass(frozen=True)

@@ -176,7 +176,8 @@ class GameShard:
 
     def _open(self) -> Games:
         plan, agent_spec, seeds = self._plan, self._agent_spec, stream(self._seed, "episodes", self._plan.index)
-        hall = Hall(plan.envs, agent_spec.agents, agent_spec.central or bool(agent_spec.teams), seeds, self._meter)
+        has_teams = bool(agent_spec.teams)
+        hall = Hall(plan.envs, agent_spec.agents, agent_spec.central or has_teams, seeds, self._meter, has_teams)
         return plan.source.open_games(hall, self._seed, plan.index)
 
     def _restore(self, snapshot: State) -> None:

@@ -112,7 +112,10 @@ def _exploitability(agent_spec: AgentSpec, team: Team, solver: Callable[[Any], f
         return None
 
     def probabilities(agent: int, observations: Tree) -> Array:
-        policy = networks[agent_spec.role_of(agent)]
-        return policy.head().probabilities(policy.step(observations, policy.blank_memory(len(observations["obs"])))[0])
+        policy, config = networks[role := agent_spec.role_of(agent)], agent_spec.roles[role].model_config
+        scores = policy.step(observations, policy.blank_memory(len(observations["obs"])))[0]
+        if agent_spec.roles[role].greedy or (config and config.head.is_deterministic):
+            return np.eye(scores.shape[1])[policy.head().best(scores)]
+        return policy.head().probabilities(scores)
 
     return solver(probabilities)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trouper.arrays import Array, State, Tree
 from trouper.envs.games.base import Turn
-from trouper.networks.team_layout import ACTING, LEFT, PRESENT, RESPAWNED, SIDE, TeamLayout, joint_name
+from trouper.networks.team_layout import ACTING, LEFT, PRESENT, RESPAWNED, SIDE, TRUNCATED, TeamLayout, joint_name
 from trouper.rollout.agent_spec import Team
 from trouper.rollout.table import Move, Table
 from trouper.rollout.trajectory_builder import Shape, TrajectoryBuilder
@@ -75,9 +75,10 @@ class TeamLog:
         self._player, self._layout, self._members = player, layout, np.array(layout.sides)
         slots = envs * len(layout.sides)
         self.builder = TrajectoryBuilder(slots, replace(shape, seats=np.arange(slots), reward_shape=(layout.size,)))
-        # Of each slot's agents: which have ended in this game, and which were truncated since the team last moved.
-        self._ended, self._truncated = np.zeros((2, slots, layout.size), bool)
-        self._acted = np.zeros_like(self._ended)  # in the team's last move
+        # Of each slot's agents: which have ended in this game, which acted in the team's last move, which have been
+        # truncated since, and which of those would have acted next.
+        self._flags = np.zeros((4, slots, layout.size), bool)
+        self._ended, self._acted, self._truncated, self._next_up = self._flags
 
     def before_step(self, table: Table, policies: Team) -> None:
         own = self._by_slot(table.games.acting & table.learning & (table.players == self._player))
@@ -85,42 +86,45 @@ class TeamLog:
         if len(slots):
             self._seen = self._view(table, slots)
             self._memory = np.hstack([table.memory_of(each, policies) for each in self._agent_slots(table, slots).T])
-            self._acted[slots], self._truncated[slots] = own[slots], False
+            self._acted[slots], self._truncated[slots], self._next_up[slots] = own[slots], False, False
             self._ended[slots] &= ~own[slots]
 
     def after_step(self, table: Table, moves: Sequence[Move], turn: Turn, rewards: Array) -> None:
-        """The team is truncated if its game ends with one of its last movers truncated, and otherwise terminated."""
+        """The team is truncated if its game ends with one of its agents truncated, and otherwise terminated."""
         if len(slots := self._moving):
             actions, log_probs = self._joint_actions(table, moves, slots), np.zeros(len(slots), np.float32)
             self.builder.add(Move(self._player, 0, slots, self._seen, actions, log_probs, self._memory))
         self.builder.pay(self._by_slot(rewards))
         self._ended |= self._by_slot(turn.terminated | turn.truncated)
-        self._truncated |= self._by_slot(turn.truncated & ~turn.terminated) & self._acted
+        self._truncated |= self._by_slot(turn.truncated & ~turn.terminated)
+        self._next_up |= self._by_slot(turn.truncated & ~turn.terminated & table.games.next_up)
         is_over = turn.over.repeat(len(self._members))
         if len(slots := np.flatnonzero(is_over & self.builder.waiting)):
             truncated = np.asarray(self._truncated[slots].any(1))
             self.builder.close(slots, self._view(table, slots), ~truncated, truncated)
-        self._forget(is_over)
+        self._flags[:, is_over] = False
 
     def end_fragment(self, table: Table) -> None:
         if len(slots := np.flatnonzero(self._by_slot(table.games.acting).any(1) & self.builder.waiting)):
             self.builder.close(slots, self._view(table, slots), False, False)
 
     def state(self) -> State:
-        return self.builder.state() | {"flags": np.stack([self._ended, self._truncated, self._acted])}
+        return self.builder.state() | {"flags": self._flags.copy()}
 
     def load(self, state: State, restarted: Array) -> None:
         self.builder.load(state)
-        self._ended, self._truncated, self._acted = np.array(state["flags"])
         self.builder.drop(lost := restarted.repeat(len(self._members)))
-        self._forget(lost)
+        self._flags[:] = state["flags"] & ~lost[:, None]
 
     def _view(self, table: Table, slots: Array) -> Tree:
         """Gives the joint observations. An agent that is not present shows what it last saw, and has no mask."""
         games, (envs, sides) = table.games, np.divmod(slots, len(self._members))
-        acting, ended = self._by_slot(games.acting)[slots], self._ended[slots]
-        present = acting | self._truncated[slots]
-        seen = {ACTING: acting, PRESENT: present, LEFT: ended & ~present, RESPAWNED: ended & acting}
+        acting, (ended, acted, truncated, next_up) = self._by_slot(games.acting)[slots], self._flags[:, slots]
+        present = acting | next_up
+        # Where it would have been the other side's turn, the last movers stand in for the next.
+        present |= truncated & acted & ~present.any(1, keepdims=True)
+        left = ended & ~acting & ~truncated
+        seen = {ACTING: acting, PRESENT: present, TRUNCATED: truncated, LEFT: left, RESPAWNED: ended & acting}
         for position, each in enumerate(self._agent_slots(table, slots).T):
             own = games.last_seen(each)
             if MASK in own:
@@ -147,6 +151,3 @@ class TeamLog:
     def _by_slot(self, values: Array) -> Array:
         """Turns [B, A] into [B * S, size]."""
         return values[:, self._members].reshape(-1, self._layout.size)
-
-    def _forget(self, slots: Array) -> None:
-        self._ended[slots] = self._truncated[slots] = self._acted[slots] = False

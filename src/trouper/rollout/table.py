@@ -58,7 +58,7 @@ class Table:
             memories, head = self._memories_for(policy), policy.head(self._epsilon_power if is_trained else 1.0)
             where = slice(None) if len(slots) == games.acting.size else slots  # A slice is far quicker to assign to.
             scores, memories[where] = policy.step(seen, before := memories.take(slots, 0))
-            greedy = deterministic and is_trained
+            greedy = deterministic if is_trained else self._agent_spec.roles[role].greedy
             chosen = head.best(scores) if greedy else head.sample(scores, head.noise(generator, len(slots)))
             actions[kind][where] = chosen
             if learns.any():

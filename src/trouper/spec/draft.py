@@ -58,7 +58,10 @@ class Draft:
             return Draft.from_file(_find(os.fspath(job)))
         if job is None or isinstance(job, Mapping | Job):
             objects = job.objects.as_dict() if isinstance(job, Job) else {}
-            draft = Draft(plain(job or {}, (), objects))
+            data = plain(job or {}, (), objects)
+            if isinstance(job, Job) and not job.league:  # As None, it would be read as a heading with no keys.
+                data.pop("league", None)
+            draft = Draft(data)
             draft.objects = objects
             return draft
         raise JobError(f"a job is a path, a recipe's name, a dict or a trouper.Job, not {type(job).__name__}")

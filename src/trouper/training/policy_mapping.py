@@ -62,7 +62,8 @@ def cast(
     if job.env.source == "openspiel":  # Its tensors are mostly zeros and ones.
         job = job.model_copy(update={"normalize": job.normalize.defaulting(observations=False)})
     if "evaluation" not in job.model_fields_set and source.solver():
-        job = job.model_copy(update={"evaluation": EvaluationSettings(deterministic=False)})
+        is_deterministic = job.algorithm.head(agents.spaces[0].action).is_deterministic
+        job = job.model_copy(update={"evaluation": EvaluationSettings(deterministic=is_deterministic)})
     policies, roles, saved, frozen = _complete(job, agents), [], {}, Tree()
     for name, policy in policies.items():
         members, model_config, text = tuple(map(agents.names.index, policy.agents)), None, None
@@ -80,7 +81,8 @@ def cast(
             spaces = route(spaces, job.network, _spaces_of(start, policy.agents[0]) if start else None)
             role = (trained.roles or {}).get(name) if trained else None
             model_config = model_config_for(job, spaces, source.code, role.head if role else None)
-        roles.append(Role(name, members, model_config, policy.learns, policy.scripted or "", policy.kwargs))
+        greedy = bool(policy.frozen and policy.frozen.greedy)
+        roles.append(Role(name, members, model_config, policy.learns, policy.scripted or "", policy.kwargs, greedy))
         if model_config:
             saved[name] = SavedRole(
                 agents=policy.agents, spaces=model_config.spaces, frozen_job=text, head=model_config.head

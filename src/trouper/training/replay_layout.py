@@ -3,7 +3,7 @@
 from trouper.envs.faults import refusing_the_job
 from trouper.experience import MEMORY, RETURN_TO_GO, TIMESTEP, Owner
 from trouper.networks.model_config import ModelConfig
-from trouper.networks.team_layout import TeamLayout
+from trouper.networks.team_layout import TRUNCATED, TeamLayout
 from trouper.replay.layout import Layout
 from trouper.rollout.agent_spec import Role
 from trouper.rollout.setup import Setup
@@ -32,7 +32,8 @@ def layouts_of(job: Job, setup: Setup, stacks: Stacks) -> dict[Owner, Layout]:
 def _layout_for_agents(trained: Role | TeamLayout) -> Layout:
     if isinstance(trained, TeamLayout):
         extras = _memories([trained.policies[name] for name in trained.played_by])
-        return Layout(trained.stored_spaces, Stacks(), extras, reward_shape=(trained.size,), seats=len(trained.sides))
+        spaces, seats = trained.stored_spaces, len(trained.sides)
+        return Layout(spaces, Stacks(), extras, reward_shape=(trained.size,), truncations=TRUNCATED, seats=seats)
     assert trained.model_config
     return Layout(trained.model_config.spaces, Stacks(), _memories([trained.model_config]), seats=len(trained.agents))
 

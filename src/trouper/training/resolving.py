@@ -90,7 +90,12 @@ def resolve(
 def _fitted_to_all(algorithm: AlgorithmConfig, spaces: Sequence[Spaces]) -> AlgorithmConfig:
     """Defaults follow the first policy's actions. A key stays `auto` if another's would give it another value."""
     actions = {own.action.model_dump_json(): own.action for own in spaces}
-    first, *others = (algorithm.fitted(action) for action in actions.values())
+    try:
+        first, *others = (algorithm.fitted(action) for action in actions.values())
+    except JobError as error:
+        if len({action.kind for action in actions.values()}) > 1:
+            error.args = (f"{error}. Its agents have actions of several kinds, as ppo, sac and maddpg allow",)
+        raise
     automatic = [key for key, value in algorithm if isinstance(value, str) and value == "auto"]
     differing = [key for key in automatic if any(getattr(other, key) != getattr(first, key) for other in others)]
     return first.model_copy(update=dict.fromkeys(differing, "auto"))

@@ -61,6 +61,9 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
                 message = f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}"
                 raise JobError(message, _KEY)
         arrays |= {start + name: array for name, array in source.weights.unpack().items()}
+    teams = prefix(MAIN) + "/"  # which begins the names of their own normalisers
+    if plan.policy_mapping and plan.policy_mapping.agent_spec.teams:
+        arrays |= {name: array for name, array in saved.weights.unpack().items() if name.startswith(teams)}
     return replace(plan, origin=Origin(Weights.pack(0, arrays), _algorithm_state(plan, saved, state)))
 
 

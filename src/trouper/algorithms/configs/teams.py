@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
-from trouper.actions import Action, Choices
+from trouper.actions import Action, Choices, Ranges
 from trouper.algorithms.configs.base import Retunable, ShapesNetworks
 from trouper.algorithms.configs.off_policy import TargetConfig, replay_defaults
 from trouper.errors import JobError
@@ -44,17 +44,21 @@ class VdnConfig(TeamConfig):
     lr: Schedule = constant(5e-4)
     epsilon: Retunable[FractionSchedule] = Schedule(start=1, end=0.05, steps=50_000)
     """The share of random actions, for each agent."""
+    duelling: ShapesNetworks[bool] = False
+    """Each agent's network has separate outputs for a value and the actions' advantages."""
 
     def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
         self._refuse_own_head(network)
         return super().defaults_for(network, pictures)
 
     def fitted(self, action: Action) -> Self:
+        if isinstance(action, Ranges):
+            raise JobError(f"{self.name} needs Discrete actions, and an agent's are Box; use maddpg", ("algorithm",))
         self._require_discrete(action)
         return self
 
     def head(self, action: Action) -> HeadSettings:
-        return HeadSettings("greedy", action.size, from_replay=True, layer_norm=self.layer_norm)
+        return HeadSettings("greedy", action.size, from_replay=True, duelling=self.duelling, layer_norm=self.layer_norm)
 
     def exploration(self) -> tuple[Schedule, Schedule]:
         return self.epsilon, constant(0)

@@ -38,6 +38,7 @@ class Hall:
     central: bool  # whether a critic sees the state, or all of the agents' observations
     seeds: np.random.Generator
     meter: InfoMeter | None = None
+    pays_at_once: bool = False  # whether a waiting agent gets a reward in the step that earns it, or at its next turn
 
 
 class Games(ABC):
@@ -52,6 +53,7 @@ class Games(ABC):
         self.size, self.agents, self.count = hall.size, hall.agents, len(hall.agents.names)
         self._central, self._seeds, self._meter = hall.central, hall.seeds, hall.meter
         self.acting = np.zeros((self.size, self.count), bool)
+        self.next_up = np.ones_like(self.acting)  # of the agents that a step truncated, those that would act next
         self.counted = np.ones(self.size, bool)  # false where evaluation has no use for an env's steps
         self.quirks: dict[str, str] = {}  # those that it has met, each with a message
         self._observations = {

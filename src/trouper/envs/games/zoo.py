@@ -58,6 +58,8 @@ class ZooGames(Games):
         masked = any(spaces.has_mask_in_info for spaces in self.agents.spaces)
         self._mask_methods = [mask_method(env) if masked else None for env in envs]
         self._has_ended = np.zeros(self.acting.shape, bool)  # in this episode
+        self._pays_at_once = hall.pays_at_once
+        self._paid = np.zeros(self.acting.shape)  # of each agent's reward since its last turn
         self._logs = {kind: ActionLog() for kind in self._observations}
         self._histories = Histories(self.size, hall.seeds, keeper)
         self._checksums = self._histories.checksums
@@ -117,7 +119,7 @@ class ZooGames(Games):
         return [by_kind[kind] for kind in self.agents.kinds]
 
     def _begin(self, i: int) -> None:
-        self._has_ended[i] = False
+        self._has_ended[i], self._paid[i] = False, 0
         for rows in self._observations.values():  # A central critic sees zeros for an agent that is not there yet.
             for values in rows.values():
                 values[i * self.count : (i + 1) * self.count] = 0
@@ -148,15 +150,18 @@ class ZooGames(Games):
     def _to_next_turn(self, i: int, turn: Turn) -> None:
         """`last` gives the reward since an agent last acted. One that is done must step with None."""
         env = self.copies[i]
-        self.acting[i] = False
+        self.acting[i] = self.next_up[i] = False
         for _ in range(self.count + 1):
             if not env.agents:
                 return
             a, (observation, reward, terminated, truncated, info) = self._index(env.agent_selection), env.last()
-            turn.rewards[i, a] += as_array(reward).item()
+            turn.rewards[i, a] += as_array(reward).item() - self._paid[i, a]
+            self._paid[i, a], self.next_up[i, a] = 0, not (terminated or self.next_up[i].any())
             self._observe(i, a, observation, info, final=terminated or truncated)
             if not (terminated or truncated):
                 self.acting[i, a] = True
+                if self._pays_at_once:
+                    self._pay_those_waiting(i, turn)
                 for other in env.agents if self._central and not self._states else ():
                     if other != env.agent_selection:
                         self._observe(i, self._index(other), env.observe(other), {}, final=True, counted=False)
@@ -164,6 +169,15 @@ class ZooGames(Games):
             turn.terminated[i, a], turn.truncated[i, a] = terminated, truncated
             env.step(None)
         raise Mismatch("step(None) must remove an agent that is done from env.agents")
+
+    def _pay_those_waiting(self, i: int, turn: Turn) -> None:
+        """PettingZoo keeps what `last` will give each agent, which then pays only the rest."""
+        env = self.copies[i]
+        for agent, earned in env._cumulative_rewards.items():
+            if agent != env.agent_selection and agent in env.agents:
+                a, earned = self._index(agent), as_array(earned).item()
+                turn.rewards[i, a] += earned - self._paid[i, a]
+                self._paid[i, a] = earned
 
     def _read_parallel(self, i: int, chosen: Mapping[Any, Any], result: tuple[Any, ...], turn: Turn) -> None:
         observations, rewards, terminated, truncated, infos = result
