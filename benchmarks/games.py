@@ -20,6 +20,10 @@ TARGETS = {
     "league-connect-four": (judges.score_against_mcts, 0.7, 1),
     "mappo-spread": (judges.gap_closed, 0.8, float("inf")),
     "mappo-spread-vmas": (judges.gap_closed, 0.8, float("inf")),
+    "maddpg-spread": (judges.gap_closed, 0.8, float("inf")),
+    "mappo-foraging": (judges.foraged, 0.9, 1),
+    "qmix-two-step": (judges.two_step_return, 8, 8),
+    "vdn-two-step": (judges.two_step_return, 7, 7),
 }
 
 

@@ -90,6 +90,27 @@ def score_against_mcts(run: Path, games: int = 200) -> float:
     return total / games
 
 
+def two_step_return(run: Path) -> float:
+    """Of the greedy policies in the QMIX paper's game, worked out from its payoffs."""
+    first, second = (trouper.load_policy(run, f"agent_{number}") for number in (0, 1))
+    return [[0, 1], [1, 8]][first.act(2)][second.act(2)] if first.act(0) else 7
+
+
+def foraged(run: Path, episodes: int = 300) -> float:
+    """The team's return in level-based foraging, where all of the food is worth 1. The policy samples its actions."""
+    import gymnasium
+    import lbforaging  # noqa: F401
+
+    policy, total = trouper.load_policy(run, seed=0), 0.0
+    env = gymnasium.make(job_of(run)["env"]["id"], disable_env_checker=True)
+    for seed in range(episodes):
+        (seen, _), ended = env.reset(seed=seed), False
+        while not ended:
+            seen, rewards, terminated, truncated, _ = env.step([policy.act(own, deterministic=False) for own in seen])
+            total, ended = total + sum(rewards), terminated or truncated
+    return total / episodes
+
+
 Chooser = Callable[[np.ndarray], list[Any]]  # from the three agents' observations to their actions
 
 

@@ -3,9 +3,10 @@
 It learns which action followed each history, given the return that the episode went on to earn. Asked for a high
 return, it then acts as the dataset's best episodes did.
 
-Two things differ from the paper, so that it acts on observations alone, as every policy and exported graph does. A step
-is one token, of its observation, return-to-go and timestep, with no action. And as it acts, the return-to-go falls by
-the rewards that a small network predicts.
+Three things differ from the paper. A step is one token, of its observation and return-to-go, with no action. As it
+acts, the return-to-go falls by the rewards that a small network predicts. So it acts on observations alone, as every
+policy and exported graph does. And the return-to-go is divided by the steps that are left, in place of an embedding of
+the timestep, from which it would learn the actions that an expert takes late in an episode instead of why it does.
 """
 
 import torch
@@ -28,7 +29,7 @@ class DecisionTransformer(nn.Module):
     def __init__(self, inputs: int, size: int, context: int = 20, layers: int = 2, heads: int = 4) -> None:
         super().__init__()
         self.token_shape = context, inputs + 2  # the features, the return-to-go, and the step's number from 1
-        self.transformer = Transformer(inputs + 2, size, context, layers, heads)
+        self.transformer = Transformer(inputs + 1, size, context, layers, heads)
         self.reward_model = Mlp((2 * inputs, size, size, 1))
         self.register_buffer("target_return", torch.tensor(-1e30))
         self.register_buffer("return_range", torch.zeros(2))
@@ -51,8 +52,10 @@ class DecisionTransformer(nn.Module):
         """Maps tokens [N, length, inputs + 2] to [N, length, size]. None attends to another episode's."""
         x, returns, numbers = tokens[:, :, :-2], tokens[:, :, -2:-1], tokens[:, :, -1]
         fresh = (numbers == 1) | (numbers != numbers.roll(1, 1) + 1)
-        progress = (numbers[:, :, None] / self.longest_episode).clamp(max=1)
-        outputs: Tensor = self.transformer(torch.cat([x, 4 * returns / self.return_scale, 4 * progress - 2], 2), fresh)
+        steps_left = (self.longest_episode + 1 - numbers[:, :, None]).clamp(min=1)
+        rates = returns / (steps_left * self.reward_scale)
+        compressed = rates.sign() * (1 + rates.abs()).log()  # A late reward would otherwise make them very large.
+        outputs: Tensor = self.transformer(torch.cat([x, 4 * compressed], 2), fresh)
         return outputs
 
     def rewards(self, x: Tensor, next_x: Tensor) -> Tensor:
