@@ -32,9 +32,8 @@ def unequal_shards(prioritized):
     """Shards of very different sizes and priorities, and each step's probability in one big buffer."""
     shards, priorities = [], {}
     for i, (size, scale) in enumerate(zip(SIZES, SCALES, strict=True)):
-        shards.append(
-            shard := replay_shard(range(i, i + 1), 500, index=i, firsts=range(9), prioritized=prioritized, alpha=0.7)
-        )
+        settings = {"prioritized": prioritized, "alpha": 0.7, "shards": len(SIZES)}
+        shards.append(shard := replay_shard(range(i, i + 1), 500, index=i, firsts=range(9), **settings))
         if size:
             script = Script(i, envs=1, shard=i)
             shard.add(None, script.fragment(size))
