@@ -106,7 +106,7 @@ def test_the_package_exports_only_its_interface():
     listing = "import sys, trouper; print(*dir(trouper), 'torch' in sys.modules, hasattr(trouper, 'Runner'))"
     done = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True)
     assert done.stdout.split() == [
-        *("Client", "Collector", "Job", "JobError", "Metrics", "Minibatch", "Policy", "Result", "Rollout"),
-        *("RolloutBuffer", "RunError", "Score", "Transitions", "compiled", "evaluate", "export", "load_policy"),
-        *("mean_metrics", "mean_over_learners", "resume", "scheduled", "train", "False", "False"),
+        *("Client", "Collector", "Job", "JobError", "JointTransitions", "Metrics", "Minibatch", "Policy"),
+        *("Result", "Rollout", "RolloutBuffer", "RunError", "Score", "Transitions", "compiled", "evaluate", "export"),
+        *("load_policy", "mean_metrics", "mean_over_learners", "resume", "scheduled", "train", "False", "False"),
     ]
