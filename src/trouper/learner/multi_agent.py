@@ -27,8 +27,7 @@ class MultiAgentLearner(TeamMember):
         agent_spec = plan.setup.agent_spec
         assert agent_spec
         self._learners = {owner: Learner(own) for owner, own in plan.by_owner().items()}
-        # Of each one's arrays, after its player's name. A team's learner names its policies itself.
-        self._starts = {owner: "" if agent_spec.teams else f"{owner[1]}/" for owner in self._learners}
+        self._has_teams = bool(agent_spec.teams)
         self._first = {key: (own.state(), own.weights()) for key, own in self._learners.items() if key[0] != MAIN}
         self._latest = {key: own.weights().unpack() for key, own in self._learners.items()}
         self._league = League(agent_spec.league, plan.setup.seed, sum(plan.shard_sizes)) if agent_spec.league else None
@@ -161,8 +160,11 @@ class MultiAgentLearner(TeamMember):
         self._frozen = {name: array for name, array in weights.unpack().items() if name.startswith(starts)}
 
     def _prefix(self, owner: Owner, player: str | None = None) -> str:
-        """Of the owner's arrays in a version of the weights, or of another player's like them."""
-        return prefix(player or owner[0]) + self._starts[owner]
+        """Of the owner's arrays in a version of the weights, or of another player's like them.
+
+        A team's learner adds its policies' names itself.
+        """
+        return prefix(player or owner[0], "" if self._has_teams else owner[1])
 
     def _label(self, player: str, role: str) -> str:
         """A metric's name says only what is needed to tell whose it is."""

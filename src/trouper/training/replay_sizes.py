@@ -24,10 +24,11 @@ def fit_replay(
     action: Action,
     layouts: Sequence[Layout],
     all_on_gpu: bool,
+    has_agents: bool,
     dataset: DatasetSplit | None,
 ) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
-    replay = _fit_place(job, _fit_samples(job, algorithm, action), all_on_gpu)
+    replay = _fit_place(job, _fit_samples(job, algorithm, action), all_on_gpu, has_agents)
     job = _fit_length(job, replay, layouts[0])
     replay = _fit_storage(job, replay, algorithm.batch_size, layouts, dataset)
     usual = ReplaySettings()
@@ -57,11 +58,11 @@ def _fit_samples(job: Job, algorithm: OffPolicyConfig, action: Action) -> Replay
     return algorithm.fitted_sequences(replay, job.network)
 
 
-def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool) -> ReplaySettings:
-    if replay.hindsight or replay.sequence_length:
+def _fit_place(job: Job, replay: ReplaySettings, all_on_gpu: bool, has_agents: bool) -> ReplaySettings:
+    if has_agents or replay.hindsight or replay.sequence_length:
         if replay.on_device is True:
-            message = "replay.on_device holds neither hindsight's episodes nor sequences; turn it off"
-            raise JobError(message, ("replay", "on_device"))
+            holds = "the steps of one agent only" if has_agents else "neither hindsight's episodes nor sequences"
+            raise JobError(f"replay.on_device holds {holds}; turn it off", ("replay", "on_device"))
         return replay.model_copy(update={"on_device": False})
     single = job.resources.learners == 1 and replay.shards == 1
     if replay.on_device == "auto":

@@ -14,7 +14,6 @@ from trouper.networks.inputs import under
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.settings import HeadSettings
 from trouper.replay.layout import Layout
-from trouper.replay.settings import ReplaySettings
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import SavedPolicy
@@ -79,8 +78,7 @@ def resolve(
         job = job.model_copy(update={"algorithm": fitted})
     if isinstance(algorithm, OffPolicyConfig):
         all_on_gpu = all(own.tensors and own.on_gpu for own in sources.by_shard)
-        job = job.model_copy(update={"replay": _placed_for_agents(job)}) if sources.own.agents else job
-        job = fit_replay(job, algorithm, spaces[0].action, layouts, all_on_gpu, dataset)
+        job = fit_replay(job, algorithm, spaces[0].action, layouts, all_on_gpu, bool(sources.own.agents), dataset)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
     if threads > usable_cpus():
         log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")
@@ -99,13 +97,6 @@ def _fitted_to_all(algorithm: AlgorithmConfig, spaces: Sequence[Spaces]) -> Algo
     automatic = [key for key, value in algorithm if isinstance(value, str) and value == "auto"]
     differing = [key for key in automatic if any(getattr(other, key) != getattr(first, key) for other in others)]
     return first.model_copy(update=dict.fromkeys(differing, "auto"))
-
-
-def _placed_for_agents(job: Job) -> ReplaySettings:
-    assert job.replay
-    if job.replay.on_device is True:
-        raise JobError("replay.on_device holds the steps of one agent only; turn it off", ("replay", "on_device"))
-    return job.replay.model_copy(update={"on_device": False})
 
 
 def _without_value_normaliser(job: Job) -> Job:
