@@ -1,6 +1,8 @@
 """Jobs that hold lambdas, arrays and a script's own classes."""
 
 import json
+import pickle
+import pickletools
 import subprocess
 import sys
 import threading
@@ -95,6 +97,14 @@ print(json.dumps([[result.weights_sha256, result.inexact_reasons] for result in 
 """
 
 
+def is_a_pickle(content):
+    """Its first byte alone doesn't tell, since a file of arrays or of events begins with a length."""
+    try:
+        return content.startswith(pickle.PROTO) and bool(list(pickletools.genops(content)))
+    except ValueError:
+        return False
+
+
 def python(*words, folder="."):
     done = subprocess.run([sys.executable, *words], capture_output=True, text=True, cwd=folder, env=environment())
     assert done.returncode == 0, done.stderr
@@ -106,8 +116,9 @@ def test_what_a_program_with_no_file_defines_trains_on_ray_and_resumes_exactly()
     Path("work").mkdir()
     (whole, reasons), _ = json.loads(python("-c", SCRIPT, "train", folder="work"))
     assert json.loads(python("-c", SCRIPT, "resume", folder="work")) == [[whole, []]] == [[whole, reasons]]
+    assert is_a_pickle(Path("policy.pickle").read_bytes())
     stored = [path.read_bytes() for path in Path("work").rglob("*") if path.is_file()]
-    assert not any(b"cloudpickle" in content or content.startswith(b"\x80") for content in stored)
+    assert not any(b"cloudpickle" in content or is_a_pickle(content) for content in stored)
     refused = command("resume", "work/run", "steps=999")
     assert refused.returncode == 2
     assert "algorithm.name is Reinforce, which a script or a notebook defined" in refused.stderr
