@@ -96,13 +96,14 @@ def two_step_return(run: Path) -> float:
     return [[0, 1], [1, 8]][first.act(2)][second.act(2)] if first.act(0) else 7
 
 
-def foraged(run: Path, episodes: int = 300) -> float:
-    """The team's return in level-based foraging, where all of the food is worth 1. The policy samples its actions."""
+def team_return(run: Path, env_id: str = "", episodes: int = 300) -> float:
+    """The sum over the agents, who sample their actions. In level-based foraging, all of the food is worth 1."""
     import gymnasium
-    import lbforaging  # noqa: F401
 
+    env_id = env_id or job_of(run)["env"]["id"]
+    package = "rware" if env_id.startswith("rware") else "lbforaging"
     policy, total = trouper.load_policy(run, seed=0), 0.0
-    env = gymnasium.make(job_of(run)["env"]["id"], disable_env_checker=True)
+    env = gymnasium.make(f"{package}:{env_id}", disable_env_checker=True)
     for seed in range(episodes):
         (seen, _), ended = env.reset(seed=seed), False
         while not ended:

@@ -20,7 +20,7 @@ JOBS: dict[str, dict[str, Any]] = {
     "CartPole, PPO": {"env": "CartPole-v1", "steps": 400_000},
     "CartPole, IMPALA": {"env": "CartPole-v1", "algorithm": "impala", "steps": 800_000},
     "Pong, IMPALA": {"env": "ALE/Pong-v5", "algorithm": "impala", "steps": 6_000},
-    "Leduc, a league": {"env": {"source": "openspiel", "id": "leduc_poker"}, "league": {}, "steps": 150_000},
+    "Leduc, a league": {"env": {"source": "openspiel", "id": "leduc_poker"}, "league": "alphastar", "steps": 150_000},
 }
 # Python runs this in every process that has its folder on PYTHONPATH. No shard is saved, so none could be rebuilt.
 WITHOUT_SNAPSHOTS = """

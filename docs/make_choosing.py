@@ -70,9 +70,14 @@ def row(name: str) -> str:
         "its own" if network.memory != "none" else "yes" if has_memory else "",
         "yes" if has_hidden_keys else "",
         agents(config),
-        f"`{max((own for own in recipes() if own.startswith(f'{name}-')), key=is_small)}`",
+        f"`{recipe_of(name)}`",
     )
     return f"| {' | '.join(cells)} |\n"
+
+
+def recipe_of(name: str) -> str:
+    named = [own for own in recipes() if own.startswith(f"{name}-")]
+    return max(named or (own for own in recipes() if Draft.of(own).job().algorithm.name == name), key=is_small)
 
 
 def is_small(recipe: str) -> bool:

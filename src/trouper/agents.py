@@ -4,9 +4,13 @@ from functools import cached_property
 
 from trouper.actions import Frozen
 from trouper.spaces import Leaf, Spaces
+from trouper.weights import Weights
 
 MAIN = "main"
 """The player whose policies a run is for. Only a league has others."""
+
+AVERAGE = "average"
+"""The average of the main player's policies over the run, in a league that keeps one."""
 
 STATE = "state"
 
@@ -48,3 +52,8 @@ class Agents(Frozen):
 def prefix(player: str, policy: str = "") -> str:
     """Of a player's arrays in a version of the weights, or of one of its policies'."""
     return f"{player}/{policy}/" if policy else f"{player}/"
+
+
+def final_player(weights: Weights) -> str:
+    """Gives the player whose policies are evaluated, and are the run's result."""
+    return AVERAGE if any(name.startswith(prefix(AVERAGE)) for name, *_ in weights.layout) else MAIN

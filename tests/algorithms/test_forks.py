@@ -54,7 +54,8 @@ def test_a_fork_gives_its_originals_weights_on_two_actors(name):
 @pytest.mark.parametrize(
     ("name", "job"),
     [
-        ("ppo", small_job(KUHN, league={"snapshot_every_steps": 64})),
+        ("ppo", small_job(KUHN, algorithm="ppo", league={"scheme": "alphastar", "snapshot_every_steps": 64})),
+        ("mmd", small_job(KUHN, league={})),
         ("sac", replay_job("sac", "Pendulum-v1", resources={"actors": 0, "learners": 2})),
     ],
 )

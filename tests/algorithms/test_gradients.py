@@ -86,6 +86,7 @@ FEW = {"updates_per_step": 0.1, "warmup_steps": 16, "weight_decay": 0.1}
 JOBS = {
     "ppo with every term": small_job(task("Console"), algorithm=EVERY_TERM | {"epochs": 2, "critic_lr": 0.02}),
     "ppo in a league": small_job(KUHN, league={"scheme": "fictitious"}, algorithm={"epochs": 1}),
+    "mmd in a league": small_job(KUHN, league={"average": False}),
     "impala on pictures": small_job(
         task("Console", picture=True), envs=9, algorithm={"name": "impala", "minibatches": 1}
     ),

@@ -35,7 +35,7 @@ JOBS = {
     },
     "league": {
         "env": KUHN,
-        "league": {"snapshot_every_steps": 5000},
+        "league": {"scheme": "alphastar", "snapshot_every_steps": 5000},
         "evaluation": {"every_steps": 5000},
         "checkpoint": {"every_steps": 5000},
         **ONE_ACTOR,

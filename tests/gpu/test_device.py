@@ -61,6 +61,7 @@ JOBS = {
         TENSOR_CARTPOLE, {"name": "pqn", "epochs": 1}, {"memory": "transformer"}, exploration={"rnd": True}
     ),
     "ppg": on_policy(SHORT_PENDULUM, {"name": "ppg", "epochs": 1, "policy_rounds": 2, "auxiliary_epochs": 1}),
+    "mmd": on_policy(tensor("Arcade"), {"name": "mmd"}),
     "tqc": off_policy("tqc", SHORT_PENDULUM, {"quantiles": 3}, exploration={"noise_correlation": 0.5}),
     "crossq": off_policy("crossq", SHORT_PENDULUM, {"renorm_after": 5}),
 }

@@ -26,7 +26,7 @@ JOBS = {
     "replay shards": replay_job("sac", "Pendulum-v1", replay={"prioritized": True, "shards": 2}),
     "nature cnn": small_job(task("Spot", shape=[84, 84, 3]), network={"encoder": "nature"}),
     "resnet": small_job(task("Spot", shape=[32, 32, 3]), network={"encoder": "resnet"}),
-    "league": small_job(PONG, 2, 8, steps=2000, league={"snapshot_every_steps": 500}),
+    "league": small_job(PONG, 2, 8, steps=2000, league={"scheme": "alphastar", "snapshot_every_steps": 500}),
 }
 
 

@@ -12,7 +12,8 @@ from trouper.training.resuming import retunable
 JOBS = {
     "ppo": small_job("CartPole-v1", algorithm={"lr": {"start": 1e-2, "end": 0}}),
     "dqn": replay_job("dqn", "CartPole-v1", replay={"prioritized": True}),
-    "league": small_job(KUHN, league={"snapshot_every_steps": 64}),
+    "league": small_job(KUHN, league={"scheme": "alphastar", "snapshot_every_steps": 64}),
+    "average": small_job(KUHN, league={}),
 }
 
 

@@ -5,7 +5,14 @@ from trouper.algorithms.configs.base import Retunable, ShapesNetworks
 from trouper.algorithms.configs.dqn import DqnConfig
 from trouper.algorithms.configs.off_policy import CriticsConfig, OffPolicyConfig
 from trouper.algorithms.configs.offline import BcConfig, CqlConfig, DistillConfig, DtConfig, IqlConfig, Td3BcConfig
-from trouper.algorithms.configs.on_policy import ActorCriticConfig, ImpalaConfig, PpgConfig, PpoConfig, PqnConfig
+from trouper.algorithms.configs.on_policy import (
+    ActorCriticConfig,
+    ImpalaConfig,
+    MmdConfig,
+    PpgConfig,
+    PpoConfig,
+    PqnConfig,
+)
 from trouper.algorithms.configs.teams import MaddpgConfig, QmixConfig, TeamConfig, VdnConfig
 from trouper.settings import Count, Fraction, NonNegative, Positive, Schedule, Whole
 
@@ -23,6 +30,7 @@ __all__ = [
     "ImpalaConfig",
     "IqlConfig",
     "MaddpgConfig",
+    "MmdConfig",
     "NonNegative",
     "OffPolicyConfig",
     "Positive",

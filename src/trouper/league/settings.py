@@ -8,6 +8,15 @@ from trouper.networks.settings import InitSettings
 from trouper.settings import AnyCase, Count, Fraction, Kwargs, Names, Section, Whole, can_be_imported
 
 SCRIPTS = {"random": "", "tracker": "trouper.envs.tensor.pong:track"}
+_OF_MATCHMAKING = {
+    "exploiter_timeout_steps",
+    "league_exploiters",
+    "main_exploiters",
+    "main_share",
+    "opponents",
+    "self_play",
+    "weighting",
+}
 
 
 def _script(name: str) -> str:
@@ -60,8 +69,12 @@ def _scheme(given: Any) -> Any:
 
 
 class LeagueSettings(Section):
-    scheme: Annotated[Literal["self_play", "fictitious", "alphastar"], BeforeValidator(_scheme)] = "alphastar"
-    """[Who meets whom](leagues.md#schemes)."""
+    scheme: Annotated[Literal["self_play", "fictitious", "alphastar"], BeforeValidator(_scheme)] = "self_play"
+    """[Who meets whom](leagues.md#schemes). The default is `alphastar` if the job gives a key of matchmaking or of the
+    exploiters."""
+    average: bool = False
+    """Makes the run's result [the average](leagues.md#the-average-policy) of `main`'s policies over the run. Where that
+    is possible, it is on in `self_play` if the algorithm is `mmd` or is not named."""
     sides: tuple[Names, ...] = ()
     """Two lists of agents, or of patterns with `*`. By default, the two agents, or two families such as `red_N` and
     `blue_N`."""
@@ -95,9 +108,11 @@ class LeagueSettings(Section):
         return {"scheme": value} if isinstance(value, str) else value
 
     def fitted(self) -> Self:
+        """Fills in the defaults that follow from the scheme."""
+        league = self.defaulting(scheme="alphastar") if self.model_fields_set & _OF_MATCHMAKING else self
         alone: dict[str, Any] = {"main_exploiters": 0, "league_exploiters": 0}
         by_scheme = {
             "self_play": alone | {"self_play": 1.0},
             "fictitious": alone | {"self_play": 0.0, "weighting": "uniform"},
         }
-        return self.defaulting(**by_scheme.get(self.scheme, {}))
+        return league.defaulting(**by_scheme.get(league.scheme, {}))

@@ -22,6 +22,7 @@ from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
 from trouper.experience import Episodes, Fragment, Kept, Part, Report, Totals, Upcoming, add_totals
 from trouper.learner.algorithm_state import AlgorithmState
+from trouper.learner.average_policy import AveragePolicy
 from trouper.learner.intake import Intake
 from trouper.learner.models import AnyModel, central_of, new_trained_model, parts_of, take_earlier_weights
 from trouper.learner.plan import LearnerPlan
@@ -31,6 +32,7 @@ from trouper.learner.rnd import Rnd
 from trouper.learner.sources import RolloutSource, Source, Update
 from trouper.learner.team_member import TeamMember
 from trouper.machine import keep_freed_memory, use_one_thread
+from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.teacher import Teacher
 from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.replay.messages import Feedback, FromReplay
@@ -60,6 +62,9 @@ class Learner(TeamMember):
             self.algorithm = new_algorithm(plan, self.model)
             if plan.rnd:
                 self._source.rnd = Rnd(central_of(self.model), plan.rnd, plan.algorithm.config().gamma)
+            if plan.keeps_average:
+                assert isinstance(self.model, ActorCritic)
+                self._source.average = AveragePolicy(self.model)
         self._algorithm_state = AlgorithmState(self.algorithm, self.model, self._device)
         self._tensors = self._named_tensors()
         # An encoder may hold infinities on purpose, as an attention mask does.
@@ -130,11 +135,15 @@ class Learner(TeamMember):
     def weights(self) -> Weights:
         return Weights.pack(self._version, self._arrays())
 
+    def average(self) -> Tree:
+        """Gives the arrays of the average policy, if it keeps one."""
+        return self._source.average.arrays() if self._source.average else {}
+
     def state(self) -> State:
         """Gives everything but the weights."""
         with failing_the_run(self._plan.algorithm.name, lambda: f"step {self._env_steps:,}", "saving its state"):
             state = {"env_steps": self._env_steps, "algorithm": self._algorithm_state.save(), **self._source.state()}
-        return state | ({"rnd": self._source.rnd.state()} if self._source.rnd else {})
+        return state | {name: own.state() for name, own in self._extras().items()}
 
     def load(self, state: State, weights: Weights) -> list[str]:
         """Gives the reasons why the resume is inexact."""
@@ -143,8 +152,8 @@ class Learner(TeamMember):
                 part.take(weights.part(start).unpack())
             reasons = self._algorithm_state.load(state["algorithm"])
         self._source.load(state)
-        if self._source.rnd:
-            self._source.rnd.load(state["rnd"], self._device)
+        for name, own in self._extras().items():
+            own.load(state[name], self._device)
         self._version, self._env_steps = weights.version, state["env_steps"]
         return reasons
 
@@ -170,6 +179,11 @@ class Learner(TeamMember):
             exits.enter_context(self._device.seeded(derive_seed(seed, "globals", "learner", self._version)))
             self._context.begin_round(self._env_steps)
             yield
+
+    def _extras(self) -> dict[str, Rnd | AveragePolicy]:
+        """Gives what learns beside the algorithm, by its name in a checkpoint."""
+        rnd, average = self._source.rnd, self._source.average
+        return {name: own for name, own in (("rnd", rnd), ("average", average)) if own}
 
     def _named_tensors(self) -> dict[str, Tensor]:
         parts = parts_of(self.model).items()

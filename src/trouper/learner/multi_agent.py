@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from trouper.agents import MAIN, prefix
+from trouper.agents import AVERAGE, MAIN, prefix
 from trouper.arrays import Array, State, Tree
 from trouper.devices.team import Link
 from trouper.experience import Episodes, Fragment, Owner, Play, Report, Totals, Upcoming, add_totals
@@ -86,6 +86,8 @@ class MultiAgentLearner(TeamMember):
 
     def weights(self) -> Weights:
         arrays = {self._prefix(key) + name: array for key, own in self._latest.items() for name, array in own.items()}
+        for key, learner in self._learners.items():
+            arrays |= {self._prefix(key, AVERAGE) + name: array for name, array in learner.average().items()}
         lineup = self._league.lineup.as_arrays() if self._league else {}
         return Weights.pack(self._version, arrays | self._frozen | self._snapshots | lineup)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from trouper.agents import MAIN
 from trouper.algorithms.configs.exploration import RndSettings
 from trouper.algorithms.loading import AlgorithmSpec
 from trouper.devices.settings import DeviceSettings
@@ -28,6 +29,7 @@ class LearnerPlan:
     rnd: RndSettings | None = None
     teacher: TrainedModel | None = None
     team: TeamLayout | None = None  # if this learner trains one, and not the one policy of its `setup`
+    keeps_average: bool = False  # of the policy, in a league
     rank: int = 0
 
     @property
@@ -45,5 +47,7 @@ class LearnerPlan:
             team = trained if isinstance(trained, TeamLayout) else None
             config = next(iter(trained.policies.values())) if isinstance(trained, TeamLayout) else trained.model_config
             assert config
-            plans[owner] = replace(self, setup=Setup(derive_seed(self.setup.seed, *owner), config), team=team)
+            setup = Setup(derive_seed(self.setup.seed, *owner), config)
+            keeps_average = bool(agent_spec.league and agent_spec.league.average) and owner[0] == MAIN
+            plans[owner] = replace(self, setup=setup, team=team, keeps_average=keeps_average)
         return plans

@@ -15,6 +15,7 @@ from trouper.batches.rollout import Rollout
 from trouper.devices.context import current
 from trouper.errors import JobError
 from trouper.experience import ReplayReport
+from trouper.learner.average_policy import AveragePolicy
 from trouper.learner.intake import Portion
 from trouper.learner.models import AnyModel, fit_observations, policies_of
 from trouper.learner.rnd import Rnd
@@ -41,6 +42,7 @@ class Source(ABC):
     leaves: Collection[str] | None = None  # of the observations that it needs on the device, if not all
     weight: float | None = None  # this learner's part in a mean over the learners, if the parts aren't equal
     rnd: Rnd | None = None  # whose bonuses it adds to the rewards
+    average: AveragePolicy | None = None  # which learns from each rollout
 
     @abstractmethod
     def learn(
@@ -81,6 +83,8 @@ class RolloutSource(Source):
             rollout.rewards = rollout.rewards + self.rnd.bonuses(reached, valid).view_as(rollout.rewards)
             metrics = self.rnd.learn(reached, valid)
         metrics |= checked_metrics(update(rollout))
+        if self.average:
+            metrics |= self.average.learn(rollout)
         explore_as_scheduled(model, self._config, current().env_steps, current().total_steps)
         # Only now, so that the update saw observations exactly as the actors of this version did.
         fit_observations(model, steps)

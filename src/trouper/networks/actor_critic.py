@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trouper.distributions import Distribution
+from trouper.distributions import Categorical, Distribution
 from trouper.networks.bodies import new_network
 from trouper.networks.encoder import Encoder, Inputs
 from trouper.networks.model import Model
@@ -31,7 +31,8 @@ class ActorCritic(Model):
         self._add_policy(last_gain=0.01)
         inputs = self.feature_size + (self.critic_encoder.width if self.critic_encoder else 0)
         # A critic that starts at zero adds no noise of its own scale to the statistics of small rewards.
-        self.critic = new_network(config, config.network.critic_body, inputs, 1, last_gain=0.0)
+        outputs = config.head.actions if config.head.q_critic else 1
+        self.critic = new_network(config, config.network.critic_body, inputs, outputs, last_gain=0.0)
         self.value_moments = Moments()
 
     def forward(self, inputs: Inputs) -> Prediction:
@@ -40,11 +41,18 @@ class ActorCritic(Model):
         return Prediction(policy, self.predict_values(features, inputs), features)
 
     def predict_values(self, features: Tensor, inputs: Inputs) -> Tensor:
-        """Gives the critic's normalised values [N]. It reads anything that only the critic sees from the inputs."""
+        """Gives the normalised values of the states, as [N]."""
+        values = self.run_critic(features, inputs)
+        if self.config.head.q_critic:
+            return (Categorical(self.policy(features), inputs.mask).probs.detach() * values).sum(1)
+        return values.squeeze(1)
+
+    def run_critic(self, features: Tensor, inputs: Inputs) -> Tensor:
+        """Gives [N, 1], or MMD's [N, options]. It reads anything that only the critic sees from the inputs."""
         if self.critic_encoder:
             features = torch.cat([features, self.critic_encoder(inputs)], 1)
         values: Tensor = self.critic(features)
-        return values.squeeze(1)
+        return values
 
     def fit_values(self, returns: Tensor, valid: Tensor) -> Tensor:
         """Adds the valid returns to the value normaliser, and gives them normalised, as targets for the critic."""

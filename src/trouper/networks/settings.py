@@ -237,6 +237,7 @@ class HeadSettings:
     sizes: tuple[int, ...] = ()  # mixed: the options of each choice
     quantiles: int = 0  # greedy: of each action's return
     noisy: bool = False  # whether the policy's layers have learned noise on their weights
+    q_critic: bool = False  # categorical: whether the critic gives the value of each action, and not of the state
 
     @property
     def atoms(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trouper.agents import MAIN
+from trouper.agents import final_player
 from trouper.arrays import Array, Tree
 from trouper.envs.faults import failing_the_run
 from trouper.envs.games.base import Hall
@@ -80,7 +80,7 @@ def evaluate_company(setup: Setup, trial: Trial, weights: Weights, film: Film | 
     """A league's main player meets the job's `evaluation.opponent`."""
     agent_spec = setup.agent_spec
     assert agent_spec
-    main = PolicyCache(agent_spec, setup.model_config.code, weights).live(MAIN)
+    main = PolicyCache(agent_spec, setup.model_config.code, weights).live(final_player(weights))
     use_one_thread()
     played = play(
         agent_spec,

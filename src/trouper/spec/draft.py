@@ -61,6 +61,8 @@ class Draft:
             data = plain(job or {}, (), objects)
             if isinstance(job, Job) and not job.league:  # As None, it would be read as a heading with no keys.
                 data.pop("league", None)
+            if isinstance(job, Job) and not job.names_its_algorithm:
+                del data["algorithm"]["name"]
             draft = Draft(data)
             draft.objects = objects
             return draft

@@ -236,8 +236,9 @@ class Job(Section):
     env: EnvSettings
     """The env, as an id or a section. With a `dataset`, the default is the env that it names."""
     algorithm: AlgorithmSettings
-    """The algorithm, as a name (`ppo` by default) or a section with `name` and its hyperparameters. `mappo` is PPO with
-    a central critic, and `module:name` is [your own](algorithms.md)."""
+    """The algorithm, as a name or a section with `name` and its hyperparameters. The default is `ppo`, or in a
+    [league](leagues.md#the-defaults) `mmd`. `mappo` is PPO with a central critic, and `module:name` is [your
+    own](algorithms.md)."""
     steps: Count = 1_000_000
     """The number of env steps to train for, over all envs. A run that only learns from a `dataset` counts them without
     taking them."""
@@ -293,7 +294,10 @@ class Job(Section):
             return validate(value)
         objects = dict(info.context or {})
         data = plain(value, (), objects)
-        algorithm = data["algorithm"] = algorithm_long_form(data.get("algorithm"))
+        is_named = isinstance(section := data.get("algorithm"), str) or (
+            isinstance(section, dict) and "name" in section
+        )
+        algorithm = data["algorithm"] = algorithm_long_form(section)
         if isinstance(algorithm, dict) and algorithm["name"] == "mappo":  # which is PPO with a central critic
             algorithm["name"] = "ppo"
             if isinstance(network := data.get("network") or {}, dict):
@@ -309,6 +313,8 @@ class Job(Section):
         job = validate(data | {name: sections[name] | keys for name, keys in given.items()})
         for name, keys in given.items():  # They stay defaults, which later ones may replace.
             getattr(job, name).model_fields_set.intersection_update(keys)
+        if not is_named:
+            job.algorithm.model_fields_set.discard("name")
         job._objects = Objects(objects)
         return job
 
@@ -329,6 +335,11 @@ class Job(Section):
     def objects(self) -> Objects:
         """What its placeholders stand for. A job that was read from a file has none."""
         return self._objects
+
+    @property
+    def names_its_algorithm(self) -> bool:
+        """If it doesn't, that is PPO, unless a league replaces it."""
+        return "name" in self.algorithm.model_fields_set or self.algorithm.name != "ppo"
 
     @property
     def evaluated_env(self) -> EnvSettings:

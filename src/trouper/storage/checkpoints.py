@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from trouper.actions import Frozen
-from trouper.agents import MAIN, prefix
+from trouper.agents import MAIN, final_player, prefix
 from trouper.arrays import State, Tree
 from trouper.errors import JobError, RunError
 from trouper.networks.settings import HeadSettings
@@ -105,7 +105,7 @@ class SavedPolicy:
         if len(found) != 1:
             problem = "several policies" if name is None else f"no network named {name!r}"
             raise JobError(f"this run has {problem}; name one of {', '.join(self.roles)}, or an agent that it plays")
-        role, weights = self.roles[found[0]], self.weights.part(prefix(MAIN, found[0]))
+        role, weights = self.roles[found[0]], self.weights.part(prefix(final_player(self.weights), found[0]))
         job = role.frozen_job or self.job
         return SavedPolicy(self.env_steps, job, role.spaces, weights, self.best_step, head=role.head, name=found[0])
 

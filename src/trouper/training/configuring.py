@@ -53,11 +53,17 @@ def configured(job: Job, folder: Path | None) -> Job:
                 f"{dotted(key)} must be plain data, as a config's keys are; bind an object with partial", key
             )
         config = _validated(kind, given)
+    return with_algorithm(job, config)
+
+
+def with_algorithm(job: Job, config: AlgorithmConfig) -> Job:
+    """Gives the job another algorithm, whose defaults for the other sections replace those of the one it had."""
     sections: dict[str, Any] = {}
-    for name in OwnConfig.section_defaults | kind.section_defaults:
+    before, after = job.algorithm.section_defaults, config.section_defaults
+    for name in before | after:
         section = getattr(job, name) or ReplaySettings()  # which is the only one that may be absent
-        defaults = type(section).model_validate(kind.section_defaults.get(name, {}))
-        replaced = OwnConfig.section_defaults.get(name, {}) | kind.section_defaults.get(name, {})
+        defaults = type(section).model_validate(after.get(name, {}))
+        replaced = before.get(name, {}) | after.get(name, {})
         sections[name] = section.defaulting(**{key: getattr(defaults, key) for key in replaced})
     return job.model_copy(update={"algorithm": config, **sections})
 

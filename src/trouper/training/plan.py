@@ -123,7 +123,7 @@ class Plan:
     @property
     def weights_bytes(self) -> int:
         one, league = self.measured_bytes or self.setup.model_config.rough_bytes, self.job.league
-        players = len(learning_players(league)) * (1 + league.opponents) if league else 1
+        players = len(learning_players(league)) * (1 + league.opponents) + league.average if league else 1
         return one * players * len(self.saved_roles or [one])
 
     @property

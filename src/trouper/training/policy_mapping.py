@@ -20,6 +20,7 @@ from trouper.spec.draft import Draft
 from trouper.spec.job import EvaluationSettings, Job, changed
 from trouper.spec.job_code import code_of
 from trouper.storage.checkpoints import SavedPolicy, SavedRole
+from trouper.training.league_defaults import with_league_defaults
 from trouper.training.resolving import model_config_for
 from trouper.training.saved_runs import SavedRun, head_of
 from trouper.training.teams import form_teams
@@ -59,6 +60,9 @@ def cast(
     for key, given in ((("dataset",), job.dataset), (("replay", "hindsight"), job.replay and job.replay.hindsight)):
         if given:
             raise JobError(f"{'.'.join(key)} is for an env with one agent, and {job.env.name} has several", key)
+    job = with_league_defaults(job, agents.spaces, start)
+    if job.algorithm.prefers_central_critic and not start:
+        job = job.model_copy(update={"network": job.network.defaulting(central_critic=True)})
     if job.env.source == "openspiel":  # Its tensors are mostly zeros and ones.
         job = job.model_copy(update={"normalize": job.normalize.defaulting(observations=False)})
     if "evaluation" not in job.model_fields_set and source.solver():
@@ -216,5 +220,5 @@ def _with_sides(job: Job, agents: Agents) -> tuple[Job, tuple[int, ...]]:
             + ", ".join(names[:20]),
             key,
         )
-    job = changed(job.model_copy(update={"league": job.league.fitted()}), "league", sides=tuple(sides))
+    job = changed(job, "league", sides=tuple(sides))
     return job, tuple(int(name in sides[1]) for name in names)

@@ -100,6 +100,7 @@ def _shape(job: Job, spaces: Spaces, head: HeadSettings, algorithm_keys: list[st
         "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
         **{f"algorithm.{key}": given[key] for key in algorithm_keys if key in given},
+        "the critic's output": "action values" if head.q_critic else "one value",
         "algorithm.duelling": head.duelling,
         "the number of outputs for each action": head.atoms,
         "algorithm.noisy": head.noisy,

@@ -8,7 +8,7 @@ from trouper.algorithms.configs.actor_critics import CrossQConfig, SacConfig, Td
 from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.dqn import DqnConfig
 from trouper.algorithms.configs.offline import BcConfig, CqlConfig, DistillConfig, DtConfig, IqlConfig, Td3BcConfig
-from trouper.algorithms.configs.on_policy import ImpalaConfig, OwnConfig, PpgConfig, PpoConfig, PqnConfig
+from trouper.algorithms.configs.on_policy import ImpalaConfig, MmdConfig, OwnConfig, PpgConfig, PpoConfig, PqnConfig
 from trouper.algorithms.configs.teams import MaddpgConfig, QmixConfig, VdnConfig
 
 OWN = "module:name"  # the kind of every algorithm of the user's
@@ -17,6 +17,7 @@ ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
     "impala": ImpalaConfig,
     "ppg": PpgConfig,
     "pqn": PqnConfig,
+    "mmd": MmdConfig,
     "sac": SacConfig,
     "tqc": TqcConfig,
     "crossq": CrossQConfig,
@@ -52,6 +53,7 @@ AlgorithmSettings = Annotated[
     | Annotated[ImpalaConfig, Tag("impala")]
     | Annotated[PpgConfig, Tag("ppg")]
     | Annotated[PqnConfig, Tag("pqn")]
+    | Annotated[MmdConfig, Tag("mmd")]
     | Annotated[SacConfig, Tag("sac")]
     | Annotated[TqcConfig, Tag("tqc")]
     | Annotated[CrossQConfig, Tag("crossq")]

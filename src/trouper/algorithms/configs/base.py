@@ -38,6 +38,7 @@ class AlgorithmConfig(Section):
     use: ClassVar[str] = ""  # when to pick a built-in one, for the docs
     section_defaults: ClassVar[dict[str, dict[str, Any]]]  # for the job's other sections
     normalizes_values: ClassVar[bool] = False  # whether `normalize.values` has any effect
+    prefers_central_critic: ClassVar[bool] = False  # the default of `network.central_critic`, with several agents
 
     name: str = ""
     gamma: Retunable[Fraction] = 0.99

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from trouper.actions import Action
-from trouper.algorithms.configs.base import AlgorithmConfig, OptimizerConfig, Retunable
+from trouper.algorithms.configs.base import AlgorithmConfig, Decay, OptimizerConfig, Retunable
 from trouper.errors import JobError
 from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.settings import (
@@ -151,7 +151,7 @@ class PpoConfig(ActorCriticConfig):
     doesn't fade as an option gets rare. It leaves Box actions alone."""
     magnet_weight: NonNegative = 0.0
     """The weight of the KL to a slow average of the policy, which makes [self-play
-    converge](leagues.md#converging-in-games-of-hidden-information)."""
+    converge](leagues.md#mmd)."""
     magnet_steps: Count = 500_000
     """The number of env steps in which that average closes 63% of its gap to the policy."""
 
@@ -219,6 +219,50 @@ class PpgConfig(ActorCriticConfig):
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {**super().defaults_for_box_actions(), "epochs": 8, "lr": constant(5e-4)}
+
+
+class MmdConfig(ActorCriticConfig):
+    """Its penalties are weighed against the returns in units of their deviation, so they fit any scale of reward."""
+
+    implementation = "trouper.algorithms.mmd:Mmd"
+    use = "Self-play, above all with hidden information. It is what a `league` gets by default"
+    section_defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "rollout": {"envs_per_shard": 64, "length": 16, "lag": 0},
+        "network": {"hidden": (128, 128), "activation": "relu"},
+    }
+    prefers_central_critic = True
+
+    name: str = "mmd"
+    gamma: Fraction = 0.999
+    lr: Schedule = constant(5e-3)
+    critic_lr: Schedule | None = constant(3e-3)
+    adam_betas: tuple[Decay, Decay] = (0.0, 0.999)  # Momentum widens the circles around an equilibrium.
+    adam_epsilon: Positive = 1e-8
+    minibatches: Count = 2
+    entropy_weight: Schedule = constant(0.01)
+    epochs: Retunable[Annotated[Count, Field(le=1000)]] = 1
+    """The number of passes over a round."""
+    gae_lambda: Retunable[Fraction] = 0.5
+    """The returns' trade of bias for variance. At 0 they are those of one-step expected SARSA."""
+    barrier_weight: Retunable[Schedule] = Schedule(start=0.04, end=0.01, steps=1_000_000)
+    """The weight of the KL from uniform play over the legal options to the policy. Unlike the entropy's, its pull
+    doesn't fade as an option gets rare."""
+    magnet_weight: Retunable[NonNegative] = 0.15
+    """The weight of the KL to a slow average of the policy."""
+    magnet_steps: Count = 200_000
+    """The number of env steps in which that average closes 63% of its gap to the policy."""
+
+    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+        if network.head:
+            raise JobError(f"{self.name} needs the built-in action head; remove it, or use ppo", ("network", "head"))
+        return {"lr": constant(5e-4), "critic_lr": None} if pictures else {}
+
+    def fitted(self, action: Action) -> Self:
+        self._require_discrete(action)
+        return self
+
+    def head(self, action: Action) -> HeadSettings:
+        return HeadSettings("categorical", action.size, q_critic=True)
 
 
 class PqnConfig(MinibatchConfig):

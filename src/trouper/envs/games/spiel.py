@@ -1,5 +1,6 @@
 """OpenSpiel's games. An agent sees its information-state tensor, or where a game has none, its observation tensor."""
 
+import struct
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -104,6 +105,7 @@ class SpielGames(Games):
     def __init__(self, spiel: Spiel, hall: Hall) -> None:
         super().__init__(hall)
         self._game, self._sight = spiel.game, spiel.sight
+        self._row = struct.Struct(f"{hall.agents.spaces[0].leaves[0].size}f")  # NumPy is slower to read a list.
         self.quirks[GIVES_MASKS] = LATE_MASK
         self._boards: list[Any] = [None] * self.size
         self._together = [False] * self.size  # where all players move at once
@@ -156,7 +158,7 @@ class SpielGames(Games):
     def _look(self, envs: list[int]) -> list[int]:
         """Plays on through chance, and reads what the next movers see. Gives the envs that are over."""
         over, movers, masks, seers, sights = [], [], [], [], []
-        everyone, count, chance = range(self.count), self.count, self._seeds.random
+        everyone, count, chance, pack = range(self.count), self.count, self._seeds.random, self._row.pack
         for env in envs:
             board = self._boards[env]
             while (player := board.current_player()) == _CHANCE:
@@ -172,9 +174,10 @@ class SpielGames(Games):
                     masks.append(mask)
             for each in everyone if player == _SIMULTANEOUS or self._central else (player,):
                 seers.append(env * count + each)
-                sights.append(see(each))
+                sights.append(pack(*see(each)))
         self.acting[envs] = False
         if movers:
             self.acting.flat[movers] = True
-            self._observations[0][MASK][movers], self._observations[0]["obs"][seers] = masks, sights
+            self._observations[0][MASK][movers] = masks
+            self._observations[0]["obs"][seers] = np.frombuffer(b"".join(sights), np.float32).reshape(len(seers), -1)
         return over

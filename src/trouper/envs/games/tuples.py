@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from trouper.arrays import as_array
 from trouper.envs.batch import unpack_reset, unpack_step
@@ -50,10 +49,7 @@ class TupleAgents(Adapter):
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         self._actions |= actions
         result = unpack_step(self.inner.step(tuple(self._actions[agent] for agent in self.possible_agents)))
-        rewards, terminated, truncated = (
-            self._by_agent(name, self._one_each(values))
-            for name, values in zip(("rewards", "terminated", "truncated"), result[1:4], strict=True)
-        )
+        rewards, terminated, truncated = map(self._one_each, ("rewards", "terminated", "truncated"), result[1:4])
         self.agents = [agent for agent in self.agents if not (terminated[agent] or truncated[agent])]
         return self._by_agent("observations", result[0]), rewards, terminated, truncated, self._infos(result[4])
 
@@ -63,10 +59,10 @@ class TupleAgents(Adapter):
     def close(self) -> None:
         self.inner.close()
 
-    def _one_each(self, values: Any) -> Any:
-        """A single flag holds for all of the agents."""
-        array = as_array(values).ravel()
-        return np.repeat(array, len(self.possible_agents)) if array.size == 1 else array
+    def _one_each(self, name: str, given: Any) -> dict[str, Any]:
+        """A single value holds for all of the agents."""
+        values = as_array(given).ravel().tolist()
+        return dict.fromkeys(self.possible_agents, values[0]) if len(values) == 1 else self._by_agent(name, values)
 
     def _by_agent(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
         if len(values) != len(self.possible_agents):
