@@ -21,7 +21,7 @@ import psutil
 
 HERE = Path(__file__).parent
 SMALL = {"shards": 3, "envs_per_shard": 3, "length": 16}
-LEAGUE = {"snapshot_every_steps": 500, "exploiter_timeout_steps": 1000, "pool_size": 6}
+LEAGUE = {"scheme": "alphastar", "snapshot_every_steps": 500, "exploiter_timeout_steps": 1000, "pool_size": 6}
 SAC = {"name": "sac", "batch_size": 32, "warmup_steps": 200, "updates_per_step": 0.1}
 JOBS: dict[str, dict[str, Any]] = {
     "ppo": {"env": "Hopper-v5", "evaluation": {"every_steps": 1500, "episodes": 2}},

@@ -33,9 +33,9 @@ def test_it_averages_probabilities_by_the_square_of_the_round(network):
     train(
         small_job(KUHN, 1, 8, 4, steps=32 * 252, league=AVERAGE, algorithm=Swings, network={"hidden": [8], **network})
     )
-    policy, early = trouper.load_policy("run"), (200 / 252) ** 3
-    expected = early * 0.5 + (1 - early) * 0.02  # That is 0.26, where the mean of the logits would give 0.125.
-    assert policy.probabilities(STATE, mask=[1, 1])[1] == pytest.approx(expected, abs=0.06)
+    policy, early = trouper.load_policy("run"), (200 / 235) ** 3  # The student's smoothing delays it by 17 rounds.
+    expected = early * 0.5 + (1 - early) * 0.02  # That is 0.32, where the mean of the logits would give 0.18.
+    assert policy.probabilities(STATE, mask=[1, 1])[1] == pytest.approx(expected, abs=0.03)
     assert policy.value(STATE) == pytest.approx(3, abs=0.1)
 
 
@@ -46,8 +46,9 @@ def test_it_averages_probabilities_by_the_square_of_the_round(network):
 )
 @pytest.mark.long_after_the_first
 def test_it_resumes_exactly(keys):
-    job = small_job(KUHN, 2, 2, 4, league={}, network={"hidden": [8]}, steps=16 * 75) | keys
-    train(job, steps=16 * 67)  # by when the snapshots have been thinned
+    job = small_job(KUHN, 2, 2, 4, league={}, network={"hidden": [8]}, steps=16 * 270) | keys
+    job["algorithm"] = {"epochs": 1, "minibatches": 1}
+    train(job, steps=16 * 259)  # by when the snapshots have been thinned
     resumed = trouper.resume("run", overrides={"steps": job["steps"]}, progress=False)
     assert (resumed.weights_sha256, resumed.exact) == (train(job, "whole").weights_sha256, True)
 

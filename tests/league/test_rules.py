@@ -73,7 +73,9 @@ def test_the_main_player_meets_itself_35_the_pool_50_and_its_weak_spots_15_times
         {name: 0.5 * (1 - x) ** 2 / ((1 - past) ** 2 + (1 - exploiter) ** 2) for name, x in rates.items()}
     )
     expected.update({"main": 0.35}), expected.update({checked: 0.15})
-    assert odds(payoff_with(rates), "main", list(rates), LeagueSettings()) == pytest.approx(dict(expected))
+    assert odds(payoff_with(rates), "main", list(rates), LeagueSettings(scheme="alphastar")) == pytest.approx(
+        dict(expected)
+    )
 
 
 @pytest.mark.parametrize(("rate", "expected"), [(0.2, {"main": 1}), (0.05, {"main": 0.2, "main@0": 0.8})])
@@ -83,7 +85,9 @@ def test_a_main_exploiter_without_a_chance_mostly_meets_the_main_players_past(ra
 
 
 def test_exploiters_are_snapshotted_on_a_win_or_a_time_out_and_reset_always_or_a_quarter_of_the_time():
-    league = League(LeagueSettings(snapshot_every_steps=10, exploiter_timeout_steps=30, pool_size=8), 0, 4)
+    league = League(
+        LeagueSettings(scheme="alphastar", snapshot_every_steps=10, exploiter_timeout_steps=30, pool_size=8), 0, 4
+    )
     assert league.advance([], 0) == ({"main@0": "main"}, [])
     assert league.advance([Results(MAIN_EXPLOITER, "main", np.tile([1, 1, -1], 50))], 10) == ({"main@10": "main"}, [])
     assert league.advance([Results(MAIN_EXPLOITER, "main", np.ones(30))], 11) == (
@@ -101,7 +105,9 @@ def test_exploiters_are_snapshotted_on_a_win_or_a_time_out_and_reset_always_or_a
 
 
 def test_a_full_pool_spans_the_run_for_each_player_though_their_snapshots_coincide():
-    league = League(LeagueSettings(snapshot_every_steps=1, exploiter_timeout_steps=5, pool_size=21), 0, 4)
+    league = League(
+        LeagueSettings(scheme="alphastar", snapshot_every_steps=1, exploiter_timeout_steps=5, pool_size=21), 0, 4
+    )
     for step in range(301):
         assert set(league.advance([], step).snapshots) <= set(league.pool)
     for player in league.players:

@@ -14,7 +14,9 @@ from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.targets import Target
 from trouper.optim import Adam
 
-_MOST_SNAPSHOTS, _MINIBATCHES = 64, 2
+_MINIBATCHES = 2
+_MOST_SNAPSHOTS, _MOST_BYTES = 256, 2**25
+_LEAST_SNAPSHOTS = 32  # that a large network may keep, whatever their bytes
 _COPYING_ROUNDS = 16  # Until then the result is the policy itself, since a new Adam's steps would only add noise.
 _SMOOTHING_ROUNDS, _SMOOTHING_SHARE = 4, 0.05  # The result is the student's mean weights over both together.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -39,9 +41,7 @@ class AveragePolicy:
         self._rounds += 1
         distillation.follow_the_model(wholly=self._rounds <= _COPYING_ROUNDS)
         if self._rounds % self._interval == 0:
-            self._snapshots.append(distillation.snapshot())
-        if len(self._snapshots) == _MOST_SNAPSHOTS:
-            self._snapshots, self._interval = self._snapshots[1::2], 2 * self._interval
+            self._add(distillation.snapshot())
         if self._rounds <= _COPYING_ROUNDS:
             self._smoothed.update(1.0)
             return {}
@@ -69,6 +69,13 @@ class AveragePolicy:
             state["rounds"],
             state["interval"],
         )
+
+    def _add(self, snapshot: Tensor) -> None:
+        """Once there are too many, it drops every other one and doubles the interval."""
+        self._snapshots.append(snapshot)
+        count, most = len(self._snapshots), min(_MOST_SNAPSHOTS, max(_LEAST_SNAPSHOTS, _MOST_BYTES // snapshot.nbytes))
+        if count >= most and count % 2 == 0:
+            self._snapshots, self._interval = self._snapshots[1::2], 2 * self._interval
 
     def _parts(self) -> dict[str, Target[ActorCritic] | Adam]:
         return {"student": self._distillation.student, "adam": self._distillation.optimizer, "smoothed": self._smoothed}

@@ -3,13 +3,14 @@ env: {source: openspiel, id: kuhn_poker}
 league: {scheme: self_play, snapshot_every_steps: 500k}
 algorithm:
   name: mmd
-  lr: {start: 5e-3, end: 1e-3}
+  lr: {start: 5e-3, end: 2e-3}
   gamma: 1
-  minibatches: 4
-  entropy_weight: {start: 0.008, end: 0.001, steps: 2M}
-  barrier_weight: {start: 0.008, end: 0.001, steps: 2M}
+  entropy_weight: {start: 0.002, end: 0.001}
+  barrier_weight: {start: 0.004, end: 0.0015}
+  magnet_weight: 0.4
+  magnet_steps: 100k
 network: {hidden: [64, 64]}
 rollout: {shards: 2, envs_per_shard: 256, length: 8}
-steps: 4M
-evaluation: {every_steps: 250k, deterministic: false}
-checkpoint: {every_steps: 1M}
+steps: 8M
+evaluation: {every_steps: 500k, deterministic: false}
+checkpoint: {every_steps: 2M}

@@ -3,14 +3,13 @@ env: {source: openspiel, id: leduc_poker}
 league: {scheme: self_play, snapshot_every_steps: 2M}
 algorithm:
   name: mmd
-  lr: {start: 8e-3, end: 1e-3}
+  lr: {start: 1e-2, end: 1e-3}
   gamma: 1
-  minibatches: 4
-  entropy_weight: {start: 0.01, end: 0.003}
-  barrier_weight: {start: 0.01, end: 0.002}
-  magnet_steps: 500k
+  entropy_weight: {start: 0.015, end: 0.005}
+  barrier_weight: {start: 0.007, end: 0.002}
+  magnet_steps: 700k
 network: {critic: {hidden: [64, 64]}}
-rollout: {shards: 2, envs_per_shard: 256, length: 16, lag: 1}
-steps: 40M
+rollout: {shards: 2, envs_per_shard: 256, length: 8}
+steps: 36M
 evaluation: {every_steps: 2M, deterministic: false}
 checkpoint: {every_steps: 4M}

@@ -3,14 +3,13 @@ env: {source: openspiel, id: leduc_poker}
 league: {scheme: self_play, snapshot_every_steps: 1M}
 algorithm:
   name: mmd
-  lr: {start: 8e-3, end: 2e-3}
+  lr: {start: 1e-2, end: 1e-3}
   gamma: 1
-  minibatches: 4
-  entropy_weight: {start: 0.012, end: 0.004}
-  barrier_weight: {start: 0.015, end: 0.004}
-  magnet_steps: 500k
+  entropy_weight: {start: 0.015, end: 0.006}
+  barrier_weight: {start: 0.007, end: 0.003}
+  magnet_steps: 700k
 network: {critic: {hidden: [64, 64]}}
-rollout: {shards: 2, envs_per_shard: 256, length: 16, lag: 1}
+rollout: {shards: 2, envs_per_shard: 256, length: 8}
 steps: 18M
 evaluation: {every_steps: 1M, deterministic: false}
 checkpoint: {every_steps: 2M}
