@@ -31,8 +31,8 @@ TARGETS = {
 }
 UNTUNED = {
     "default-kuhn": {"env": {"source": "openspiel", "id": "kuhn_poker"}, "league": {}, "steps": "2M"},
-    "default-leduc": {"env": {"source": "openspiel", "id": "leduc_poker"}, "league": {}, "steps": "3M"},
-    "default-tictactoe": {"env": {"source": "pettingzoo", "id": "classic/tictactoe-v3"}, "league": {}, "steps": "1M"},
+    "default-leduc": {"env": {"source": "openspiel", "id": "leduc_poker"}, "league": {}, "steps": "2M"},
+    "default-tictactoe": {"env": {"source": "pettingzoo", "id": "classic/tictactoe-v3"}, "league": {}, "steps": "500k"},
 }
 
 

@@ -59,7 +59,14 @@ def test_it_is_what_is_loaded_and_scored():
     assert loaded.sha256() == weights.part("average/player/").sha256() != weights.part("main/player/").sha256()
     train(small_job(KUHN, league={"average": False}, steps=1000), "last")
     assert trouper.load_policy("last").saved.weights.sha256() == weights.part("main/player/").sha256()
+    assert trouper.load_policy("run", "main").saved.weights.sha256() == weights.part("main/player/").sha256()
     assert rows("run")[-1]["exploitability"] != rows("last")[-1]["exploitability"]
+
+
+def test_a_policy_that_has_not_moved_yet_is_its_own_average():
+    train(small_job(KUHN, length=1, steps=1, league={}, policies="separate"))
+    weights = RunFolder("run").checkpoints.policy(None).weights
+    assert trouper.load_policy("run", "player_1").saved.weights.sha256() == weights.part("main/player_1/").sha256()
 
 
 def test_it_begins_as_a_warm_starts_policy():

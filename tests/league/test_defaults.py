@@ -48,5 +48,12 @@ def test_a_warm_start_keeps_the_algorithm_that_its_weights_fit(first):
     job = resolved({"env": KUHN, "league": {}, "network": {"init_from": "origin"}})
     assert (job.algorithm.name, job.network.hidden, job.network.central_critic) == (first, (5,), first == "mmd")
     other = {"ppo": "mmd", "mmd": "ppo"}[first]
-    with pytest.raises(trouper.JobError, match="the critic's output was"):
-        check({"env": KUHN, "league": {}, "algorithm": other, "network": {"init_from": "origin"}})
+    train(small_job(KUHN, league={}, algorithm={"name": other, "lr": 0}, network={"init_from": "origin"}))
+    assert rows("run")[-1]["exploitability"] == rows("origin")[-1]["exploitability"]
+
+
+@pytest.mark.parametrize("scheme", ["alphastar", "self_play"])
+def test_a_run_that_continues_keeps_the_scheme_and_the_average_of_its_parent(scheme):
+    train(small_job(KUHN, league=scheme, algorithm="ppo", steps=64), "origin")
+    job = resolved(small_job(KUHN, league={}, continue_from="origin"))
+    assert (job.algorithm.name, job.league.scheme, job.league.average) == ("ppo", scheme, False)

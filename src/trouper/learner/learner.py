@@ -136,8 +136,8 @@ class Learner(TeamMember):
         return Weights.pack(self._version, self._arrays())
 
     def average(self) -> Tree:
-        """Gives the arrays of the average policy, if it keeps one."""
-        return self._source.average.arrays() if self._source.average else {}
+        """Gives the arrays of the average policy, if it keeps one. Until the policy has moved, they are its own."""
+        return (self._source.average.arrays() or self._arrays()) if self._source.average else {}
 
     def state(self) -> State:
         """Gives everything but the weights."""

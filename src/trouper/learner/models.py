@@ -43,7 +43,7 @@ def central_of(model: AnyModel) -> Model:
 def take_earlier_weights(model: AnyModel, weights: Weights) -> None:
     """Gives it another run's. A team of another size starts its own normalisers anew."""
     for start, policy in policies_of(model).items():
-        policy.take(_with_own_reward_scale(policy, weights.part(start).unpack()))
+        policy.take(_with_a_critic(policy, _with_own_reward_scale(policy, weights.part(start).unpack())))
     if isinstance(model, TeamModel):
         given, own = weights.part(f"/{model.layout.name}/").unpack(), model.central.state_dict()
         if {name: array.shape for name, array in given.items()} == {name: x.shape for name, x in own.items()}:
@@ -52,6 +52,14 @@ def take_earlier_weights(model: AnyModel, weights: Weights) -> None:
         scale = {name: x for name, x in first.state_dict().items() if name.startswith(_REWARD_SCALES)}
         for other in others:
             other.load_state_dict(scale, strict=False)
+
+
+def _with_a_critic(model: Model, given: Tree) -> Tree:
+    """A critic of states and a critic of actions can't start from each other, so then none is given."""
+    if any(name.startswith("critic.") for name in given):
+        return given
+    own: Tree = on_host({name: x for name, x in model.state_dict().items() if name.startswith("critic.")})
+    return given | own
 
 
 def _with_own_reward_scale(model: Model, given: Tree) -> Tree:

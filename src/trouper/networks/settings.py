@@ -156,7 +156,7 @@ class NetworkSettings(Section):
     critic_only: Names = ()
     """Keys of the observation that [only the critic sees](networks.md#a-critic-that-sees-more)."""
     central_critic: bool = False
-    """With several agents, [the critic sees them all](agents.md#a-central-critic)."""
+    """With several agents, [the critic sees them all](agents.md#a-central-critic). With `mmd` it is on by default."""
     log_std: Annotated[Real, Field(ge=-20, le=5)] = 0.0
     """The initial log standard deviation of Box actions, except in TD3."""
     init_from: InitSettings | None = None

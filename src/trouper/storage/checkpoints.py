@@ -91,7 +91,10 @@ class SavedPolicy:
         return self.named(next(found, None))
 
     def named(self, name: str | None) -> "SavedPolicy":
-        """One policy, by its own name or an agent's. None is the only one that learned."""
+        """One policy, by its own name or an agent's. None is the only one that learned.
+
+        `main` is that one too, but as it last played, where a league's result is an average.
+        """
         if self.roles is None:
             if name is not None:
                 raise JobError(f"this run has one policy, not one named {name!r}; leave out the name")
@@ -101,7 +104,8 @@ class SavedPolicy:
         else:
             found = [name] if name in self.roles else [own for own, role in self.roles.items() if name in role.agents]
         if name == MAIN and not found:
-            return self.named(None)
+            own = self.named(None)
+            return replace(own, weights=self.weights.part(prefix(MAIN, own.name)))
         if len(found) != 1:
             problem = "several policies" if name is None else f"no network named {name!r}"
             raise JobError(f"this run has {problem}; name one of {', '.join(self.roles)}, or an agent that it plays")

@@ -40,6 +40,9 @@ def continuing_plan(
     old = with_absolute_paths(run.draft(saved).job(), None) if folder != SHIPPED else run.draft(saved).job()
     job = job.model_copy(update={"env": job.env.defaulting(isolated=old.env.isolated)})
     job = changed(shaped_like(job, old), "network", init_from=old.network.init_from)
+    if job.league and old.league:
+        left_out = {"scheme", "average"} - job.league.model_fields_set
+        job = changed(job, "league", **{key: getattr(old.league, key) for key in left_out})
     # The step is written down, as it is for `network.init_from`.
     pinned = wanted.model_copy(update={"run": run.name, "checkpoint": saved.env_steps})
     job = job.model_copy(update={"continue_from": pinned})

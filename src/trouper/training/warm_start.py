@@ -54,13 +54,15 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     plan = make_plan(job, folder, purpose, capacity=capacity, origin_policy=saved)
     arrays = {} if plan.origin is None else plan.origin.weights.unpack()
     for start, spaces, source in _takers(plan, saved):
-        keys = plan.job.algorithm.shaping_keys()
-        theirs = _shape(old, source.spaces, head_of(source, old), keys)
-        for name, own in _shape(plan.job, spaces, plan.job.algorithm.head(spaces.action), keys).items():
+        keys, old_head = plan.job.algorithm.shaping_keys(), head_of(source, old)
+        theirs, head = _shape(old, source.spaces, old_head, keys), plan.job.algorithm.head(spaces.action)
+        for name, own in _shape(plan.job, spaces, head, keys).items():
             if own != theirs.get(name, own):
                 message = f"the weights of {path} don't fit this job: {name} was {theirs.get(name)}, and is {own}"
                 raise JobError(message, _KEY)
-        arrays |= {start + name: array for name, array in source.weights.unpack().items()}
+        left_out = () if head.q_critic == old_head.q_critic else ("critic.",)
+        given = source.weights.unpack()
+        arrays |= {start + name: array for name, array in given.items() if not name.startswith(left_out)}
     teams = prefix(MAIN) + "/"  # which begins the names of their own normalisers
     if plan.policy_mapping and plan.policy_mapping.agent_spec.teams:
         arrays |= {name: array for name, array in saved.weights.unpack().items() if name.startswith(teams)}
@@ -100,7 +102,6 @@ def _shape(job: Job, spaces: Spaces, head: HeadSettings, algorithm_keys: list[st
         "the observation": ", ".join(f"{leaf.name} ({leaf.kind}, {leaf.input_shape})" for leaf in spaces.inputs),
         "the action": f"{spaces.action.size} outputs, with choices {spaces.action.sizes}",
         **{f"algorithm.{key}": given[key] for key in algorithm_keys if key in given},
-        "the critic's output": "action values" if head.q_critic else "one value",
         "algorithm.duelling": head.duelling,
         "the number of outputs for each action": head.atoms,
         "algorithm.noisy": head.noisy,

@@ -125,7 +125,7 @@ class OptimizerConfig(AlgorithmConfig):
     """The keys of an algorithm that learns with `trouper.optim.Adam`."""
 
     lr: Retunable[Schedule] = constant(1e-3)
-    """The learning rate. With pictures the default is 5e-4 for PPO and IMPALA, and 3e-4 for SAC and TD3."""
+    """The learning rate. With pictures the default is 5e-4 for PPO, IMPALA and MMD, and 3e-4 for SAC and TD3."""
     max_grad_norm: Retunable[Positive | None] = None
     """The limit of the gradients' norm. `null` turns clipping off."""
     weight_decay: Retunable[NonNegative] = 0.0

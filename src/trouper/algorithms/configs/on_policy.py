@@ -225,7 +225,7 @@ class MmdConfig(ActorCriticConfig):
     """Its penalties are weighed against the returns in units of their deviation, so they fit any scale of reward."""
 
     implementation = "trouper.algorithms.mmd:Mmd"
-    use = "Self-play, above all with hidden information. It is what a `league` gets by default"
+    use = "Self-play, above all with hidden information. It is what `league: {}` gets"
     section_defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "rollout": {"envs_per_shard": 64, "length": 16, "lag": 0},
         "network": {"hidden": (128, 128), "activation": "relu"},
