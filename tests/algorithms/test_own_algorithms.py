@@ -101,7 +101,7 @@ def test_a_network_that_no_optimiser_trains_is_warned_of(caplog):
     ("how", "job"),
     [
         ("a hook", small_job("Pendulum-v1")),
-        ("a hook", small_job(KUHN, league={})),
+        ("a hook", small_job(KUHN, league="alphastar")),
         ("an attribute", small_job("CartPole-v1", network={"body": "own_networks:Annealed"}, rollout={"lag": 2})),
     ],
 )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from rig import (
+    KUHN,
     TENSOR_CARTPOLE,
     TENSOR_PENDULUM,
     Rig,
@@ -246,3 +247,11 @@ def test_pixels_go_up_as_bytes_and_the_next_round_goes_up_while_the_device_is_bu
     sizes = [size for _, size, overlapped in pretended.uploaded if overlapped]
     observations = Rig(job).collect()[0].observations
     assert max(sizes) < 2 * sum(values.nbytes for values in observations.values())
+
+
+def test_a_league_keeps_its_average_policy_on_the_device_and_resumes(gpu):
+    job = small_job(KUHN, 1, 4, 2, league={}, network=SMALL, steps=160, evaluation=False)
+    train(job, **{"stop.at_step": 144})
+    resumed = trouper.resume("run", overrides={"stop.at_step": None}, progress=False)
+    assert resumed.weights_sha256 == train(job, "whole").weights_sha256
+    assert "device: cuda" in Path("run/job.yaml").read_text()

@@ -30,7 +30,7 @@ JOBS = {
         algorithm={"name": "ppg", "policy_rounds": 3, "auxiliary_epochs": 1},
         network={"encoder": "spatial_softmax"},
     ),
-    "mmd": small_job(toy("Strict", mask="info", empty_at=4), algorithm="mmd", network=recurrent("gru")),
+    "mmd": small_job(toy("Strict", mask="info", empty_at=4), algorithm={"name": "mmd"}, network=recurrent("gru")),
     "rpo": small_job(
         PENDULUM, algorithm={"rpo_alpha": 0.5, "epochs": 1}, network=TRANSFORMER, exploration={"noise_correlation": 0.9}
     ),

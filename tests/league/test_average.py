@@ -1,5 +1,8 @@
 """A league's average policy."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -51,6 +54,18 @@ def test_it_resumes_exactly(keys):
     train(job, steps=16 * 259)  # by when the snapshots have been thinned
     resumed = trouper.resume("run", overrides={"steps": job["steps"]}, progress=False)
     assert (resumed.weights_sha256, resumed.exact) == (train(job, "whole").weights_sha256, True)
+
+
+def kill_an_actor(run):
+    if run.env_steps == 640:
+        os.kill([own["pid"] for own in rows("killed", "events") if own.get("role") == "actor"][-1], signal.SIGKILL)
+
+
+@pytest.mark.long
+def test_two_actors_give_the_weights_of_none_after_the_loss_of_one():
+    job = small_job(KUHN, league={}, steps=1280, rollout={"lag": 1})
+    killed = train(job, "killed", callbacks=[kill_an_actor], **{"resources.actors": 2})
+    assert (killed.weights_sha256, killed.exact, killed.restarts) == (train(job).weights_sha256, True, 1)
 
 
 def test_it_is_what_is_loaded_and_scored():

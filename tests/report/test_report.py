@@ -129,7 +129,7 @@ def test_a_report_says_which_runs_are_not_exact_and_why():
 
 
 def test_a_pair_that_has_not_played_has_no_win_rate():
-    train(small_job(KUHN, league={"snapshot_every_steps": 64}))
+    train(small_job(KUHN, league={"scheme": "alphastar", "snapshot_every_steps": 64}))
     payoff = json.loads(command("league", "run", "--json").stdout)["payoff"]
     assert (payoff[0][1] is None, payoff[1][2], payoff[2][1]) == (False, None, None)
     assert command("league", "run").stdout.splitlines()[-1].split("|")[1].split()[1:] == ["-"] * (len(payoff) - 1)

@@ -37,7 +37,7 @@ def test_a_log_that_slides_grows_and_restarts_is_kept_whole_for_the_price_of_its
     [
         *map(small_job, ("CartPole-v1", "Hopper-v5", toy("Wanderer", "NEXT_STEP"), TENSOR_CARTPOLE, SPREAD)),
         small_job({"factory": "tensor_envs:Counter", "batched": True}),
-        *(small_job(env, league={}, network={"memory": "gru"}) for env in (KUHN, TICTACTOE, PONG)),
+        *(small_job(env, league="alphastar", network={"memory": "gru"}) for env in (KUHN, TICTACTOE, PONG)),
     ],
 )
 def test_the_runners_copy_equals_the_shards_snapshot_after_every_fragment(job, monkeypatch):

@@ -79,7 +79,7 @@ def test_runs_serve_their_own_metrics_and_with_a_servers_those_are_all_that_dash
     jobs = {
         "job": small_job(toy("Wanderer"), evaluation=evaluation),
         "replay": replay_job("sac", toy("Wanderer"), checkpoint={"every_steps": 64}),
-        "league": small_job(KUHN, league={}, evaluation=evaluation),
+        "league": small_job(KUHN, league="alphastar", evaluation=evaluation),
     }
     for name, job in jobs.items():
         train_draft(Draft.of(job), name, Launch(progress=False, metrics=f"127.0.0.1:{port}", observer=Scraper()))

@@ -193,7 +193,8 @@ def test_recipes_are_valid(name):
     family = name.partition("-")[0]
     variants = {"apex": "dqn", "rainbow": "dqn", "a2c": "ppo", "league": "ppo", "mappo": "ppo", "ddpg": "td3"}
     variants |= {"rpo": "ppo", "rnd": "ppo", "redq": "sac", "droq": "sac", "qrdqn": "dqn", "r2d2": "dqn"}
-    assert Draft.of(name).job().algorithm.name == variants.get(family, family)
+    expected = "mmd" if name.startswith(("league-kuhn", "league-leduc")) else variants.get(family, family)
+    assert Draft.of(name).job().algorithm.name == expected
 
 
 def test_a_job_object_whose_league_is_off_has_none():

@@ -92,10 +92,9 @@ def test_networks_that_act_in_torch_give_the_same_weights_on_actors(keys):
     assert timeless_rows("2") == timeless_rows("0")
 
 
-@pytest.mark.parametrize(("scheme", "algorithm"), [("alphastar", "impala"), ("self_play", "mmd")])
-def test_a_league_gives_the_same_weights_and_rows_on_two_actors(scheme, algorithm):
-    league = {"scheme": scheme, "snapshot_every_steps": 100, "exploiter_timeout_steps": 200, "pool_size": 5}
-    job = small_job(TICTACTOE, 3, 4, steps=1500, league=league, algorithm=algorithm, evaluation={"every_steps": 700})
+def test_a_league_gives_the_same_weights_and_rows_on_two_actors():
+    league = {"scheme": "alphastar", "snapshot_every_steps": 100, "exploiter_timeout_steps": 200, "pool_size": 5}
+    job = small_job(TICTACTOE, 3, 4, steps=1500, league=league, algorithm="impala", evaluation={"every_steps": 700})
     assert train(job, "2", **{"resources.actors": 2}).weights_sha256 == train(job, "0").weights_sha256
     assert timeless_rows("2") == timeless_rows("0")
 

@@ -69,7 +69,7 @@ def growing(monkeypatch):
         small_job(toy("Curriculum", module="user_envs"), 4, steps=1200),
         small_job("CartPole-v1", 4, steps=1200, algorithm="impala", rollout={"lag": 2}),
         replay_job("dqn", "CartPole-v1", {"updates_per_step": 0.1}, shards=4, steps=1200, replay={"prioritized": True}),
-        small_job(KUHN, 4, steps=1200, league={"snapshot_every_steps": 200}),
+        small_job(KUHN, 4, steps=1200, league={"scheme": "alphastar", "snapshot_every_steps": 200}),
     ],
 )
 def test_moved_shards_give_the_same_weights_and_rows(job, growing):
