@@ -19,18 +19,20 @@ import trouper
 
 RECIPE, ENV = "mappo-warehouse", "rware-tiny-4ag-v2"
 AGENTS, SHELVES = 0, 1  # the layers of rware's grid
-ACTIONS = list(Action)
+ACTIONS = _, FORWARD, LEFT, RIGHT, TOGGLE_LOAD = list(Action)
 EMPTY_CELL = (0, 1, 0, 0, 0, 0, 0)  # any agent, its direction as one-hot, any shelf, and whether that is requested
-HEADINGS = {direction: np.eye(4, dtype=np.float32)[direction.value] for direction in Direction}
+NO_AGENT = np.float32(EMPTY_CELL[:5])
+HEADINGS = list(np.eye(4, dtype=np.float32))
+CLOCKWISE = [Direction.UP, Direction.RIGHT, Direction.DOWN, Direction.LEFT]
 
 
 class QuickWarehouse(Warehouse):
     """Leaves deliveries, contested cells and an episode's end to rware, and works out all other steps itself."""
 
     def __init__(self, **kwargs: Any) -> None:
-        self._cells: np.ndarray | None = None  # what a sensor reads in each cell, with a border
         super().__init__(**kwargs)
         self._floor = np.tile(np.float32(EMPTY_CELL), (self.grid_size[0] + 2, self.grid_size[1] + 2, 1))
+        self._cells: np.ndarray | None = None  # what a sensor reads in each cell, with a border; None if outdated
 
     def reset(self, seed: int | None = None, options: Any = None) -> Any:
         self._cells = None
@@ -40,21 +42,23 @@ class QuickWarehouse(Warehouse):
         return result
 
     def step(self, actions: Any) -> Any:
-        self._cells = None
         for agent, action in zip(self.agents, actions, strict=True):
             agent.req_action = ACTIONS[action]
-        wanted = {agent: cell for agent in self.agents if (cell := self._next_cell(agent))}
+        forward = (agent for agent in self.agents if agent.req_action is FORWARD)
+        wanted = {agent: cell for agent in forward if (cell := self._next_cell(agent))}
         delivers = any(
-            agent.carrying_shelf in self.request_queue and wanted.get(agent, (agent.x, agent.y)) in self.goals
+            wanted.get(agent, (agent.x, agent.y)) in self.goals and agent.carrying_shelf in self.request_queue
             for agent in self.agents
         )
         if delivers or len(set(wanted.values())) < len(wanted) or self._cur_steps + 1 >= self.max_steps:
+            self._cells = None
             return super().step(actions)
         self._move({agent: cell for agent, cell in wanted.items() if self._has_room(agent, wanted)})
         for agent in self.agents:
-            if agent.req_action in (Action.LEFT, Action.RIGHT):
-                agent.dir = agent.req_direction()
-            elif agent.req_action is Action.TOGGLE_LOAD:
+            if agent.req_action is LEFT or agent.req_action is RIGHT:
+                agent.dir = CLOCKWISE[(CLOCKWISE.index(agent.dir) + (1 if agent.req_action is RIGHT else -1)) % 4]
+                self._cells[agent.y + 1, agent.x + 1, 1:5] = HEADINGS[agent.dir.value]
+            elif agent.req_action is TOGGLE_LOAD:
                 self._toggle_load(agent)
         self._cur_steps += 1
         self._cur_inactive_steps += 1
@@ -82,13 +86,19 @@ class QuickWarehouse(Warehouse):
         return ahead is None or (ahead is agent and length > 2)
 
     def _move(self, moves: dict[Agent, tuple[int, int]]) -> None:
-        moved = [(AGENTS, agent, cell) for agent, cell in moves.items()]
-        moved += [(SHELVES, agent.carrying_shelf, cell) for agent, cell in moves.items() if agent.carrying_shelf]
-        for layer, entity, _ in moved:
-            self.grid[layer, entity.y, entity.x] = 0
-        for layer, entity, (x, y) in moved:
-            entity.x, entity.y = x, y
-            self.grid[layer, y, x] = entity.id
+        """All leave their cells before any enters one, since a ring of agents moves at once."""
+        readings = {agent: self._cells[agent.y + 1, agent.x + 1].copy() for agent in moves}
+        for agent in moves:
+            self.grid[AGENTS, agent.y, agent.x], self._cells[agent.y + 1, agent.x + 1, :5] = 0, NO_AGENT
+            if agent.carrying_shelf:
+                self.grid[SHELVES, agent.y, agent.x], self._cells[agent.y + 1, agent.x + 1, 5:] = 0, 0
+        for agent, (x, y) in moves.items():
+            agent.x, agent.y, self.grid[AGENTS, y, x] = x, y, agent.id
+            if shelf := agent.carrying_shelf:
+                shelf.x, shelf.y, self.grid[SHELVES, y, x] = x, y, shelf.id
+                self._cells[y + 1, x + 1] = readings[agent]
+            else:
+                self._cells[y + 1, x + 1, :5] = readings[agent][:5]
 
     def _toggle_load(self, agent: Agent) -> None:
         if not agent.carrying_shelf:
@@ -101,8 +111,8 @@ class QuickWarehouse(Warehouse):
         if self._cells is None:
             self._cells = self._read_cells()
         x, y, seen = agent.x, agent.y, np.empty(71, np.float32)
-        seen[0], seen[1], seen[2], seen[7] = x, y, agent.carrying_shelf is not None, self.highways[y, x]
-        seen[3:7], seen[8:] = HEADINGS[agent.dir], self._cells[y : y + 3, x : x + 3].ravel()
+        seen[0], seen[1], seen[2], seen[7] = x, y, agent.carrying_shelf is not None, self.highways.item(y, x)
+        seen[3:7], seen[8:] = HEADINGS[agent.dir.value], self._cells[y : y + 3, x : x + 3].ravel()
         return seen
 
     def _read_cells(self) -> np.ndarray:
@@ -112,7 +122,7 @@ class QuickWarehouse(Warehouse):
         for shelf in self.request_queue:
             inner[shelf.y, shelf.x, 6] = 1
         for agent in self.agents:
-            inner[agent.y, agent.x, 0], inner[agent.y, agent.x, 1:5] = 1, HEADINGS[agent.dir]
+            inner[agent.y, agent.x, 0], inner[agent.y, agent.x, 1:5] = 1, HEADINGS[agent.dir.value]
         return cells
 
 

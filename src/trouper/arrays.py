@@ -63,6 +63,11 @@ def as_array(value: Any) -> Array:
     return np.asarray(value)
 
 
+def as_number(value: Any) -> Any:
+    """Gives the one number in a scalar, an array or a tensor."""
+    return value if type(value) is float else as_array(value).item()
+
+
 def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 

@@ -1,6 +1,6 @@
 """A Gymnasium env that takes a tuple of actions and gives a reward for each, as lbforaging's and rware's do."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -25,6 +25,7 @@ class TupleAgents(Adapter):
         self.inner, self.metadata = env, env.metadata
         self.possible_agents = [f"agent_{index}" for index in range(len(env.action_space))]
         self.agents: list[str] = []
+        self._mask_method: Callable[[], Any] | None = None
         self._actions: dict[str, Any] = {}  # One that has ended repeats its last, since the env takes a whole tuple.
 
     @property
@@ -43,7 +44,7 @@ class TupleAgents(Adapter):
 
     def reset(self, seed: int | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
         observations, info = unpack_reset(self.inner.reset(seed=seed))
-        self.agents = list(self.possible_agents)
+        self.agents, self._mask_method = list(self.possible_agents), mask_method(self.inner)
         return self._by_agent("observations", observations), self._infos(info)
 
     def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
@@ -61,7 +62,7 @@ class TupleAgents(Adapter):
 
     def _one_each(self, name: str, given: Any) -> dict[str, Any]:
         """A single value holds for all of the agents."""
-        values = as_array(given).ravel().tolist()
+        values = [given] if type(given) is bool else as_array(given).ravel().tolist()
         return dict.fromkeys(self.possible_agents, values[0]) if len(values) == 1 else self._by_agent(name, values)
 
     def _by_agent(self, name: str, values: Sequence[Any]) -> dict[str, Any]:
@@ -71,8 +72,8 @@ class TupleAgents(Adapter):
 
     def _infos(self, info: dict[str, Any]) -> dict[str, Any]:
         masks = info.get(MASK_KEY)
-        if masks is None and self.agents and (method := mask_method(self.inner)):
-            masks = method()
+        if masks is None and self.agents and self._mask_method:
+            masks = self._mask_method()
         if masks is None:
             return dict.fromkeys(self.possible_agents, info)
         return {agent: info | {MASK_KEY: mask} for agent, mask in self._by_agent("masks", masks).items()}

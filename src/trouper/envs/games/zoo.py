@@ -10,7 +10,7 @@ from zlib import crc32
 import numpy as np
 
 from trouper.agents import STATE, Agents
-from trouper.arrays import Array, State, as_array
+from trouper.arrays import Array, State, as_number
 from trouper.envs.action_log import ActionLog
 from trouper.envs.batch import Rebuild, unpack_reset, unpack_step
 from trouper.envs.calls import PastCall, PastCalls
@@ -55,6 +55,7 @@ class ZooGames(Games):
         self.copies, self._turns = envs, form_of(envs[0]) is Form.TURNS
         self._ids = list(envs[0].possible_agents)
         self._indices = {agent: index for index, agent in enumerate(self._ids)}
+        self._chooses = [bool(spaces.action.sizes) for spaces in self.agents.spaces]
         masked = any(spaces.has_mask_in_info for spaces in self.agents.spaces)
         self._mask_methods = [mask_method(env) if masked else None for env in envs]
         self._has_ended = np.zeros(self.acting.shape, bool)  # in this episode
@@ -135,13 +136,13 @@ class ZooGames(Games):
 
     def _advance(self, i: int, given: list[Sequence[Any]], turn: Turn) -> None:
         env, first = self.copies[i], i * self.count
-        chosen = {self._ids[a]: given[a][first + a] for a in np.flatnonzero(self.acting[i]).tolist()}
+        chosen = {self._ids[a]: given[a][first + a] for a, acts in enumerate(self.acting[i].tolist()) if acts}
         if self._turns:
             env.step(*chosen.values())
             self._to_next_turn(i, turn)
         else:
             self._read_parallel(i, chosen, unpack_step(env.step(chosen)), turn)
-        turn.over[i] = not self.acting[i].any()
+        turn.over[i] = not any(self.acting[i].tolist())
         self._histories.ages[i] += 1
         self._histories.steps[i] += 1
         self._checksums[i] = crc32(turn.rewards[i].data, self._checksums[i])
@@ -155,7 +156,7 @@ class ZooGames(Games):
             if not env.agents:
                 return
             a, (observation, reward, terminated, truncated, info) = self._index(env.agent_selection), env.last()
-            turn.rewards[i, a] += as_array(reward).item() - self._paid[i, a]
+            turn.rewards[i, a] += as_number(reward) - self._paid[i, a]
             self._paid[i, a], self.next_up[i, a] = 0, not (terminated or self.next_up[i].any())
             self._observe(i, a, observation, info, final=terminated or truncated)
             if not (terminated or truncated):
@@ -175,16 +176,16 @@ class ZooGames(Games):
         env = self.copies[i]
         for agent, earned in env._cumulative_rewards.items():
             if agent != env.agent_selection and agent in env.agents:
-                a, earned = self._index(agent), as_array(earned).item()
+                a, earned = self._index(agent), as_number(earned)
                 turn.rewards[i, a] += earned - self._paid[i, a]
                 self._paid[i, a] = earned
 
     def _read_parallel(self, i: int, chosen: Mapping[Any, Any], result: tuple[Any, ...], turn: Turn) -> None:
         observations, rewards, terminated, truncated, infos = result
-        if not all(isinstance(part, Mapping) for part in result):
+        if not all(type(part) is dict or isinstance(part, Mapping) for part in result):
             raise Mismatch("step() must give five dicts, each by agent")
         for agent, reward in rewards.items():
-            turn.rewards[i, a := self._index(agent)] = as_array(reward).item()
+            turn.rewards[i, a := self._index(agent)] = as_number(reward)
             if agent not in chosen and self._has_ended[i, a] and turn.rewards[i, a]:
                 self.quirks[PAYS_AFTER_THE_END] = LATE_REWARD.format(agent=agent)
         listed = list(self.copies[i].agents)
@@ -211,8 +212,8 @@ class ZooGames(Games):
         for agent in living:
             if agent not in observations:
                 raise Mismatch(f"{agent} is in env.agents, but was given no observation")
-            self.acting[i, self._index(agent)] = True
-            self._observe(i, self._indices[agent], observations[agent], infos.get(agent, {}), final=False)
+            self.acting[i, a := self._index(agent)] = True
+            self._observe(i, a, observations[agent], infos.get(agent, {}), final=False)
 
     def _observe(
         self, i: int, a: int, observation: Any, info: Mapping[str, Any], final: bool, counted: bool = True
@@ -221,14 +222,15 @@ class ZooGames(Games):
         if final and observation is None:
             return
         slot, rows, spaces = i * self.count + a, self._observations[self.agents.kinds[a]], self.agents.spaces[a]
-        mask = None if final or not spaces.action.sizes else self._mask(i, a, info)
+        mask = self._mask(i, a, info) if self._chooses[a] and not final else None
         for leaf in spaces.inputs if final else spaces.leaves:
+            row = rows[leaf.name][slot : slot + 1]
             try:
                 unmasked = leaf.in_info and mask is None  # Only some agents may need one.
-                rows[leaf.name][slot] = True if unmasked else leaf.read(observation, {MASK_KEY: mask})
+                row[0] = True if unmasked else leaf.read(observation, {MASK_KEY: mask})
             except Mismatch as error:
                 raise Mismatch(f"{self.agents.names[a]}'s {error}") from None
-            self._checksums[i] = crc32(rows[leaf.name][slot : slot + 1].data, self._checksums[i])
+            self._checksums[i] = crc32(row.data, self._checksums[i])
         if self._meter and counted and self.counted[i]:
             self._meter.add(info, bool(final))
 
