@@ -15,24 +15,24 @@ from trouper.networks.targets import Target
 from trouper.optim import Adam
 
 _MINIBATCHES = 2
-_MOST_SNAPSHOTS, _MOST_BYTES = 256, 2**25
-_LEAST_SNAPSHOTS = 32  # that a large network may keep, whatever their bytes
+_MOST_VERSIONS, _MOST_BYTES = 256, 2**25
+_LEAST_VERSIONS = 32  # that a large network may keep, whatever their bytes
 _COPYING_ROUNDS = 16  # Until then the result is the policy itself, since a new Adam's steps would only add noise.
 _SMOOTHING_ROUNDS, _SMOOTHING_SHARE = 4, 0.05  # The result is the student's mean weights over both together.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-class AveragePolicy:
-    """A student network that imitates snapshots of the policy, on the observations of each round.
+class DistilledAverage:
+    """A student network that imitates past versions of the policy, on the observations of each round.
 
-    Snapshots are evenly spaced over the run, and each counts by the square of its round. Averaging their weights
+    The versions are evenly spaced over the run, and each counts by the square of its round. Averaging their weights
     instead would average logits and not probabilities, which leaves about twice the exploitability in Leduc poker.
     """
 
     def __init__(self, model: ActorCritic) -> None:
         self._distillation = _Distillation(model)
         self._smoothed = Target(self._distillation.student.network)
-        self._snapshots: list[Tensor] = []
+        self._versions: list[Tensor] = []
         self._rounds, self._interval = 0, 1
 
     def learn(self, rollout: Rollout) -> Metrics:
@@ -41,14 +41,15 @@ class AveragePolicy:
         self._rounds += 1
         distillation.follow_the_model(wholly=self._rounds <= _COPYING_ROUNDS)
         if self._rounds % self._interval == 0:
-            self._add(distillation.snapshot())
+            self._add(distillation.current_version())
         if self._rounds <= _COPYING_ROUNDS:
             self._smoothed.update(1.0)
             return {}
-        for index, batch in enumerate(rollout.minibatches(min(_MINIBATCHES, rollout.valid.numel()))):
+        count = min(_MINIBATCHES, len(rollout.valid))  # Several learners agree on the length, but not on the envs.
+        for index, batch in enumerate(rollout.minibatches(count)):
             # Multiples of the golden ratio cover the range more evenly than random numbers would.
             uniform = (self._rounds * _MINIBATCHES + index) * _GOLDEN_RATIO % 1
-            distillation.teach_as(self._snapshots[int(len(self._snapshots) * uniform ** (1 / 3))])
+            distillation.teach_as(self._versions[int(len(self._versions) * uniform ** (1 / 3))])
             steps.append(distillation.step(batch))
         self._smoothed.update(1 / (_SMOOTHING_ROUNDS + _SMOOTHING_SHARE * self._rounds))
         return mean_metrics(steps)
@@ -59,30 +60,27 @@ class AveragePolicy:
 
     def state(self) -> State:
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        return {**on_host({**parts, "snapshots": self._snapshots}), "rounds": self._rounds, "interval": self._interval}
+        return {**on_host({**parts, "versions": self._versions}), "rounds": self._rounds, "interval": self._interval}
 
     def load(self, state: State, device: Device) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(device.restore(state[name]))
-        self._snapshots, self._rounds, self._interval = (
-            device.restore(state["snapshots"]),
-            state["rounds"],
-            state["interval"],
-        )
+        self._versions = device.restore(state["versions"])
+        self._rounds, self._interval = state["rounds"], state["interval"]
 
-    def _add(self, snapshot: Tensor) -> None:
+    def _add(self, version: Tensor) -> None:
         """Once there are too many, it drops every other one and doubles the interval."""
-        self._snapshots.append(snapshot)
-        count, most = len(self._snapshots), min(_MOST_SNAPSHOTS, max(_LEAST_SNAPSHOTS, _MOST_BYTES // snapshot.nbytes))
+        self._versions.append(version)
+        count, most = len(self._versions), min(_MOST_VERSIONS, max(_LEAST_VERSIONS, _MOST_BYTES // version.nbytes))
         if count >= most and count % 2 == 0:
-            self._snapshots, self._interval = self._snapshots[1::2], 2 * self._interval
+            self._versions, self._interval = self._versions[1::2], 2 * self._interval
 
     def _parts(self) -> dict[str, Target[ActorCritic] | Adam]:
         return {"student": self._distillation.student, "adam": self._distillation.optimizer, "smoothed": self._smoothed}
 
 
 class _Distillation:
-    """The student, and a teacher that takes any snapshot's weights.
+    """The student, and a teacher that takes any version's weights.
 
     Where the encoder has weights, the student's features are its own, so its critic has to imitate the model's too.
     Otherwise it is a copy.
@@ -109,12 +107,12 @@ class _Distillation:
                 own.copy_(original)
 
     @torch.no_grad()
-    def snapshot(self) -> Tensor:
+    def current_version(self) -> Tensor:
         return torch.cat([own.flatten() for own in self._originals])
 
     @torch.no_grad()
-    def teach_as(self, snapshot: Tensor) -> None:
-        for own, values in zip(self._taught, snapshot.split([own.numel() for own in self._taught]), strict=True):
+    def teach_as(self, version: Tensor) -> None:
+        for own, values in zip(self._taught, version.split([own.numel() for own in self._taught]), strict=True):
             own.copy_(values.view_as(own))
 
     @compiled

@@ -22,7 +22,7 @@ from trouper.envs.faults import failing_the_run
 from trouper.errors import RunError
 from trouper.experience import Episodes, Fragment, Kept, Part, Report, Totals, Upcoming, add_totals
 from trouper.learner.algorithm_state import AlgorithmState
-from trouper.learner.average_policy import AveragePolicy
+from trouper.learner.average_policy import DistilledAverage
 from trouper.learner.intake import Intake
 from trouper.learner.models import AnyModel, central_of, new_trained_model, parts_of, take_earlier_weights
 from trouper.learner.plan import LearnerPlan
@@ -64,7 +64,7 @@ class Learner(TeamMember):
                 self._source.rnd = Rnd(central_of(self.model), plan.rnd, plan.algorithm.config().gamma)
             if plan.keeps_average:
                 assert isinstance(self.model, ActorCritic)
-                self._source.average = AveragePolicy(self.model)
+                self._source.average = DistilledAverage(self.model)
         self._algorithm_state = AlgorithmState(self.algorithm, self.model, self._device)
         self._tensors = self._named_tensors()
         # An encoder may hold infinities on purpose, as an attention mask does.
@@ -180,7 +180,7 @@ class Learner(TeamMember):
             self._context.begin_round(self._env_steps)
             yield
 
-    def _extras(self) -> dict[str, Rnd | AveragePolicy]:
+    def _extras(self) -> dict[str, Rnd | DistilledAverage]:
         """Gives what learns beside the algorithm, by its name in a checkpoint."""
         rnd, average = self._source.rnd, self._source.average
         return {name: own for name, own in (("rnd", rnd), ("average", average)) if own}

@@ -15,7 +15,7 @@ from trouper.batches.rollout import Rollout
 from trouper.devices.context import current
 from trouper.errors import JobError
 from trouper.experience import ReplayReport
-from trouper.learner.average_policy import AveragePolicy
+from trouper.learner.average_policy import DistilledAverage
 from trouper.learner.intake import Portion
 from trouper.learner.models import AnyModel, fit_observations, policies_of
 from trouper.learner.rnd import Rnd
@@ -42,7 +42,7 @@ class Source(ABC):
     leaves: Collection[str] | None = None  # of the observations that it needs on the device, if not all
     weight: float | None = None  # this learner's part in a mean over the learners, if the parts aren't equal
     rnd: Rnd | None = None  # whose bonuses it adds to the rewards
-    average: AveragePolicy | None = None  # which learns from each rollout
+    average: DistilledAverage | None = None  # which learns from each rollout
 
     @abstractmethod
     def learn(

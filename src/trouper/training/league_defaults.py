@@ -32,11 +32,17 @@ def with_league_defaults(job: Job, spaces: Sequence[Spaces], start: SavedPolicy 
     return job.model_copy(update={"league": league})
 
 
+def mmd_can_train(job: Job, spaces: Sequence[Spaces]) -> bool:
+    return all(own.action.kind == "discrete" for own in spaces) and not job.network.head
+
+
 def _mmd_fits(job: Job, spaces: Sequence[Spaces], start: SavedPolicy | None) -> bool:
-    heads = [role.head for role in start.roles.values()] if start and start.roles else [start.head] if start else []
+    if start and start.roles:
+        heads = [role.head for role in start.roles.values() if not role.frozen_job]
+    else:
+        heads = [start.head] if start else []
     return (
-        all(own.action.kind == "discrete" for own in spaces)
-        and not job.network.head
+        mmd_can_train(job, spaces)
         and job.algorithm.model_fields_set <= MmdConfig.model_fields.keys()
         and all(head and head.q_critic for head in heads)
     )
