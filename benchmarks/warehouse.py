@@ -27,7 +27,7 @@ CLOCKWISE = [Direction.UP, Direction.RIGHT, Direction.DOWN, Direction.LEFT]
 
 
 class QuickWarehouse(Warehouse):
-    """Leaves deliveries, contested cells and an episode's end to rware, and works out all other steps itself."""
+    """Leaves contested cells and an episode's end to rware, and works out all other steps itself."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -46,14 +46,11 @@ class QuickWarehouse(Warehouse):
             agent.req_action = ACTIONS[action]
         forward = (agent for agent in self.agents if agent.req_action is FORWARD)
         wanted = {agent: cell for agent in forward if (cell := self._next_cell(agent))}
-        delivers = any(
-            wanted.get(agent, (agent.x, agent.y)) in self.goals and agent.carrying_shelf in self.request_queue
-            for agent in self.agents
-        )
-        if delivers or len(set(wanted.values())) < len(wanted) or self._cur_steps + 1 >= self.max_steps:
+        moves = {agent: cell for agent, cell in wanted.items() if self._has_room(agent, wanted)}
+        if len(set(moves.values())) < len(moves) or self._cur_steps + 1 >= self.max_steps:
             self._cells = None
             return super().step(actions)
-        self._move({agent: cell for agent, cell in wanted.items() if self._has_room(agent, wanted)})
+        self._move(moves)
         for agent in self.agents:
             if agent.req_action is LEFT or agent.req_action is RIGHT:
                 agent.dir = CLOCKWISE[(CLOCKWISE.index(agent.dir) + (1 if agent.req_action is RIGHT else -1)) % 4]
@@ -61,8 +58,18 @@ class QuickWarehouse(Warehouse):
             elif agent.req_action is TOGGLE_LOAD:
                 self._toggle_load(agent)
         self._cur_steps += 1
-        self._cur_inactive_steps += 1
-        return tuple(map(self._make_obs, self.agents)), [0.0] * self.n_agents, False, False, {}
+        rewards = self._deliver()
+        return tuple(map(self._make_obs, self.agents)), rewards, False, False, {}
+
+    def _deliver(self) -> list[float]:
+        """Pays for each requested shelf at a goal, and requests another in its place."""
+        rewards, requests = [0.0] * self.n_agents, self.request_queue
+        for x, y in self.goals:
+            if (carrier := self._agent_in(x, y)) and carrier.carrying_shelf in requests:
+                others = [shelf for shelf in self.shelfs if shelf not in requests]
+                requests[requests.index(carrier.carrying_shelf)] = others[self.np_random.choice(len(others))]
+                rewards[carrier.id - 1], self._cells = 1.0, None
+        return rewards
 
     def _agent_in(self, x: int, y: int) -> Agent | None:
         number = self.grid.item(AGENTS, y, x)
@@ -81,7 +88,7 @@ class QuickWarehouse(Warehouse):
     def _has_room(self, agent: Agent, wanted: dict[Agent, tuple[int, int]]) -> bool:
         """A queue moves if it leads to an empty cell, and a ring does if it has more than two agents."""
         ahead, length = self._agent_in(*wanted[agent]), 1
-        while ahead in wanted and ahead is not agent:
+        while ahead in wanted and ahead is not agent and length <= len(wanted):
             ahead, length = self._agent_in(*wanted[ahead]), length + 1
         return ahead is None or (ahead is agent and length > 2)
 
