@@ -52,7 +52,7 @@ def test_two_actors_give_the_weights_of_none_and_the_graph_acts_as_the_policy(na
         np.testing.assert_allclose(actions, saved.saved.spaces.action.to_env(policy.head().best(scores)), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ppg", "tqc", "r2d2 with a teacher", "dt"])
+@pytest.mark.parametrize("name", ["ppg", "tqc", "flashsac", "r2d2 with a teacher", "dt"])
 def test_two_learners_resume_exactly(name, monkeypatch):
     job = prepared(name, monkeypatch) | {"resources": {"actors": 0, "learners": 2}}
     train(job, **{"stop.at_step": 128})

@@ -64,6 +64,7 @@ JOBS = {
     "ppg": on_policy(SHORT_PENDULUM, {"name": "ppg", "epochs": 1, "policy_rounds": 2, "auxiliary_epochs": 1}),
     "mmd": on_policy(tensor("Arcade"), {"name": "mmd"}),
     "tqc": off_policy("tqc", SHORT_PENDULUM, {"quantiles": 3}, exploration={"noise_correlation": 0.5}),
+    "flashsac": off_policy("flashsac", SHORT_PENDULUM, {"atoms": 11}),
     "crossq": off_policy("crossq", SHORT_PENDULUM, {"renorm_after": 5}),
 }
 FROM_THE_HOST = {

@@ -36,6 +36,7 @@ JOBS = {
     ),
     "tqc": replay_job("tqc", PENDULUM, {"quantiles": 5}, exploration=RND | {"noise_correlation": 0.9}),
     "crossq": replay_job("crossq", PENDULUM, {"renorm_after": 120}),
+    "flashsac": replay_job("flashsac", PENDULUM, {"atoms": 11}),
     "redq and droq": replay_job(
         "sac", PENDULUM, {"critics": 3, "sampled_critics": 2, "policy_value": "mean", "policy_delay": 3, "dropout": 0.1}
     ),

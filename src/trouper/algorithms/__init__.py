@@ -1,6 +1,6 @@
 """The built-in algorithms, a file for each. The names here are their configs, which can be imported without torch."""
 
-from trouper.algorithms.configs.actor_critics import CrossQConfig, SacConfig, Td3Config, TqcConfig
+from trouper.algorithms.configs.actor_critics import CrossQConfig, FlashSacConfig, SacConfig, Td3Config, TqcConfig
 from trouper.algorithms.configs.base import Retunable, ShapesNetworks
 from trouper.algorithms.configs.dqn import DqnConfig
 from trouper.algorithms.configs.off_policy import CriticsConfig, OffPolicyConfig
@@ -26,6 +26,7 @@ __all__ = [
     "DistillConfig",
     "DqnConfig",
     "DtConfig",
+    "FlashSacConfig",
     "Fraction",
     "ImpalaConfig",
     "IqlConfig",

@@ -42,9 +42,8 @@ class TrainedCritics:
 
     @torch.no_grad()
     def values(self, observations: Tree, actions: Array | None) -> Array:
-        """Gives the lowest critic's values, as [N] or [N, options]. Of quantiles, it takes the mean."""
+        """Gives the lowest critic's values, as [N] or [N, options]."""
         inputs = self._model.normalize({name: torch.tensor(values) for name, values in observations.items()})
         values = self._critics.evaluate(inputs, None if actions is None else torch.tensor(actions))
-        has_quantiles = values.dim() > 2 + (actions is None)
-        found: Array = (values.mean(-1) if has_quantiles else values).amin(0).numpy()
+        found: Array = self._critics.means(values).amin(0).numpy()
         return found

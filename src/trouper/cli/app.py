@@ -241,6 +241,8 @@ app.add_typer(jobs.app, name="jobs")
 
 def _print_result(result: "Result") -> None:
     figures = result.mean_return, result.eval_return, result.env_steps, result.steps_per_second, result.weights_sha256
+    for line in result.diagnoses:
+        print(f"diagnosis {line}")
     print(f"{format_result(result.status, *figures)}\nrun folder: {result.path}")
 
 

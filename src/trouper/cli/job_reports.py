@@ -22,9 +22,9 @@ def result(job: _Job) -> str:
     keys = ("mean_return", "eval_return", "env_steps", "steps_per_second", "weights_sha256")
     figures = {key: job["summary"].get(key) for key in keys}
     inexact = [f"not exact: {harmless(reason)}" for reason in job["summary"].get("inexact_reasons") or ()]
-    return "\n".join(
-        [format_result("succeeded", **figures), *inexact, f"fetch it with: trouper jobs download {job['id']}"]
-    )
+    diagnoses = [f"diagnosis {harmless(line)}" for line in job["summary"].get("diagnoses") or ()]
+    fetch = f"fetch it with: trouper jobs download {job['id']}"
+    return "\n".join([*diagnoses, format_result("succeeded", **figures), *inexact, fetch])
 
 
 def details(job: _Job) -> str:

@@ -183,7 +183,7 @@ def _plain(message: Message) -> dict[str, Any]:
         value = getattr(message, field.name)
         if field.name == "eval_return" and not message.HasField(field.name):  # Only a job that evaluates has one.
             continue
-        if field.name == "inexact_reasons":  # Only a run that is not exact has any.
+        if field.name in ("inexact_reasons", "diagnoses"):  # Most runs have none.
             found |= {field.name: list(value)} if value else {}
             continue
         if field.has_presence and not message.HasField(field.name):

@@ -13,7 +13,8 @@ from trouper.networks.torch_policy import new_model
 from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
 from trouper.weights import Weights
 
-_REWARD_SCALES = ("reward_size.", "return_moments.")
+_OPTIONAL_SCALES = ("reward_size.", "return_bound.")
+_REWARD_SCALES = (*_OPTIONAL_SCALES, "return_moments.")
 
 AnyModel = Model | TeamModel
 
@@ -65,8 +66,8 @@ def _with_a_critic(model: Model, given: Tree) -> Tree:
 def _with_own_reward_scale(model: Model, given: Tree) -> Tree:
     """The run that gave these arrays may have scaled its rewards in another way."""
     own: Tree = on_host(dict(model.state_dict()))
-    arrays = {name: array for name, array in own.items() if name.startswith("reward_size.")}
-    arrays |= {name: array for name, array in given.items() if name in own or not name.startswith("reward_size.")}
+    arrays = {name: array for name, array in own.items() if name.startswith(_OPTIONAL_SCALES)}
+    arrays |= {name: array for name, array in given.items() if name in own or not name.startswith(_OPTIONAL_SCALES)}
     if model.config.normalize.rewards is not True:
         arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
     return arrays
@@ -104,6 +105,9 @@ def _fit_rewards(model: PolicyModel, steps: Trajectories, gamma: float) -> None:
     rewards, valid = steps.rewards.flatten(), steps.valid.flatten()
     if model.reward_size:
         model.reward_size.update(rewards, valid)
+    if model.return_bound:
+        truncated = (steps.truncated & ~steps.terminated).flatten()
+        model.return_bound.update(steps.running_returns.flatten(), truncated, valid, gamma)
     if model.return_range:
         endings = steps.terminated.flatten(), steps.truncated.flatten()
         model.return_range.update(rewards, steps.running_returns.flatten(), *endings, valid, gamma)

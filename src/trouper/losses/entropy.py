@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 
-def new_log_temperature(temperature: float | str, device: torch.device) -> nn.Parameter:
-    """Gives the log of a fixed temperature, or for "auto" a parameter to learn, which starts at a temperature of 1."""
+def new_log_temperature(temperature: float | str, device: torch.device, start: float = 1.0) -> nn.Parameter:
+    """Gives the log of a fixed temperature, or for "auto" a parameter to learn, whose first temperature is `start`."""
     is_tuned = temperature == "auto"
-    first = 0.0 if is_tuned else math.log(float(temperature))
+    first = math.log(start if is_tuned else float(temperature))
     return nn.Parameter(torch.full((), first, device=device), requires_grad=is_tuned)
 
 

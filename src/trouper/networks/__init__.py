@@ -7,7 +7,7 @@ from trouper.exports import exported_lazily
 if TYPE_CHECKING:
     from trouper.networks.actor_critic import ActorCritic, Prediction
     from trouper.networks.bodies import BatchNorm, Residual
-    from trouper.networks.critics import Critics, ValueNetwork
+    from trouper.networks.critics import CategoricalCritics, Critics, ValueNetwork
     from trouper.networks.encoder import Inputs
     from trouper.networks.mlp import Mlp
     from trouper.networks.policy_model import PolicyModel
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ActorCritic",
     "BatchNorm",
+    "CategoricalCritics",
     "Critics",
     "Inputs",
     "Mlp",
@@ -38,7 +39,7 @@ __getattr__ = exported_lazily(
     {
         "networks.actor_critic": ["ActorCritic", "Prediction"],
         "networks.bodies": ["BatchNorm", "Residual"],
-        "networks.critics": ["Critics", "ValueNetwork"],
+        "networks.critics": ["CategoricalCritics", "Critics", "ValueNetwork"],
         "networks.encoder": ["Inputs"],
         "networks.mlp": ["Mlp"],
         "networks.policy_model": ["PolicyModel"],

@@ -66,6 +66,8 @@ class ActingPolicy(ABC):
     def reward_divisor(self) -> float:
         """What rewards were divided by before they were learned from."""
         divisor = float(self._deviation("return_moments"))
+        if "return_bound.divisor" in self._arrays:
+            divisor = float(self._arrays["return_bound.divisor"])
         if "reward_size.totals" in self._arrays:  # as `RewardSize.divisor` is
             (squares, count), peak = self._arrays["reward_size.totals"], float(self._arrays["reward_size.peak"])
             if_large = max(1, np.sqrt(squares / max(1, count)) / LARGEST_REWARD_SIZE)

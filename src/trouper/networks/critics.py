@@ -9,6 +9,7 @@ from trouper.networks.bodies import new_network
 from trouper.networks.cores import new_core
 from trouper.networks.encoder import Encoder, Inputs, features_of
 from trouper.networks.model import Model
+from trouper.networks.settings import RETURN_LIMIT
 
 
 class _Critic(nn.Module):
@@ -81,11 +82,29 @@ class Critics(_Critic):
             self.train(was_training)
         return values
 
+    def means(self, outputs: Tensor) -> Tensor:
+        """Gives the expected returns for what a call gave. Several outputs for each action count as quantiles."""
+        return outputs.mean(-1) if self._outputs else outputs
+
     def _one_hot_choices(self, actions: Tensor) -> Tensor:
         if not self._sizes:
             return actions
         ones = [actions[:, i, None] == torch.arange(size, device=actions.device) for i, size in enumerate(self._sizes)]
         return torch.cat([*ones, actions[:, len(ones) :]], 1)
+
+
+class CategoricalCritics(Critics):
+    """Critics that give logits for `atoms` evenly spaced returns, which span those of `normalize.rewards: bounded`."""
+
+    support: Tensor
+
+    def __init__(self, model: Model, members: int = 2, atoms: int = 101, layer_norm: bool = False) -> None:
+        super().__init__(model, members, atoms, layer_norm)
+        support = torch.linspace(-RETURN_LIMIT, RETURN_LIMIT, atoms, device=model.device)
+        self.register_buffer("support", support, persistent=False)
+
+    def means(self, outputs: Tensor) -> Tensor:
+        return (outputs.softmax(-1) * self.support).sum(-1)
 
 
 class ValueNetwork(_Critic):

@@ -29,7 +29,7 @@ from trouper.networks.own_head import OwnHead
 from trouper.networks.standardising import shift_and_divisor
 from trouper.spaces import MASK, Leaf
 
-_STATISTICS = ("observation_moments", "return_moments", "value_moments", "reward_size", "return_range")
+_STATISTICS = ("observation_moments", "return_moments", "value_moments", "reward_size", "return_bound", "return_range")
 _LEARNED = ("encoder", "memory", "critic_encoder", "policy", "head", "critic", "log_std", "weight_deviations")
 
 

@@ -9,7 +9,7 @@ from trouper.networks.mlp import Mlp
 from trouper.networks.model import Model
 from trouper.networks.model_config import ModelConfig
 from trouper.networks.noisy import FIRST_DEVIATION, noisy_layer
-from trouper.networks.reward_ranges import ReturnRange, RewardSize
+from trouper.networks.reward_ranges import ReturnBound, ReturnRange, RewardSize
 
 
 class PolicyModel(Model):
@@ -24,6 +24,7 @@ class PolicyModel(Model):
         self.register_buffer("action_noise", torch.zeros(()))
         self.register_buffer("support", torch.tensor(config.head.support), persistent=any(config.head.follows))
         self.reward_size = RewardSize() if config.normalize.rewards == "auto" else None
+        self.return_bound = ReturnBound() if config.normalize.rewards == "bounded" else None
         self.return_range = ReturnRange() if any(config.head.follows) else None
         self.weight_deviations = _first_deviations(self.policy) if config.head.noisy else None
 
@@ -45,8 +46,8 @@ class PolicyModel(Model):
 
     @property
     def reward_divisor(self) -> Tensor:
-        if self.reward_size:
-            return self.reward_size.divisor / self.config.normalize.reward_scale
+        if scaler := self.reward_size or self.return_bound:
+            return scaler.divisor / self.config.normalize.reward_scale
         return super().reward_divisor
 
     def fit_support(self) -> None:

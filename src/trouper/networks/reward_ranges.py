@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from trouper.devices.context import current
-from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK
+from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK, RETURN_LIMIT
 
 _HEADROOM = 2.0
+_MOST_GAMMA = 0.999  # An undiscounted value has no bound at all.
 
 
 def _team_maximum(values: Tensor) -> Tensor:
@@ -80,3 +81,28 @@ class ReturnRange(nn.Module):
         all_terminate = (self.endings[0] > 0) & (self.endings[1] == 0)
         negated_low, high = torch.where(all_terminate, self.extremes.amin(0), self.extremes[0])
         return torch.stack([-negated_low, high])
+
+
+class ReturnBound(nn.Module):
+    """Its divisor keeps discounted returns within ±`RETURN_LIMIT`, going by the largest running return so far.
+
+    A value includes what would have followed a truncation. Over episodes of T steps, a running return reaches only
+    1 - gamma^T of that, so it is scaled up. T is taken as the number of steps for each truncation.
+    """
+
+    peak: Tensor
+    counts: Tensor
+    divisor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("counts", torch.zeros(2, dtype=torch.float64))  # of steps, and of truncations
+        self.register_buffer("divisor", torch.ones((), dtype=torch.float64))
+
+    def update(self, returns: Tensor, truncated: Tensor, valid: Tensor, gamma: float) -> None:
+        """It takes flat steps. `returns` are the running returns."""
+        self.peak.copy_(self.peak.maximum(_team_maximum(torch.where(valid, returns.double().abs(), 0).amax())))
+        self.counts.add_(current().team.sum(torch.stack([valid, truncated & valid]).sum(1).double()))
+        reached = 1 - min(gamma, _MOST_GAMMA) ** (self.counts[0].clamp(min=1) / self.counts[1])
+        self.divisor.copy_(torch.where(self.peak > 0, self.peak / (RETURN_LIMIT * reached), 1))

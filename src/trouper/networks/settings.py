@@ -19,7 +19,6 @@ from pydantic import (
 from trouper.errors import Key
 from trouper.settings import (
     AnyCase,
-    BoolOrAuto,
     Count,
     Kwargs,
     Names,
@@ -33,6 +32,7 @@ from trouper.spaces import Leaf
 VARIANCE_FLOOR = 1e-8
 LAYER_NORM_FLOOR = 1e-5
 LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK = 10.0, 1.0  # beyond which `normalize.rewards: auto` rescales them
+RETURN_LIMIT = 5.0  # under `normalize.rewards: bounded`
 ENCODERS = ("nature", "resnet", "spatial_softmax", "attention", "flat")
 BODIES, MEMORIES = ("mlp", "residual"), ("none", "lstm", "gru", "transformer")
 DECISION_TRANSFORMER = "trouper.algorithms.dt:DecisionTransformer"  # a core that is named as the user's are
@@ -272,6 +272,14 @@ def _flag_or_keys(value: Any) -> bool | tuple[str, ...]:
     raise ValueError("must be true, false, or a list of keys of the observation")
 
 
+def _flag_or_rule(value: Any) -> bool | str:
+    if isinstance(value, str) and (rule := value.strip().lower()) in ("auto", "bounded"):
+        return rule
+    if not isinstance(value, bool):
+        raise ValueError("must be auto, bounded, true or false")
+    return value
+
+
 def _as_data(value: bool | tuple[str, ...]) -> bool | list[str]:
     return value if isinstance(value, bool) else list(value)
 
@@ -284,9 +292,10 @@ class NormalizeSettings(Section):
     """[Standardises each pixel](networks.md#pictures) of a picture too."""
     values: bool = True
     """An on-policy critic learns standardised returns, so the scale of the rewards doesn't matter."""
-    rewards: BoolOrAuto = False
-    """Divides rewards by the deviation of the discounted running return. `auto`, for an algorithm with a replay,
-    [rescales only very large or very small ones](replay.md#the-scale-of-the-rewards)."""
+    rewards: Annotated[bool | Literal["auto", "bounded"], PlainValidator(_flag_or_rule)] = False
+    """Divides rewards by the deviation of the discounted running return. An algorithm with a replay has [two more
+    rules](replay.md#the-scale-of-the-rewards): `auto` rescales only very large or very small rewards, and `bounded`
+    keeps the returns within ±5."""
     reward_clip: Positive | None = None
     """Clips the rewards that are learned from to ± this; 1 by default for Atari. Logs keep the env's own."""
     reward_scale: Positive = 1.0

@@ -160,7 +160,8 @@ def _read(folder: RunFolder, name: str, variants: _Variants) -> Run:
     settings = {key: value for key, value in flat.items() if key not in _NEVER_SHOWN}
     env = flat.get("env.id") or flat.get("env.factory") or flat.get("env", "")
     name = secrets.hidden(name).encode(errors="replace").decode()
-    summary["inexact_reasons"] = [secrets.hidden(str(reason)) for reason in summary.get("inexact_reasons") or ()]
+    for key in ("inexact_reasons", "diagnoses"):
+        summary[key] = [secrets.hidden(str(line)) for line in summary.get(key) or ()]
     return Run(name, env, flat.get("seed", "0"), settings, summary, folder.rows(), league)
 
 

@@ -113,7 +113,7 @@ def explain(error: ErrorDetails, data: dict[str, Any], own: type[BaseModel] | No
         return key, f"{dotted(key)} is required{example}"
     if kind == "union_tag_invalid":
         name = "" if given["name"] is None else error["ctx"]["tag"]
-        advice = f"; {_VARIANTS[name]}." if name in _VARIANTS else _offer(name, ALGORITHMS)
+        advice = f"; {_VARIANTS[name]}." if name in _VARIANTS else _offer(name, [*ALGORITHMS, "auto"])
         return (*key, "name"), f"unknown algorithm {name!r:.60}{advice} Valid: {', '.join(KINDS)}"
     if key[-1] in ("start", "end") and not isinstance(_lookup(data, key[:-1]), dict):
         key = key[:-1]  # a schedule that was given as a bare number
@@ -144,14 +144,14 @@ def _unknown_key(key: Key, algorithm: type[BaseModel]) -> str:
     parent, name = key[:-1], str(key[-1])
     section = _section(parent, algorithm)
     valid = list(section.model_fields) if section else []
-    name_of_config = next((name for name, model in ALGORITHMS.items() if model is algorithm), algorithm.__name__)
+    name_of_config = next((name for name, model in KINDS.items() if model is algorithm), algorithm.__name__)
     owner = name_of_config if parent == ("algorithm",) else dotted(parent) or "a job"
     start, listing = f"unknown key {dotted(key)!r:.80}", f"{_LISTING} {owner} are: {', '.join(valid)}"
     if "\u00a0" in name:
         return f"{start}; replace its no-break spaces with ordinary ones"
     if "." in name.strip("."):
         return f"{start}; in a file, write `{name.split('.')[0]}:` and indent the rest under it. {listing}"
-    if others := [other for other, model in ALGORITHMS.items() if name in model.model_fields and owner in ALGORITHMS]:
+    if others := [other for other, model in ALGORITHMS.items() if name in model.model_fields and owner in KINDS]:
         start += f", which is a setting of {others[0]}"
     candidates = {
         spelling: dotted(place)

@@ -237,8 +237,8 @@ class Job(Section):
     """The env, as an id or a section. With a `dataset`, the default is the env that it names."""
     algorithm: AlgorithmSettings
     """The algorithm, as a name or a section with `name` and its hyperparameters. The default is `ppo`, or in
-    [self-play](leagues.md#the-defaults) `mmd`. `mappo` is PPO with a central critic, and `module:name` is [your
-    own](algorithms.md)."""
+    [self-play](leagues.md#the-defaults) `mmd`. `auto` [picks one](choosing.md#letting-trouper-pick), `mappo` is PPO
+    with a central critic, and `module:name` is [your own](algorithms.md)."""
     steps: Count = 1_000_000
     """The number of env steps to train for, over all envs. A run that only learns from a `dataset` counts them without
     taking them."""

@@ -100,8 +100,8 @@ class LocalExecutor:
     def _memory(self, draft: Draft) -> int:
         """A replay's size follows from the env, which only another process may build: it could hang or exit."""
         job = draft.job()
-        kind = job.model_dump_json(include={"env", "replay", "rollout", "dataset"}) + job.algorithm.name
-        if (job.replay or kind_of(job.algorithm) == OWN) and kind not in self._measured:
+        kind = job.model_dump_json(include={"env", "replay", "rollout", "dataset", "steps"}) + job.algorithm.name
+        if (job.replay or kind_of(job.algorithm) in (OWN, "auto")) and kind not in self._measured:
             self._measured[kind] = 0
             with tempfile.TemporaryFile() as output, suppress(subprocess.TimeoutExpired, ValueError, IndexError):
                 process = _launch(draft, None, output, [])

@@ -88,6 +88,10 @@ class CallbackRunner:
         if self.stop_reason:
             log.warning(f"this run is complete at step {counters.env_steps:,}; change its callbacks to go on")
 
+    @property
+    def has_called_envs(self) -> bool:
+        return any(record.has_called_envs for record in self._records)
+
     def after_round(self, totals: Totals, rates: Totals, returns: Array) -> None:
         if self._records:
             self._round = Round(lambda: self._counters.row(totals | rates), returns.tolist())

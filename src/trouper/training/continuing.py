@@ -11,6 +11,7 @@ from trouper.spec.draft import job_text
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
+from trouper.training.choosing import with_algorithm_of
 from trouper.training.configuring import SHIPPED, configured_like
 from trouper.training.counters import Counters
 from trouper.training.hardware import Capacity
@@ -38,6 +39,7 @@ def continuing_plan(
     if start.state.get("env_calls") and is_on_the_hub(run.name) and not run.trusted:
         raise JobError(f"{run.name} would call methods of its envs. If you trust its author, add --trust-code", _KEY)
     old = with_absolute_paths(run.draft(saved).job(), None) if folder != SHIPPED else run.draft(saved).job()
+    job = with_algorithm_of(job, old)
     job = job.model_copy(update={"env": job.env.defaulting(isolated=old.env.isolated)})
     job = changed(shaped_like(job, old), "network", init_from=old.network.init_from)
     if job.league and old.league:

@@ -9,6 +9,8 @@ from typing import Any
 from trouper.experience import RECENT_EPISODES, SUCCESSES, Report, Totals, add_totals, means_of
 
 BUSY_SHARES = {"actor_busy": "actors", "learner_busy": "learner", "replay_busy": "replay"}
+RECENT_ROWS = 6
+_DIAGNOSED = ("entropy", "kl", "explained_variance")
 _ROWS_PER_DOUBLING = 100
 
 
@@ -33,6 +35,13 @@ class Counters:
     reports_success: bool = False  # whether any episode has ended with an `is_success`
     inexact: list[str] = field(default_factory=list)
     provenance: dict[str, Any] | None = None
+    # For the diagnoses. The ranges are None before the first episode, and in a run that began without them.
+    return_range: list[float] | None = None  # the lowest and the highest of any episode
+    mean_return_range: list[float] | None = None
+    recent_rows: list[dict[str, float]] = field(default_factory=list)  # with only the metrics that are diagnosed
+    highest: dict[str, float] = field(default_factory=dict)  # of each of those
+    last_evaluation_was_low: bool | None = None
+    diagnoses: dict[str, dict[str, Any]] = field(default_factory=dict)  # by kind
     # Since the last row:
     totals: Totals = field(default_factory=dict)
     most_lag: int = 0
@@ -43,8 +52,8 @@ class Counters:
         self.rounds += 1
         self.env_steps += report.env_steps
         self.updates += report.updates
+        self._add_returns(report.episodes.returns.tolist())
         self.episodes += report.episodes.count
-        self.recent_returns = (self.recent_returns + report.episodes.returns.tolist())[-RECENT_EPISODES:]
         self.recent_lengths = (self.recent_lengths + report.episodes.lengths.tolist())[-RECENT_EPISODES:]
         self.seconds += seconds
         self.warm_steps += report.env_steps * warm
@@ -74,6 +83,12 @@ class Counters:
         add_totals(self.totals, rates)
         return rates
 
+    def _add_returns(self, returns: list[float]) -> None:
+        self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
+        if returns and (self.return_range or not self.episodes):
+            self.return_range = _widened(self.return_range, returns)
+            self.mean_return_range = _widened(self.mean_return_range, [fmean(self.recent_returns)])
+
     @property
     def mean_return(self) -> float | None:
         return fmean(self.recent_returns) if self.recent_returns else None
@@ -96,9 +111,15 @@ class Counters:
     def take_row(self) -> dict[str, Any]:
         row = self.row(self.totals) | {"policy_lag_max": self.most_lag}
         self.reports_success |= SUCCESSES in self.totals
+        self._remember(row)
         row |= {name: value for name, value in self.logged.items() if name not in row}
         self.totals, self.most_lag, self.logged = {}, 0, {}
         return row
+
+    def _remember(self, row: dict[str, Any]) -> None:
+        kept = {name: value for name, value in row.items() if name.endswith(_DIAGNOSED) and "info/" not in name}
+        self.highest |= {name: max(value, self.highest.get(name, value)) for name, value in kept.items()}
+        self.recent_rows = [*self.recent_rows, kept][-RECENT_ROWS:]
 
     def row(self, totals: Totals) -> dict[str, Any]:
         """Gives the counts so far, with the means of these totals."""
@@ -116,3 +137,8 @@ class Counters:
             **({} if self.replay_size is None else {"replay_size": self.replay_size}),
             **means,
         }
+
+
+def _widened(bounds: list[float] | None, values: list[float]) -> list[float]:
+    both = (bounds or []) + values
+    return [min(both), max(both)]

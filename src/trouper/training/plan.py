@@ -36,6 +36,7 @@ from trouper.storage.checkpoints import Checkpoint, SavedPolicy, SavedRole
 from trouper.storage.run_folder import RunFolder
 from trouper.storage.segment_writer import MOST_WAITING
 from trouper.training.callback import Callback, load_callbacks
+from trouper.training.choosing import with_chosen_algorithm
 from trouper.training.configuring import SHIPPED, configured, with_module_paths
 from trouper.training.hardware import Capacity, device_settings, for_scoring, with_devices
 from trouper.training.offline import require_a_real_env, split_dataset, with_dataset
@@ -195,7 +196,7 @@ class Plan:
     def shard(self, index: int) -> ShardPlan:
         job, algorithm, source = self.job, self.job.algorithm, self.sources.by_shard[index]
         least_steps = algorithm.least_steps() if isinstance(algorithm, OnPolicyConfig) else 1
-        needs_returns = job.normalize.rewards is True or any(self.setup.model_config.head.follows)
+        needs_returns = job.normalize.rewards in (True, "bounded") or any(self.setup.model_config.head.follows)
         return ShardPlan(
             index=index,
             source=source,
@@ -263,7 +264,7 @@ def make_plan(
     """
     _require_variables(job, Job.model_fields)
     code_of(job, Job.model_fields)  # which names every object that is missing
-    job = configured(job, folder)
+    job = with_chosen_algorithm(configured(job, folder), folder, purpose, capacity or Capacity.here(job))
     algorithm = job.algorithm
     if job.replay and not isinstance(algorithm, OffPolicyConfig):
         raise JobError(f"{algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))

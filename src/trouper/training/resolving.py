@@ -58,11 +58,12 @@ def resolve(
     job = with_findings(job, sources)
     if sources.own.builder.clips_rewards:
         job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
-    if job.normalize.rewards == "auto" and not job.replay:
+    if isinstance(rule := job.normalize.rewards, str) and not job.replay:
         message = (
-            f"normalize.rewards: auto is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
+            f"normalize.rewards: {rule} is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
         )
         raise JobError(message, ("normalize", "rewards"))
+    job.algorithm.require_normalize(job.normalize)
     algorithm = _fitted_to_all(job.algorithm, spaces)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(spaces[0].pictures)))
     if job.network.memory_kwargs and not job.network.own("memory"):

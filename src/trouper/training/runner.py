@@ -19,6 +19,7 @@ from trouper.telemetry.observer import Observer
 from trouper.training.callback_runner import CallbackRunner, PolicyMaker, has_failed_call
 from trouper.training.consent import remember_as_own
 from trouper.training.counters import Counters
+from trouper.training.diagnosis import Diagnoser
 from trouper.training.evaluator import Evaluator
 from trouper.training.incidents import Incidents
 from trouper.training.orders import ORDERS
@@ -75,7 +76,7 @@ class Runner:
         self._inputs, self._evaluator = plan.inputs, Evaluator(plan, folder)
         self._incidents = Incidents(folder, stop, self._counters.inexact, observer, plan.inputs)
         self._callbacks = CallbackRunner(plan, folder.path, self._incidents, make_policy)
-        self._meter = ProgressMeter(plan.job, observer)
+        self._meter, self._diagnoser = ProgressMeter(plan.job, observer), Diagnoser(plan, folder)
         self._silent_info_keys = set(() if isinstance(keys := plan.job.tracking.info, bool) else keys)
 
     def run(self, runtime: Runtime) -> Result:
@@ -174,7 +175,8 @@ class Runner:
             scores = self._evaluate_if_due(workers, before)
             reason = self._reason_to_end()
             if reason or scores or counters.row_is_due:
-                self._log(counters.take_row() | scores)
+                self._log(row := counters.take_row() | scores)
+                self._diagnoser.check(counters, row, bool(reason), callbacks.has_called_envs)
             stopping = bool(reason or self._stop.signal_number or callbacks.failure)
             periodic = _crossed(before, counters.env_steps, job.checkpoint.every_steps)
             self._finished_version = workers.version

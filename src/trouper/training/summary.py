@@ -8,6 +8,7 @@ from trouper.spec.job import Job
 from trouper.storage.checkpoints import SavedPolicy
 from trouper.storage.run_folder import RunFolder
 from trouper.training.counters import Counters
+from trouper.training.diagnosis import describe_all
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Result:
     restarts: int
     exact: bool
     inexact_reasons: list[str]
+    diagnoses: list[str]  # what has gone wrong in a known way, and which key to change
 
     def __fspath__(self) -> str:
         """Lets it stand for its run folder, as in `load_policy(result)`."""
@@ -57,6 +59,7 @@ def write_summary(
         restarts=folder.restarts,
         exact=not inexact,
         inexact_reasons=inexact,
+        diagnoses=describe_all(counters),
     )
     folder.write_summary({name: value for name, value in asdict(result).items() if name != "path"})
     return result

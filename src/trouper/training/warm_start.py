@@ -13,6 +13,7 @@ from trouper.networks.settings import HeadSettings, NetworkSettings
 from trouper.spaces import Spaces
 from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import SavedPolicy
+from trouper.training.choosing import with_algorithm_of
 from trouper.training.configuring import configured
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Origin, Plan, make_plan
@@ -41,10 +42,11 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     job = configured(job, folder)
     try:
         saved = (run := SavedRun.named_by(wanted, folder)).policy(wanted.checkpoint)
+        job = with_algorithm_of(job, old := run.draft(saved).job())
         state = run.folder.checkpoints.state(saved.env_steps)["learner"] if job.replay else {}
     except (JobError, RunError) as error:
         raise JobError(f"network.init_from: {error}", _KEY) from None
-    old, path = run.draft(saved).job(), run.name
+    path = run.name
     # The step is written down, so that job.yaml never names other weights after the origin has trained on.
     pinned = wanted.model_copy(update={"run": path, "checkpoint": saved.env_steps})
     job = changed(shaped_like(job, old), "network", init_from=pinned)

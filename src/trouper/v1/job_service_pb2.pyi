@@ -270,6 +270,7 @@ class Summary(_message.Message):
     EXACT_FIELD_NUMBER: _builtins.int
     EVAL_RETURN_FIELD_NUMBER: _builtins.int
     INEXACT_REASONS_FIELD_NUMBER: _builtins.int
+    DIAGNOSES_FIELD_NUMBER: _builtins.int
     env_steps: _builtins.int
     """Env steps."""
     updates: _builtins.int
@@ -290,6 +291,10 @@ class Summary(_message.Message):
     def inexact_reasons(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Why it is not exact."""
 
+    @_builtins.property
+    def diagnoses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What has gone wrong in a known way, and which key to change."""
+
     def __init__(
         self,
         *,
@@ -302,10 +307,11 @@ class Summary(_message.Message):
         exact: _builtins.bool = ...,
         eval_return: _builtins.float | None = ...,
         inexact_reasons: _abc.Iterable[_builtins.str] | None = ...,
+        diagnoses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return", "_mean_return", b"_mean_return", "eval_return", b"eval_return", "mean_return", b"mean_return"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return", "_mean_return", b"_mean_return", "env_steps", b"env_steps", "eval_return", b"eval_return", "exact", b"exact", "inexact_reasons", b"inexact_reasons", "mean_return", b"mean_return", "restarts", b"restarts", "steps_per_second", b"steps_per_second", "updates", b"updates", "weights_sha256", b"weights_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return", "_mean_return", b"_mean_return", "diagnoses", b"diagnoses", "env_steps", b"env_steps", "eval_return", b"eval_return", "exact", b"exact", "inexact_reasons", b"inexact_reasons", "mean_return", b"mean_return", "restarts", b"restarts", "steps_per_second", b"steps_per_second", "updates", b"updates", "weights_sha256", b"weights_sha256"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__eval_return: _TypeAlias = _typing.Literal["eval_return"]  # noqa: Y015
     _WhichOneofArgType__eval_return: _TypeAlias = _typing.Literal["_eval_return", b"_eval_return"]  # noqa: Y015

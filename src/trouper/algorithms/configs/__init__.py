@@ -4,11 +4,19 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, PlainSerializer, SerializationInfo, Tag
 
-from trouper.algorithms.configs.actor_critics import CrossQConfig, SacConfig, Td3Config, TqcConfig
+from trouper.algorithms.configs.actor_critics import CrossQConfig, FlashSacConfig, SacConfig, Td3Config, TqcConfig
 from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.dqn import DqnConfig
 from trouper.algorithms.configs.offline import BcConfig, CqlConfig, DistillConfig, DtConfig, IqlConfig, Td3BcConfig
-from trouper.algorithms.configs.on_policy import ImpalaConfig, MmdConfig, OwnConfig, PpgConfig, PpoConfig, PqnConfig
+from trouper.algorithms.configs.on_policy import (
+    AutoConfig,
+    ImpalaConfig,
+    MmdConfig,
+    OwnConfig,
+    PpgConfig,
+    PpoConfig,
+    PqnConfig,
+)
 from trouper.algorithms.configs.teams import MaddpgConfig, QmixConfig, VdnConfig
 
 OWN = "module:name"  # the kind of every algorithm of the user's
@@ -23,6 +31,7 @@ ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
     "crossq": CrossQConfig,
     "td3": Td3Config,
     "dqn": DqnConfig,
+    "flashsac": FlashSacConfig,
     "bc": BcConfig,
     "iql": IqlConfig,
     "cql": CqlConfig,
@@ -33,7 +42,7 @@ ALGORITHMS: dict[str, type[AlgorithmConfig]] = {
     "qmix": QmixConfig,
     "maddpg": MaddpgConfig,
 }
-KINDS: dict[str, type[AlgorithmConfig]] = {**ALGORITHMS, OWN: OwnConfig}
+KINDS: dict[str, type[AlgorithmConfig]] = {**ALGORITHMS, "auto": AutoConfig, OWN: OwnConfig}
 
 
 def kind_of(section: Any) -> str | None:
@@ -57,6 +66,7 @@ AlgorithmSettings = Annotated[
     | Annotated[SacConfig, Tag("sac")]
     | Annotated[TqcConfig, Tag("tqc")]
     | Annotated[CrossQConfig, Tag("crossq")]
+    | Annotated[FlashSacConfig, Tag("flashsac")]
     | Annotated[Td3Config, Tag("td3")]
     | Annotated[DqnConfig, Tag("dqn")]
     | Annotated[BcConfig, Tag("bc")]
@@ -68,6 +78,7 @@ AlgorithmSettings = Annotated[
     | Annotated[VdnConfig, Tag("vdn")]
     | Annotated[QmixConfig, Tag("qmix")]
     | Annotated[MaddpgConfig, Tag("maddpg")]
+    | Annotated[AutoConfig, Tag("auto")]
     | Annotated[OwnConfig, Tag(OWN)],
     Discriminator(kind_of),
     PlainSerializer(_as_data),

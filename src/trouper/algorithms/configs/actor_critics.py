@@ -9,8 +9,18 @@ from trouper.actions import Action, Choices
 from trouper.algorithms.configs.base import Decay, Retunable, ShapesNetworks
 from trouper.algorithms.configs.off_policy import CriticsConfig, OffPolicyConfig
 from trouper.errors import JobError
-from trouper.networks.settings import HeadSettings, NetworkSettings
-from trouper.settings import AnyCase, Count, NonNegative, PositiveOrAuto, RealOrAuto, Schedule, Whole, constant
+from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
+from trouper.settings import (
+    AnyCase,
+    Count,
+    Fraction,
+    NonNegative,
+    PositiveOrAuto,
+    RealOrAuto,
+    Schedule,
+    Whole,
+    constant,
+)
 
 _FALLING_RATE = Schedule(
     start=1e-3, end=1e-4, steps=100_000
@@ -38,7 +48,7 @@ class EntropyConfig(OffPolicyConfig):
         else:
             least, most = -math.inf, action.size * math.log(2)
         entropy = self.entropy_for(action)
-        if entropy != _usual_entropy(action) and not least < entropy < most:
+        if entropy != self.usual_entropy(action) and not least < entropy < most:
             raise JobError(
                 f"algorithm.target_entropy is {entropy:g}, which no temperature can give; these actions have an "
                 f"entropy between {least:g} and {most:.3g}",
@@ -46,13 +56,15 @@ class EntropyConfig(OffPolicyConfig):
             )
         return fitted.model_copy(update={"target_entropy": entropy})
 
+    def remedies(self) -> dict[str, str]:
+        return {"entropy": f"raise algorithm.{'target_entropy' if self.temperature == 'auto' else 'temperature'}"}
+
     def entropy_for(self, action: Action) -> float:
         """Gives `target_entropy` as a number. It stays `auto` in a job whose policies have unlike action spaces."""
-        return _usual_entropy(action) if self.target_entropy == "auto" else self.target_entropy
+        return self.usual_entropy(action) if self.target_entropy == "auto" else self.target_entropy
 
-
-def _usual_entropy(action: Action) -> float:
-    return 0.5 * math.log(action.size) if isinstance(action, Choices) else -float(action.size)
+    def usual_entropy(self, action: Action) -> float:
+        return 0.5 * math.log(action.size) if isinstance(action, Choices) else -float(action.size)
 
 
 class SacConfig(EntropyConfig, CriticsConfig):
@@ -127,6 +139,47 @@ class CrossQConfig(EntropyConfig):
     def fitted(self, action: Action) -> Self:
         self._require_box(action)
         return super().fitted(action)
+
+
+class FlashSacConfig(EntropyConfig, CriticsConfig):
+    implementation = "trouper.algorithms.flashsac:FlashSac"
+    use = "Box tasks with costly steps, whatever the scale of their rewards"
+
+    name: str = "flashsac"
+    lr: Schedule = Schedule(start=6e-4, end=2e-4, steps=300_000)
+    batch_size: Annotated[Count, Field(le=2**20)] = 128
+    tau: Annotated[Fraction, Field(gt=0)] = 0.01
+    layer_norm: bool = True
+    temperature: PositiveOrAuto = "auto"
+    """The weight of the entropy, against returns that lie within ±5. `auto` starts at 0.01 and is tuned to
+    `target_entropy`; a number is fixed."""
+    target_entropy: RealOrAuto = "auto"
+    """The entropy to hold, in nats. `auto` is that of a Gaussian with a deviation of 0.15 in each dimension."""
+    atoms: ShapesNetworks[Annotated[Count, Field(ge=2, le=1024)]] = 101
+    """The number of returns that each critic gives a probability for."""
+    policy_delay: Retunable[Count] = 2
+    """The number of the critics' updates for each of the policy's."""
+    normalize_weights: Retunable[bool] = True
+    """After each step, scales the weights of each unit of the critics to a norm of 1, if their body is `mlp`."""
+
+    def normalize_defaults(self) -> dict[str, Any]:
+        return {"rewards": "bounded"}
+
+    def require_normalize(self, normalize: NormalizeSettings) -> None:
+        for key, is_wrong in (
+            ("rewards", normalize.rewards != "bounded"),
+            ("reward_scale", normalize.reward_scale > 1),
+        ):
+            if is_wrong:
+                message = f"{self.name} scales the rewards to fit its critics; remove normalize.{key}, or use sac"
+                raise JobError(message, ("normalize", key))
+
+    def fitted(self, action: Action) -> Self:
+        self._require_box(action)
+        return super().fitted(action)
+
+    def usual_entropy(self, action: Action) -> float:
+        return action.size * math.log(0.15 * math.sqrt(2 * math.pi * math.e))
 
 
 class Td3Config(CriticsConfig):

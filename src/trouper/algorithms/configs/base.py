@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field
 
 from trouper.actions import Action, Choices, describe_kind
 from trouper.errors import JobError
-from trouper.networks.settings import CriticSettings, HeadSettings, InitSettings, NetworkSettings
+from trouper.networks.settings import CriticSettings, HeadSettings, InitSettings, NetworkSettings, NormalizeSettings
 from trouper.settings import Fraction, NonNegative, Positive, Real, Schedule, Section, constant
 
 T = TypeVar("T")
@@ -74,8 +74,15 @@ class AlgorithmConfig(Section):
         """Gives the defaults of the job's `normalize` section that follow from this one's keys."""
         return {}
 
+    def require_normalize(self, normalize: NormalizeSettings) -> None:
+        """Refuses a `normalize` section under which it can't learn."""
+
     def warnings(self, metrics: Mapping[str, float]) -> dict[str, str]:
         """Gives, by kind, what a round's metrics show to be going wrong."""
+        return {}
+
+    def remedies(self) -> dict[str, str]:
+        """Gives what to change for each diagnosis that applies to it, of `entropy`, `critic` and `kl`."""
         return {}
 
     def retunable_keys(self) -> list[str]:

@@ -67,6 +67,12 @@ class OwnConfig(OnPolicyConfig):
         return []
 
 
+class AutoConfig(OnPolicyConfig):
+    """It stands for a built-in algorithm until the env's spaces are known, so it takes only the keys that all have."""
+
+    name: str = "auto"
+
+
 class MinibatchConfig(OnPolicyConfig, OptimizerConfig):
     """The keys of an algorithm that splits each round into minibatches."""
 
@@ -118,6 +124,14 @@ class ActorCriticConfig(MinibatchConfig):
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {"entropy_weight": constant(0.0)}
+
+    def remedies(self) -> dict[str, str]:
+        critic = "raise algorithm.critic_lr, or if the observation hides the state, set network.memory=gru"
+        return {
+            "entropy": "raise algorithm.entropy_weight, or lower algorithm.lr",
+            "critic": critic if self.value_weight else "raise algorithm.value_weight",
+            "kl": "lower algorithm.lr",
+        }
 
 
 class PpoConfig(ActorCriticConfig):
@@ -171,6 +185,12 @@ class PpoConfig(ActorCriticConfig):
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {**super().defaults_for_box_actions(), "epochs": 10, "lr": constant(5e-4)}
+
+    def remedies(self) -> dict[str, str]:
+        remedies = super().remedies() | {"kl": "lower algorithm.lr, or set algorithm.target_kl=0.03"}
+        if self.rpo_alpha:  # Its noise counts in the KL.
+            del remedies["kl"]
+        return remedies
 
     def retunable_keys(self) -> list[str]:
         """An adaptive rate is part of the saved state."""

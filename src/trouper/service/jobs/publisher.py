@@ -31,6 +31,7 @@ _SUMMARY_KEYS = (
     "restarts",
     "exact",
     "inexact_reasons",
+    "diagnoses",
 )
 _Stamp = tuple[int, int, int]  # inode, size and time, one of which changes if the file does
 
@@ -82,7 +83,8 @@ class Publisher:
                 found = (source := self._run.path / name).stat()
                 (link_or_copy if name.startswith(_UNCHANGING) else shutil.copyfile)(source, folder / name)
                 stamps[name] = found.st_ino, found.st_size, found.st_mtime_ns
-        return _Snapshot(number, folder, stamps, {key: summary[key] for key in _SUMMARY_KEYS} if summary else None)
+        kept = {key: summary[key] for key in _SUMMARY_KEYS if key in summary}
+        return _Snapshot(number, folder, stamps, kept if summary else None)
 
     def _work(self) -> None:
         while True:

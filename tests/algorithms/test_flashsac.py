@@ -1,0 +1,95 @@
+"""FlashSAC's update against its losses written out, and the scale of its returns against known values."""
+
+import copy
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from every_algorithm import PENDULUM
+from rig import replay_job, train
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+from updates import BOX, N, assert_gradients, noises, setting
+
+import trouper
+from trouper.api.training import check
+from trouper.networks.reward_ranges import ReturnBound
+
+ATOMS = torch.linspace(-5, 5, 11)
+
+
+def through(layers, x, member=None, normalised=False):
+    for depth, layer in enumerate(layers):
+        if depth and normalised:
+            x = (x - x.mean(1, keepdim=True)) / (x.var(1, correction=0, keepdim=True) + 1e-5).sqrt()
+        weight, bias = (own if member is None else own[member] for own in (layer.weight, layer.bias))
+        x = (x.relu() if depth else x) @ weight.T + bias
+    return x
+
+
+def sampled(model, features, noise):
+    outputs, squash = through(model.policy, features), TanhTransform(cache_size=1)
+    gaussian = Normal(outputs[:, :2], outputs[:, 2:].clamp(-20, 2).exp())
+    actions = squash(gaussian.mean + gaussian.stddev * noise)
+    return actions, TransformedDistribution(gaussian, squash).log_prob(actions).sum(1)
+
+
+def distributions(critics, features, actions):
+    return torch.stack([through(critics.body, torch.cat([features, actions], 1), i, True).softmax(1) for i in (0, 1)])
+
+
+def test_the_update():
+    flash, batch, update = setting("flashsac", BOX, atoms=11, temperature=0.3)
+    policy, critics, target = copy.deepcopy((flash.model, flash.critics, flash.target_critics.network))
+    (next_noise, noise), loss = noises(), 0
+    next_actions, next_log_probs = sampled(policy, batch.next_inputs.flat, next_noise)
+    following = distributions(target, batch.next_inputs.flat, next_actions).detach()
+    for row, predicted in enumerate(distributions(critics, batch.inputs.flat, batch.actions).unbind(1)):
+        lower = min(following[:, row], key=lambda own: own @ ATOMS)
+        for atom, chance in zip(ATOMS, lower, strict=True):
+            value = batch.rewards[row] + batch.discounts[row] * (atom - 0.3 * next_log_probs[row].item())
+            shares = (1 - (value.clamp(-5, 5) - ATOMS).abs()).clamp(min=0)
+            loss -= batch.weights[row] * chance * (shares * predicted.log()).sum() / 2 / N
+    actions, log_probs = sampled(policy, batch.inputs.flat, noise)
+    policy_loss = (0.3 * log_probs - (distributions(critics, batch.inputs.flat, actions) @ ATOMS).amin(0)).mean()
+
+    torch.testing.assert_close(update(2)["value_loss"], loss.detach())
+    assert_gradients(flash.critic_optimizer, loss, critics.parameters())
+    assert_gradients(flash.policy_optimizer, policy_loss, policy.parameters())
+    for layer in flash.critics.body:
+        torch.testing.assert_close(layer.weight.norm(dim=2), torch.ones(layer.bias.shape))
+    assert "policy_loss" not in update(3)
+
+
+@pytest.mark.parametrize(("length", "is_truncated", "value"), [(10, True, 300), (10, False, 300 * (1 - 0.99**10))])
+def test_the_largest_value_becomes_five(length, is_truncated, value):
+    returns = torch.tensor([3 * (1 - 0.99**t) / 0.01 for t in range(1, length + 1)] * 2 + [1e9], dtype=torch.float64)
+    truncated = torch.tensor(([False] * (length - 1) + [is_truncated]) * 2 + [True])
+    (bound := ReturnBound()).update(returns, truncated, returns < 1e9, 0.99)
+    assert value / bound.divisor.item() == pytest.approx(5)
+
+
+@pytest.mark.parametrize("reward", [-2000, 1e-3])
+def test_values_are_right_in_the_envs_units_past_a_short_time_limit(reward):
+    Path("steady.py").write_text(
+        "import gymnasium as gym\n"
+        "def make(reward):\n"
+        "    return gym.wrappers.TransformReward(gym.make('Pendulum-v1', max_episode_steps=2), lambda _: reward)\n"
+    )
+    keys = {"gamma": 0.8, "temperature": 1e-6, "tau": 0.2, "lr": 0.01}
+    train(replay_job("flashsac", {"factory": "steady:make", "kwargs": {"reward": reward}}, keys, steps=800))
+    assert trouper.load_policy("run").q_values([1, 0, 0], [0]) == pytest.approx(reward / (1 - 0.8), rel=0.03)
+
+
+def test_its_defaults_and_refusals():
+    assert f"target_entropy: {Normal(0, 0.15).entropy().item():.4f}"[:-1] in check(replay_job("flashsac", PENDULUM))
+    assert math.isclose(
+        train(replay_job("flashsac", PENDULUM, {"lr": 0})).metrics()[-1]["temperature"], 0.01, rel_tol=1e-5
+    )
+    for job, message in (
+        (replay_job("flashsac", "CartPole-v1"), "flashsac needs Box actions"),
+        (replay_job("flashsac", PENDULUM, normalize={"rewards": False}), "remove normalize.rewards"),
+        ({"env": PENDULUM, "normalize": {"rewards": "bounded"}}, "is for an algorithm with a replay"),
+    ):
+        with pytest.raises(trouper.JobError, match=message):
+            check(job)
