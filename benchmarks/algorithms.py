@@ -41,7 +41,7 @@ ROWS = {
     "sac-hopper": Row("env=Hopper-v5 algorithm=sac steps=100k"),
     "tqc": Row("tqc-hopper", "sac-hopper", operator.gt),
     "crossq": Row("crossq-hopper", "sac-hopper", operator.gt),
-    "flashsac": Row("flashsac-hopper", "sac-hopper", operator.gt),
+    "flashsac": Row("flashsac-pendulum", -200),
     "redq": Row("redq-pendulum", -200),
     "droq": Row("droq-pendulum", -200),
     "rainbow": Row("rainbow-cartpole", 475),

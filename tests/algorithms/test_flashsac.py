@@ -56,7 +56,7 @@ def test_the_update():
     torch.testing.assert_close(update(2)["value_loss"], loss.detach())
     assert_gradients(flash.critic_optimizer, loss, critics.parameters())
     assert_gradients(flash.policy_optimizer, policy_loss, policy.parameters())
-    for layer in flash.critics.body:
+    for layer in list(flash.critics.body)[:-1]:
         torch.testing.assert_close(layer.weight.norm(dim=2), torch.ones(layer.bias.shape))
     assert "policy_loss" not in update(3)
 
@@ -93,3 +93,18 @@ def test_its_defaults_and_refusals():
     ):
         with pytest.raises(trouper.JobError, match=message):
             check(job)
+
+
+def test_a_warm_start_has_the_reward_scale_of_its_own_env_and_algorithm():
+    Path("scaled.py").write_text(
+        "import gymnasium as gym\n"
+        "def make():\n"
+        "    return gym.wrappers.TransformReward(gym.make('Pendulum-v1', max_episode_steps=11), lambda r: 1000 * r)\n"
+    )
+    train(replay_job("flashsac", {"factory": "scaled:make"}, steps=64), "large")
+    train(replay_job("sac", PENDULUM, steps=64), "sac")
+    train(replay_job("flashsac", PENDULUM, network={"init_from": "large"}, steps=64))
+    large, own = (trouper.load_policy(run).saved.weights.array("return_bound.divisor") for run in ("large", "run"))
+    assert 500 < large / own < 2000
+    assert "rewards: bounded" in check(replay_job("flashsac", PENDULUM, network={"init_from": "sac"}))
+    assert "rewards: auto" in check(replay_job("sac", PENDULUM, network={"init_from": "large"}))

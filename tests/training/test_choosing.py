@@ -20,10 +20,10 @@ def resolved(env, **keys):
 @pytest.mark.parametrize(
     ("env", "keys", "name"),
     [
-        (PENDULUM, {"steps": 300_000}, "flashsac"),
+        (PENDULUM, {"steps": 300_000}, "tqc"),
         (PENDULUM, {"steps": 5_000_000}, "ppo"),
-        (PENDULUM, {"steps": 5_000_000, "replay": {"capacity": 10_000}}, "flashsac"),
-        (PENDULUM, {"normalize": {"rewards": False}}, "sac"),
+        (PENDULUM, {"steps": 5_000_000, "replay": {"capacity": 10_000}}, "tqc"),
+        (PENDULUM, {"normalize": {"values": True}}, "ppo"),
         (PENDULUM, {"network": {"memory": "gru"}}, "ppo"),
         ("CartPole-v1", {"steps": 50_000}, "dqn"),
         ("CartPole-v1", {"steps": 50_000, "network": {"critic": {"hidden": [8]}}}, "sac"),
@@ -57,7 +57,7 @@ def test_a_dataset_gets_iql(monkeypatch):
 
 def test_it_takes_gamma_and_no_key_of_one_algorithm():
     assert resolved(toy("Sign"), algorithm={"name": "Auto", "gamma": 0.9})["algorithm"]["gamma"] == 0.9
-    with pytest.raises(trouper.JobError, match=r"'algorithm\.epochs', which is a setting of ppo"):
+    with pytest.raises(trouper.JobError, match=r"'algorithm\.epochs', which is a setting of ppo; .*name the algorithm"):
         resolved(PENDULUM, algorithm={"name": "auto", "epochs": 2})
 
 
@@ -67,5 +67,11 @@ def test_more_steps_never_change_the_choice_of_a_run_or_of_those_that_start_from
     assert first.weights_sha256 == train("first/job.yaml", "again").weights_sha256
     for keys in ({"continue_from": "first"}, {"network": {"init_from": "first"}}):
         later = yaml.safe_load(check(job | keys | {"steps": 5_000_000}))
-        assert later["algorithm"]["name"] == "flashsac"
-    assert trouper.resume("first", overrides={"steps": 640}, progress=False).exact
+        assert later["algorithm"]["name"] == "tqc"
+    assert trouper.resume("first", overrides={"steps": 640, "algorithm": "auto"}, progress=False).exact
+
+
+def test_a_branch_keeps_the_keys_of_its_parents_algorithm():
+    train(small_job("CartPole-v1", algorithm={"epochs": 2}), "first")
+    later = yaml.safe_load(check(small_job("CartPole-v1", algorithm="auto", continue_from="first", steps=512)))
+    assert later["algorithm"]["epochs"] == 2

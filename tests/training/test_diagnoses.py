@@ -2,10 +2,11 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
-from rig import KUHN, command, rows, small_job, summary, train
+from rig import KUHN, command, rows, small_job, summary, toy, train
 
 import trouper
 from trouper.report.page import write_report
@@ -19,10 +20,12 @@ def kinds(run="run"):
     return [event["kind"] for event in rows(run, "events") if event["event"] == "diagnosis"]
 
 
+quiz = partial(toy, module="easy_envs")
+KEEN = {"entropy_weight": 0, "lr": 3e-3}
 SHORT_MOUNTAIN = {"id": "MountainCar-v0", "kwargs": {"max_episode_steps": 20}}
 HEAVY_POLE = {"every_steps": 8000, "episodes": 5, "env": {"kwargs": {"max_episode_steps": 5}}}
 BROKEN = {
-    "entropy": (job(algorithm={"lr": 0.3, "clip": 100, "epochs": 20}), "entropy collapsed.*algorithm.entropy_weight"),
+    "entropy": (job(SHORT_MOUNTAIN, algorithm={"lr": 0.3, "clip": 100}), "entropy collapsed.*algorithm.entropy_weight"),
     "critic": (job(algorithm={"value_weight": 0}), "the critic explains nothing.*algorithm.value_weight"),
     "kl": (job(algorithm={"lr": 0.1}), "KL too large.*algorithm.lr"),
     "reward": (job(SHORT_MOUNTAIN, steps=13_000), "no reward seen.* -20.0.*exploration.rnd"),
@@ -41,7 +44,7 @@ def test_a_broken_run_says_what_is_wrong_and_which_key_to_change(kind, caplog):
 
 
 def test_a_narrow_gaussian_names_its_first_deviation():
-    result = train(job("Pendulum-v1", steps=16_000, network={"log_std": -5}, algorithm={"epochs": 1}))
+    result = train(job("Pendulum-v1", steps=22_000, network={"log_std": -5}, algorithm={"epochs": 1}))
     assert kinds() == ["entropy"]
     assert result.diagnoses[0].endswith("raise network.log_std")
 
@@ -52,8 +55,12 @@ def test_a_narrow_gaussian_names_its_first_deviation():
         job(steps=120_000, evaluation={"every_steps": 20_000, "episodes": 5}),
         job(KUHN, steps=13_000, evaluation=False),
         job(KUHN, league={}, steps=30_000, evaluation={"every_steps": 10_000}),
+        job(quiz("Corridor"), steps=60_000, algorithm=KEEN),
+        job(quiz("Cues", length=20), algorithm=KEEN),
+        job(quiz("Cues", length=1000, noise=1), steps=50_000, algorithm=KEEN),
+        job(quiz("Cues", length=2, noise=2), algorithm=KEEN),
     ],
-    ids=["solved", "zero-sum", "league"],
+    ids=["solved", "zero-sum", "league", "always rewarded", "equal values", "long episodes", "noisy rewards"],
 )
 def test_a_healthy_run_gets_none(healthy):
     assert train(healthy).diagnoses == []
@@ -66,12 +73,13 @@ def test_a_perfect_first_policy_is_not_taken_for_one_that_sees_no_reward():
     assert (result.mean_return, result.diagnoses) == (12, [])
 
 
-def test_a_resume_gives_the_diagnoses_of_one_run_and_the_end_of_one_that_has_passed():
-    whole = train(broken := BROKEN["kl"][0], "whole")
-    train(broken, **{"stop.at_step": 14_000})
-    assert trouper.resume("run", overrides={"stop.at_step": None}, progress=False).diagnoses == whole.diagnoses != []
-    mended = trouper.resume("whole", overrides={"algorithm.lr": 1e-6, "steps": 40_000}, out="mended", progress=False)
-    assert re.match(r"from step [\d,]+ to [\d,]+: KL too large", mended.diagnoses[0])
+def test_a_resume_gives_the_diagnoses_of_one_run_and_a_branch_has_its_own():
+    whole = train(passing := job(algorithm={"lr": {"start": 0.2, "end": 0, "steps": 16_000}}, steps=28_000), "whole")
+    assert re.match(r"from step [\d,]+ to [\d,]+: KL too large", whole.diagnoses[0])
+    train(passing, **{"stop.at_step": 14_000})
+    assert trouper.resume("run", overrides={"stop.at_step": None}, progress=False).diagnoses == whole.diagnoses
+    branch = trouper.resume("whole", overrides={"steps": 30_000}, out="branch", progress=False)
+    assert not any("KL" in line for line in branch.diagnoses)
 
 
 def test_the_command_and_the_report_show_them():

@@ -67,8 +67,8 @@ class FlashSac:
 
     @torch.no_grad()
     def normalize_weights(self, body: nn.Module) -> None:
-        """Gives each unit's weights a norm of 1. If they grew, the same step would change the unit less and less."""
+        """Gives each hidden unit's weights a norm of 1. If they grew, a step would change the unit less and less."""
         if self.config.normalize_weights and isinstance(body, Mlp):
-            for layer in body:
+            for layer in list(body)[:-1]:
                 weight = layer.get_parameter("weight")
                 weight.div_(weight.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-8))

@@ -31,6 +31,7 @@ from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
 from trouper.training.callback_runner import has_failed_call
+from trouper.training.choosing import with_algorithm_of
 from trouper.training.configuring import configured, configured_like
 from trouper.training.continuing import continuing_plan, take_over
 from trouper.training.counters import Counters
@@ -186,6 +187,7 @@ def resume_folder(
         source, trained_in = SavedRun(str(folder.path), folder, trust_code), folder.provenance().get("run_folder")
         draft.override({"module_paths": source.module_paths(trained, trained_in)}).override(overrides)
         job = draft.add_callbacks(callbacks, replacing=True).job()
+        job = with_algorithm_of(job, trained, with_keys=True)
         source.untrusted(trained, trained_in).refuse_any_in(job)
         if start := starting_point(folder, job):
             trained = Draft.from_text(start.policy.job, "the checkpoint's job").job()

@@ -70,7 +70,8 @@ def _with_own_reward_scale(model: Model, given: Tree) -> Tree:
     arrays |= {name: array for name, array in given.items() if name in own or not name.startswith(_OPTIONAL_SCALES)}
     if model.config.normalize.rewards is not True:
         arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
-    return arrays
+    # A bound never falls, so it starts anew. The critics' values are relative to it, and so fit any scale.
+    return arrays | {name: array for name, array in own.items() if name.startswith("return_bound.")}
 
 
 def fit_observations(model: Model, steps: Trajectories) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from trouper.algorithms.configs import ALGORITHMS
 from trouper.algorithms.configs.base import AlgorithmConfig
@@ -37,21 +38,28 @@ def with_chosen_algorithm(job: Job, folder: Path | None, purpose: Purpose, capac
             with suppress(JobError):
                 _require_fitting(config, job, spaces)
                 return with_algorithm(job, config)
+    if job.replay:  # It takes the most, so its refusal says what none of them takes.
+        return with_algorithm(job, _config(job, "sac"))
     # Without its name, PPO gives way to a league's default.
     return with_algorithm(job, _config(job, "ppo"))
 
 
-def with_algorithm_of(job: Job, old: Job) -> Job:
-    """A job that starts from an `old` one's weights keeps its algorithm, if that is built in and has what it needs."""
+def with_algorithm_of(job: Job, old: Job, with_keys: bool = False) -> Job:
+    """A job that starts from an `old` one keeps its algorithm, if that is built in and has what it needs."""
     if not isinstance(job.algorithm, AutoConfig) or old.algorithm.name not in ALGORITHMS or old.algorithm.named_teacher:
         return job
     if isinstance(old.algorithm, OffPolicyConfig) and old.algorithm.only_imitates and not job.dataset:
         return job
-    return with_algorithm(job, _config(job, old.algorithm.name).model_copy(update={"name": old.algorithm.name}))
+    config = old.algorithm if with_keys else ALGORITHMS[old.algorithm.name](name=old.algorithm.name)
+    return with_algorithm(job, config.model_copy(update=_given_keys(job)))
 
 
 def _config(job: Job, name: str) -> AlgorithmConfig:
-    return ALGORITHMS[name](**{key: getattr(job.algorithm, key) for key in job.algorithm.model_fields_set - {"name"}})
+    return ALGORITHMS[name](**_given_keys(job))
+
+
+def _given_keys(job: Job) -> dict[str, Any]:
+    return {key: getattr(job.algorithm, key) for key in job.algorithm.model_fields_set - {"name"}}
 
 
 def _spaces_of(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> tuple[Spaces, bool]:
@@ -66,14 +74,12 @@ def _spaces_of(job: Job, folder: Path | None, purpose: Purpose, capacity: Capaci
 def _off_policy_candidates(job: Job, spaces: Spaces) -> Iterator[AlgorithmConfig]:
     """A job with a `replay` section has asked for one of them."""
     most_steps = _MOST_OTHER_STEPS if spaces.action.sizes or spaces.pictures else _MOST_BOX_STEPS
-    suits_ppo = job.steps > most_steps or job.network.memory != "none" or job.normalize.model_fields_set & {"values"}
+    wants_value_normaliser = job.normalize.values and "values" in job.normalize.model_fields_set
+    suits_ppo = job.steps > most_steps or job.network.memory != "none" or wants_value_normaliser
     if job.replay or not suits_ppo:
-        # Hindsight's rewards may be larger than any that the env has given, by which FlashSAC scales them.
-        names = ("dqn", "sac") if job.replay and job.replay.hindsight else ("flashsac", "dqn", "sac")
-        yield from (_config(job, name) for name in names)
+        yield from (_config(job, name) for name in ("tqc", "dqn", "sac"))
 
 
 def _require_fitting(config: AlgorithmConfig, job: Job, spaces: Spaces) -> None:
     config.fitted(spaces.action)
     config.defaults_for(job.network, bool(spaces.pictures))
-    config.require_normalize(job.normalize.defaulting(**config.normalize_defaults()))

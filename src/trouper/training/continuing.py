@@ -39,7 +39,7 @@ def continuing_plan(
     if start.state.get("env_calls") and is_on_the_hub(run.name) and not run.trusted:
         raise JobError(f"{run.name} would call methods of its envs. If you trust its author, add --trust-code", _KEY)
     old = with_absolute_paths(run.draft(saved).job(), None) if folder != SHIPPED else run.draft(saved).job()
-    job = with_algorithm_of(job, old)
+    job = with_algorithm_of(job, old, with_keys=True)
     job = job.model_copy(update={"env": job.env.defaulting(isolated=old.env.isolated)})
     job = changed(shaped_like(job, old), "network", init_from=old.network.init_from)
     if job.league and old.league:
@@ -65,7 +65,7 @@ def take_over(plan: Plan, folder: RunFolder) -> Checkpoint:
     """Makes the parent's checkpoint the folder's own first one, so the run no longer depends on the parent."""
     assert plan.parent
     theirs = plan.parent.checkpoint
-    counters = theirs.state["tally"] | {"best_return": None, "best_step": None}
+    counters = theirs.state["tally"] | {"best_return": None, "best_step": None, "diagnoses": {}}
     policy = replace(theirs.policy, job=job_text(plan.job), best_step=None, run_folder=os.path.abspath(folder.path))
     folder.copy_from(
         plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": counters}, theirs.segments)

@@ -10,7 +10,7 @@ from trouper.experience import RECENT_EPISODES, SUCCESSES, Report, Totals, add_t
 
 BUSY_SHARES = {"actor_busy": "actors", "learner_busy": "learner", "replay_busy": "replay"}
 RECENT_ROWS = 6
-_DIAGNOSED = ("entropy", "kl", "explained_variance")
+_DIAGNOSED = ("episode_return", "entropy", "kl", "explained_variance")
 _ROWS_PER_DOUBLING = 100
 
 
@@ -37,7 +37,9 @@ class Counters:
     provenance: dict[str, Any] | None = None
     # For the diagnoses. The ranges are None before the first episode, and in a run that began without them.
     return_range: list[float] | None = None  # the lowest and the highest of any episode
+    length_range: list[float] | None = None
     mean_return_range: list[float] | None = None
+    first_episode_round: int = 0
     recent_rows: list[dict[str, float]] = field(default_factory=list)  # with only the metrics that are diagnosed
     highest: dict[str, float] = field(default_factory=dict)  # of each of those
     last_evaluation_was_low: bool | None = None
@@ -52,9 +54,8 @@ class Counters:
         self.rounds += 1
         self.env_steps += report.env_steps
         self.updates += report.updates
-        self._add_returns(report.episodes.returns.tolist())
+        self._add_episodes(report.episodes.returns.tolist(), report.episodes.lengths.tolist())
         self.episodes += report.episodes.count
-        self.recent_lengths = (self.recent_lengths + report.episodes.lengths.tolist())[-RECENT_EPISODES:]
         self.seconds += seconds
         self.warm_steps += report.env_steps * warm
         self.warm_seconds += seconds * warm
@@ -83,10 +84,13 @@ class Counters:
         add_totals(self.totals, rates)
         return rates
 
-    def _add_returns(self, returns: list[float]) -> None:
+    def _add_episodes(self, returns: list[float], lengths: list[int]) -> None:
         self.recent_returns = (self.recent_returns + returns)[-RECENT_EPISODES:]
+        self.recent_lengths = (self.recent_lengths + lengths)[-RECENT_EPISODES:]
         if returns and (self.return_range or not self.episodes):
+            self.first_episode_round = self.first_episode_round or self.rounds
             self.return_range = _widened(self.return_range, returns)
+            self.length_range = _widened(self.length_range, lengths)
             self.mean_return_range = _widened(self.mean_return_range, [fmean(self.recent_returns)])
 
     @property
@@ -117,7 +121,8 @@ class Counters:
         return row
 
     def _remember(self, row: dict[str, Any]) -> None:
-        kept = {name: value for name, value in row.items() if name.endswith(_DIAGNOSED) and "info/" not in name}
+        names = (name for name in row if name.endswith(_DIAGNOSED) and "info/" not in name)
+        kept = {name: row[name] for name in names if row[name] is not None}
         self.highest |= {name: max(value, self.highest.get(name, value)) for name, value in kept.items()}
         self.recent_rows = [*self.recent_rows, kept][-RECENT_ROWS:]
 
@@ -139,6 +144,6 @@ class Counters:
         }
 
 
-def _widened(bounds: list[float] | None, values: list[float]) -> list[float]:
-    both = (bounds or []) + values
+def _widened(bounds: list[float] | None, values: Sequence[float]) -> list[float]:
+    both = [*(bounds or ()), *values]
     return [min(both), max(both)]

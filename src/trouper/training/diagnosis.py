@@ -21,6 +21,7 @@ _PATIENCE_SHARE, _MOST_PATIENCE = 0.25, 500_000  # of the run's steps, to find a
 _LEAST_PATIENCE = 50_000  # for a reward, unless the run ends sooner
 _LEAST_ENTROPY_SHARE = 0.1  # of uniform play's
 _LEAST_BOX_ENTROPY = math.log(0.03 * math.sqrt(2 * math.pi * math.e))  # for each dimension, at a deviation of 0.03
+_EARLY_ROUNDS = 4  # in which a policy still plays about at random
 _LEAST_EXPLAINED = 0.05
 _MOST_KL = 0.1
 
@@ -67,13 +68,10 @@ class Diagnoser:
                 known.setdefault("last_step", counters.env_steps)
 
     def _no_reward(self, counters: Counters, is_last: bool) -> str | None:
-        """With several agents, a return of 0 may be the mean of wins and losses."""
-        job, lengths = self._job, counters.recent_lengths
+        job = self._job
         is_due = is_last or counters.env_steps >= max(self._patience, _LEAST_PATIENCE)
-        if self._has_agents or not (is_due and _has_equal_returns(counters)):
+        if not (is_due and self._sees_no_reward(counters)):
             return None
-        if (each := counters.recent_returns[0]) and (min(lengths) < max(lengths) or job.network.init_from):
-            return None  # The discount tells those episodes apart, or the first policy was perfect already.
         if job.exploration.rnd:
             remedy = "raise exploration.rnd.weight"
         elif self._spaces[""].action.sizes or job.network.head or job.exploration.noise_correlation:
@@ -81,7 +79,7 @@ class Diagnoser:
         else:
             remedy = "set exploration.noise_correlation=0.9 or exploration.rnd=true"
         return (
-            f"no reward seen: every episode has had the return {format_return(each)}. "
+            f"no reward seen: every episode has had the return {format_return(counters.recent_returns[0])}. "
             f"Check the env's rewards, and if they are sparse, {remedy}"
         )
 
@@ -95,13 +93,20 @@ class Diagnoser:
         return None
 
     def _idle_critic(self, counters: Counters) -> str | None:
-        """A critic that once explained the returns is fine: those of a solved task hardly vary."""
-        is_bandit = max(counters.recent_lengths, default=2) == 1
-        if counters.env_steps < self._patience or is_bandit or _has_equal_returns(counters):
+        """Where values hardly depend on the state, a sound critic explains nothing either, and the policy learns."""
+        if counters.env_steps < self._patience or _has_equal_returns(counters) or "kl" in counters.diagnoses:
+            return None
+        if not self._job.normalize.values:
+            remedy = "set normalize.values=true"
+        elif "frozen_critic" in self._remedies:
+            remedy = self._remedies["frozen_critic"]
+        elif self._has_poor_return(counters):
+            hidden = ", or if the observation hides the state, set network.memory=gru"
+            remedy = self._remedies.get("critic", "") + (hidden if self._job.network.memory == "none" else "")
+        else:
             return None
         for policy, _ in self._series(counters, "critic", "explained_variance"):
             if counters.highest[f"{policy}explained_variance"] < _LEAST_EXPLAINED:
-                remedy = self._remedies["critic"] if self._job.normalize.values else "set normalize.values=true"
                 return (
                     f"the critic{_of(policy)} explains nothing: explained_variance has stayed below "
                     f"{_LEAST_EXPLAINED}; {remedy}"
@@ -110,11 +115,11 @@ class Diagnoser:
 
     def _collapsed_entropy(self, counters: Counters) -> str | None:
         """A policy that has solved its task has little entropy too, so the return must also be poor."""
-        if not self._has_poor_return(counters):
-            return None
         for policy, values in self._series(counters, "entropy", "entropy"):
             spaces = self._spaces.get(policy.removesuffix("/"), self._spaces[""])
-            if median(values) < _least_entropy(spaces, counters.highest[f"{policy}entropy"]):
+            least = _least_entropy(spaces, highest := counters.highest[f"{policy}entropy"])
+            is_suspect = highest < least or "kl" in counters.diagnoses
+            if median(values) < least and self._has_poor_return(counters, is_suspect):
                 began_low = "" if spaces.action.sizes or self._job.network.log_std >= -2 else "raise network.log_std"
                 return (
                     f"entropy collapsed{_of(policy)}: it is {median(values):.2g} while the return is poor, so the "
@@ -148,15 +153,30 @@ class Diagnoser:
             f"return {format_return(training)}; {remedy}"
         )
 
-    def _has_poor_return(self, counters: Counters) -> bool:
-        """Whether it is still, or again, about as low as it has ever been."""
-        now, seen = counters.mean_return, counters.mean_return_range
-        if now is None or seen is None or self._job.league or (self._has_agents and _has_equal_returns(counters)):
+    def _sees_no_reward(self, counters: Counters) -> bool:
+        """With several agents, a return of 0 may be the mean of wins and losses."""
+        if self._has_agents or not (_has_equal_returns(counters) and counters.length_range):
             return False
-        lowest, highest = seen
-        if self._job.network.init_from and highest - now <= abs(highest) / 2:  # It may have been good all along.
+        # The discount tells episodes of other lengths apart, and a trained policy may be perfect from the start.
+        may_be_fine = counters.length_range[0] < counters.length_range[1] or self._job.network.init_from
+        return counters.recent_returns[0] == 0 or not may_be_fine
+
+    def _has_poor_return(self, counters: Counters, is_suspect: bool = False) -> bool:
+        """Whether it is still, or again, about as low as it has ever been.
+
+        A policy may have been good before its first episode ended. Then only a fall counts, unless it `is_suspect`.
+        """
+        if _has_equal_returns(counters):
+            return self._sees_no_reward(counters)
+        if counters.mean_return_range is None or self._job.league:
             return False
-        return now - lowest <= max(_noise(counters), (highest - lowest) / 4)
+        lowest, highest = counters.mean_return_range
+        now = max(row.get("episode_return", math.inf) for row in counters.recent_rows)
+        began_late = counters.first_episode_round > _EARLY_ROUNDS and not is_suspect
+        if (began_late or self._job.network.init_from) and highest - now <= abs(highest) / 2:
+            return False
+        # Noise that is as large as the returns themselves could hide any gain, so it is not allowed for.
+        return now - lowest <= max(min(_noise(counters), abs(lowest) / 4), (highest - lowest) / 4)
 
     def _series(self, counters: Counters, kind: str, metric: str) -> Iterator[tuple[str, list[float]]]:
         """Gives each policy's prefix and its recent values, if the algorithm has a remedy for this kind of fault."""

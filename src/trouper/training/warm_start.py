@@ -28,6 +28,9 @@ _SHAPING = [key for key in NetworkSettings.model_fields if key not in ("log_std"
 def shaped_like(job: Job, old: Job) -> Job:
     """The keys that shape the networks are the old job's, where this one leaves them out."""
     left_out = _NORMALISERS - job.normalize.model_fields_set
+    rules = old.normalize.rewards, job.algorithm.normalize_defaults().get("rewards")
+    if "bounded" in rules and job.algorithm.name != old.algorithm.name:  # That rule belongs to its algorithm.
+        left_out.discard("rewards")
     inherited = {
         "network": job.network.defaulting(**{key: getattr(old.network, key) for key in _SHAPING}),
         "normalize": job.normalize.model_copy(update={key: getattr(old.normalize, key) for key in left_out}),

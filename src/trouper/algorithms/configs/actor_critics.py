@@ -143,7 +143,7 @@ class CrossQConfig(EntropyConfig):
 
 class FlashSacConfig(EntropyConfig, CriticsConfig):
     implementation = "trouper.algorithms.flashsac:FlashSac"
-    use = "Box tasks with costly steps, whatever the scale of their rewards"
+    use = "Box tasks whose rewards differ widely in scale, since its critics' loss doesn't depend on it"
 
     name: str = "flashsac"
     lr: Schedule = Schedule(start=6e-4, end=2e-4, steps=300_000)
@@ -160,7 +160,7 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
     policy_delay: Retunable[Count] = 2
     """The number of the critics' updates for each of the policy's."""
     normalize_weights: Retunable[bool] = True
-    """After each step, scales the weights of each unit of the critics to a norm of 1, if their body is `mlp`."""
+    """After each step, gives the weights of each of the critics' hidden units a norm of 1, if their body is `mlp`."""
 
     def normalize_defaults(self) -> dict[str, Any]:
         return {"rewards": "bounded"}

@@ -82,7 +82,10 @@ class AlgorithmConfig(Section):
         return {}
 
     def remedies(self) -> dict[str, str]:
-        """Gives what to change for each diagnosis that applies to it, of `entropy`, `critic` and `kl`."""
+        """Gives what to change for each diagnosis that applies to it, of `entropy`, `critic` and `kl`.
+
+        `frozen_critic` is there too if its own keys keep the critic from learning.
+        """
         return {}
 
     def retunable_keys(self) -> list[str]:

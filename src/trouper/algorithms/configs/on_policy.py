@@ -126,12 +126,16 @@ class ActorCriticConfig(MinibatchConfig):
         return {"entropy_weight": constant(0.0)}
 
     def remedies(self) -> dict[str, str]:
-        critic = "raise algorithm.critic_lr, or if the observation hides the state, set network.memory=gru"
-        return {
+        remedies = {
             "entropy": "raise algorithm.entropy_weight, or lower algorithm.lr",
-            "critic": critic if self.value_weight else "raise algorithm.value_weight",
+            "critic": "raise algorithm.critic_lr",
             "kl": "lower algorithm.lr",
         }
+        if not self.value_weight:
+            remedies["frozen_critic"] = "raise algorithm.value_weight"
+        elif self.critic_lr and max(self.critic_lr.start, self.critic_lr.end) < 1e-5:
+            remedies["frozen_critic"] = remedies["critic"]
+        return remedies
 
 
 class PpoConfig(ActorCriticConfig):
@@ -187,7 +191,9 @@ class PpoConfig(ActorCriticConfig):
         return {**super().defaults_for_box_actions(), "epochs": 10, "lr": constant(5e-4)}
 
     def remedies(self) -> dict[str, str]:
-        remedies = super().remedies() | {"kl": "lower algorithm.lr, or set algorithm.target_kl=0.03"}
+        remedies = super().remedies()
+        if not self.target_kl:
+            remedies["kl"] += ", or set algorithm.target_kl=0.03"
         if self.rpo_alpha:  # Its noise counts in the KL.
             del remedies["kl"]
         return remedies
