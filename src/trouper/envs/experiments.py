@@ -18,7 +18,7 @@ from trouper.machine import one_thread
 
 Memory = dict[str, Any]
 
-_LONGER_STEPS, _LONGER_SECONDS = 400, 0.1
+_LONGER_STEPS, _LONGER_CPU_SECONDS, _LONGER_SECONDS = 400, 0.1, 1.0  # so a busy machine plays as many as an idle one
 _WRITING = os.O_WRONLY | os.O_RDWR
 _EFFECTS = ("os.kill", "os.killpg", "os.link", "os.mkdir", "os.remove", "os.rename", "os.symlink", "os.system")
 
@@ -84,9 +84,13 @@ def play_beside_another(memory: Memory, setting: Setting) -> Course:
 
 def repeats_for_longer(memory: Memory, setting: Setting) -> bool:
     """Plays many more steps twice, if they are quick, to catch an unseeded draw that is rare."""
-    deadline = time.perf_counter() + _LONGER_SECONDS
+    cpu_deadline, deadline = time.process_time() + _LONGER_CPU_SECONDS, time.perf_counter() + _LONGER_SECONDS
+
+    def is_in_time(_: object) -> bool:
+        return time.process_time() < cpu_deadline and time.perf_counter() < deadline
+
     with _watched(setting), closing(PlayedCopy(setting.source, setting.place)) as copy:
-        trace = list(takewhile(lambda _: time.perf_counter() < deadline, islice(copy.steps(), _LONGER_STEPS)))
+        trace = list(takewhile(is_in_time, islice(copy.steps(), _LONGER_STEPS)))
     return play_alone(memory, setting._replace(steps=len(trace))).trace == trace
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -57,7 +57,8 @@ class _Lookout:
                         faulthandler.cancel_dump_traceback_later()
                     return
                 self._postpone_exit(self.watch)
-                self._look(self.watch)
+                with suppress(AttributeError):  # Python 3.11 may give a stale frame while the main thread moves on.
+                    self._look(self.watch)
 
     def _postpone_exit(self, watch: _Watch) -> None:
         """A call that keeps the interpreter's lock stops this thread too. Faulthandler's own needs no lock."""

@@ -4,6 +4,7 @@ import pytest
 from rig import small_job, train
 
 from trouper.algorithms.configs import ALGORITHMS
+from trouper.algorithms.configs.on_policy import AutoConfig
 from trouper.league.settings import PolicySettings
 from trouper.service.jobs.errors import NotAllowed
 from trouper.service.jobs.permissions import Permissions
@@ -135,7 +136,7 @@ def test_every_key_that_takes_free_text_has_been_judged():
         *("EvaluationSettings.opponent", "Job.module_paths", "LeagueSettings.sides", "NetworkSettings.critic_only"),
         *(f"WandbSettings.{key}" for key in ("entity", "group", "name", "project", "tags")),
         *("TrackingSettings.info", "FrozenSettings.run", "FrozenSettings.policy", "DatasetSettings.names"),
-        *(f"{kind.__name__}.name" for kind in ALGORITHMS.values()),
+        *(f"{kind.__name__}.name" for kind in (*ALGORITHMS.values(), AutoConfig)),
         *(f"NetworkSettings.{part}{more}" for part in ("body", "head", "memory") for more in ("", "_kwargs")),
         *(f"{side}Settings.{key}" for side in ("Body", "Critic") for key in ("body", "body_kwargs")),
         *(
