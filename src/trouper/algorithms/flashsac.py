@@ -1,6 +1,6 @@
 """A small FlashSAC: SAC with categorical critics, normalised layers and weights, and returns of a fixed scale.
 
-Cross-entropy and the normalisation bound the critics' gradients, so one setting suits tasks of any reward and size.
+With cross-entropy on scaled returns, the critics' gradients don't depend on the scale of the env's rewards.
 """
 
 import torch

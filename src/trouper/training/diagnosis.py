@@ -51,7 +51,7 @@ class Diagnoser:
         if counters.env_steps < _LEAST_STEPS or len(counters.recent_rows) < RECENT_ROWS:
             return
         found = {"reward": self._no_reward(counters, is_last), "kl": self._large_kl(counters)}
-        found["critic"] = self._idle_critic(counters)
+        found["critic"] = self._unfitted_critic(counters)
         if not has_curriculum:  # under which the returns of different times can't be compared
             found["entropy"] = self._collapsed_entropy(counters)
             if "eval_return" in row:
@@ -87,31 +87,34 @@ class Diagnoser:
         for policy, values in self._series(counters, "kl", "kl"):
             if sum(value > _MOST_KL for value in values) >= RECENT_ROWS / 2:
                 return (
-                    f"KL too large{_of(policy)}: updates move the policy by {median(values):.2g}, where about 0.02 is "
-                    f"usual; {self._remedies['kl']}"
+                    f"KL too large{_policy_label(policy)}: updates move the policy by {median(values):.2g}, "
+                    f"where about 0.02 is usual; {self._remedies['kl']}"
                 )
         return None
 
-    def _idle_critic(self, counters: Counters) -> str | None:
+    def _unfitted_critic(self, counters: Counters) -> str | None:
         """Where values hardly depend on the state, a sound critic explains nothing either, and the policy learns."""
         if counters.env_steps < self._patience or _has_equal_returns(counters) or "kl" in counters.diagnoses:
             return None
-        if not self._job.normalize.values:
-            remedy = "set normalize.values=true"
-        elif "frozen_critic" in self._remedies:
-            remedy = self._remedies["frozen_critic"]
-        elif self._has_poor_return(counters):
-            hidden = ", or if the observation hides the state, set network.memory=gru"
-            remedy = self._remedies.get("critic", "") + (hidden if self._job.network.memory == "none" else "")
-        else:
-            return None
         for policy, _ in self._series(counters, "critic", "explained_variance"):
-            if counters.highest[f"{policy}explained_variance"] < _LEAST_EXPLAINED:
+            explained = counters.highest[f"{policy}explained_variance"]
+            if explained < _LEAST_EXPLAINED and (remedy := self._critic_remedy(counters)):
                 return (
-                    f"the critic{_of(policy)} explains nothing: explained_variance has stayed below "
+                    f"the critic{_policy_label(policy)} explains nothing: explained_variance has stayed below "
                     f"{_LEAST_EXPLAINED}; {remedy}"
                 )
         return None
+
+    def _critic_remedy(self, counters: Counters) -> str | None:
+        """Gives None where nothing suggests that the critic is at fault."""
+        if not self._job.normalize.values:
+            return "set normalize.values=true"
+        if "frozen_critic" in self._remedies:
+            return self._remedies["frozen_critic"]
+        if not self._has_poor_return(counters):
+            return None
+        hidden = ", or if the observation hides the state, set network.memory=gru"
+        return self._remedies["critic"] + (hidden if self._job.network.memory == "none" else "")
 
     def _collapsed_entropy(self, counters: Counters) -> str | None:
         """A policy that has solved its task has little entropy too, so the return must also be poor."""
@@ -122,8 +125,8 @@ class Diagnoser:
             if median(values) < least and self._has_poor_return(counters, is_suspect):
                 began_low = "" if spaces.action.sizes or self._job.network.log_std >= -2 else "raise network.log_std"
                 return (
-                    f"entropy collapsed{_of(policy)}: it is {median(values):.2g} while the return is poor, so the "
-                    f"policy no longer explores; {began_low or self._remedies['entropy']}"
+                    f"entropy collapsed{_policy_label(policy)}: it is {median(values):.2g} while the return is "
+                    f"poor, so the policy no longer explores; {began_low or self._remedies['entropy']}"
                 )
         return None
 
@@ -185,7 +188,7 @@ class Diagnoser:
                 yield name.removesuffix(metric), [row[name] for row in counters.recent_rows]
 
 
-def _of(policy: str) -> str:
+def _policy_label(policy: str) -> str:
     return f" ({policy.removesuffix('/')})" if policy else ""
 
 

@@ -55,7 +55,7 @@ class ZooGames(Games):
         self.copies, self._turns = envs, form_of(envs[0]) is Form.TURNS
         self._ids = list(envs[0].possible_agents)
         self._indices = {agent: index for index, agent in enumerate(self._ids)}
-        self._chooses = [bool(spaces.action.sizes) for spaces in self.agents.spaces]
+        self._has_choices = [bool(spaces.action.sizes) for spaces in self.agents.spaces]
         masked = any(spaces.has_mask_in_info for spaces in self.agents.spaces)
         self._mask_methods = [mask_method(env) if masked else None for env in envs]
         self._has_ended = np.zeros(self.acting.shape, bool)  # in this episode
@@ -222,7 +222,7 @@ class ZooGames(Games):
         if final and observation is None:
             return
         slot, rows, spaces = i * self.count + a, self._observations[self.agents.kinds[a]], self.agents.spaces[a]
-        mask = self._mask(i, a, info) if self._chooses[a] and not final else None
+        mask = self._mask(i, a, info) if self._has_choices[a] and not final else None
         for leaf in spaces.inputs if final else spaces.leaves:
             row = rows[leaf.name][slot : slot + 1]
             try:
