@@ -57,13 +57,13 @@ def make(name: str) -> gymnasium.Env:
     return gymnasium.make(name)
 
 
-def score(env: gymnasium.Env, act: Callable[[Any], Any], episodes: int) -> float:
-    """Gives the mean return, over episodes that start alike for every policy."""
+def score(env: gymnasium.Env, act: Callable[[Any, Any], Any], episodes: int) -> float:
+    """Gives the mean return, over episodes that start alike for every policy. `act` also takes any action mask."""
     returns = []
     for episode in range(episodes):
-        (seen, _), total = env.reset(seed=FIRST_SEED + episode), 0.0
+        (seen, info), total = env.reset(seed=FIRST_SEED + episode), 0.0
         for _ in range(MOST_STEPS):
-            seen, reward, terminated, truncated, _ = env.step(act(seen))
+            seen, reward, terminated, truncated, info = env.step(act(seen, info.get("action_mask")))
             total += float(reward)
             if terminated or truncated:
                 break

@@ -61,7 +61,7 @@ def theirs(name: str, seed: int, seconds: float, venvs: Path) -> dict[str, Any]:
 
 def random_score(task: Task) -> float:
     (env := make(task.env)).action_space.seed(0)
-    return score(env, lambda _: env.action_space.sample(), task.episodes)
+    return score(env, lambda *_: env.action_space.sample(), task.episodes)
 
 
 def is_behind(own: list[float], other: list[float]) -> bool:

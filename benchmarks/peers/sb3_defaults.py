@@ -41,7 +41,8 @@ def main() -> None:
     model.learn(10**12, lambda *_: time.process_time() < seconds, log_interval=None)
     is_discrete = isinstance(model.action_space, spaces.Discrete)
 
-    def act(seen: object) -> object:
+    def act(seen: object, _mask: object) -> object:
+        """Its core algorithms take no mask."""
         action = model.predict(seen, deterministic=True)[0]
         return int(action) if is_discrete else action
 
