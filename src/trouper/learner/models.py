@@ -13,8 +13,7 @@ from trouper.networks.torch_policy import new_model
 from trouper.spaces import ACHIEVED_GOAL, DESIRED_GOAL
 from trouper.weights import Weights
 
-_OPTIONAL_SCALES = ("reward_size.", "return_bound.")
-_REWARD_SCALES = (*_OPTIONAL_SCALES, "return_moments.")
+_REWARD_SCALES = ("reward_size.", "return_bound.", "return_moments.")
 
 AnyModel = Model | TeamModel
 
@@ -66,12 +65,11 @@ def _with_a_critic(model: Model, given: Tree) -> Tree:
 def _with_own_reward_scale(model: Model, given: Tree) -> Tree:
     """The run that gave these arrays may have scaled its rewards in another way."""
     own: Tree = on_host(dict(model.state_dict()))
-    arrays = {name: array for name, array in own.items() if name.startswith(_OPTIONAL_SCALES)}
-    arrays |= {name: array for name, array in given.items() if name in own or not name.startswith(_OPTIONAL_SCALES)}
-    if model.config.normalize.rewards is not True:
-        arrays |= {name: array for name, array in own.items() if name.startswith("return_moments.")}
     # A bound never falls, so it starts anew. The critics' values are relative to it, and so fit any scale.
-    return arrays | {name: array for name, array in own.items() if name.startswith("return_bound.")}
+    anew = ("return_bound.",) if model.config.normalize.rewards is True else ("return_bound.", "return_moments.")
+    kept = {name: array for name, array in given.items() if name in own or not name.startswith(_REWARD_SCALES)}
+    fresh = [name for name in own if name.startswith(anew) or (name.startswith(_REWARD_SCALES) and name not in given)]
+    return kept | {name: own[name] for name in fresh}
 
 
 def fit_observations(model: Model, steps: Trajectories) -> None:
