@@ -6,6 +6,7 @@ algorithm:
   minibatches: 1
   gae_lambda: 1
   normalize_advantages: false
+  entropy_weight: 0.003
   lr: {start: 2e-3, end: 0}
 rollout: {shards: 2, envs_per_shard: 8, length: 16}
 steps: 300k

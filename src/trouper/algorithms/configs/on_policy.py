@@ -143,6 +143,7 @@ class PpoConfig(ActorCriticConfig):
     use = "The first choice for any env whose steps are cheap. RPO, A2C and MAPPO are settings of it"
 
     name: str = "ppo"
+    entropy_weight: Schedule = constant(0.01)
     epochs: Retunable[Annotated[Count, Field(le=1000)]] = 4
     """The number of passes over a round."""
     gae_lambda: Retunable[Fraction] = 0.95
