@@ -25,7 +25,7 @@ TASKS = {
     "acrobot": Task("Acrobot-v1", "ppo", "1M", -73.5),
     "mountaincar": Task("MountainCar-v0", "dqn", "120k", -100.8),
     "pendulum": Task("Pendulum-v1", "sac", "20k", -157.0),
-    "mountaincar-box": Task("MountainCarContinuous-v0", "sac", "50k", 94.7),
+    "mountaincar-box": Task("MountainCarContinuous-v0", "auto", "50k", 94.7),
     "frozenlake": Task("FrozenLake-v1", "ppo", "300k", episodes=1000),
     "taxi": Task("Taxi-v4", "ppo", "1M"),
     "lander": Task("LunarLander-v3", "ppo", "1M", 242.1),
@@ -36,7 +36,7 @@ TASKS = {
     "doorkey": Task("MiniGrid-DoorKey-5x5-v0", "ppo", "100k", 0.964),
     "breakout": Task("MinAtar/Breakout-v1", "ppo", "1M"),
     "higher-lower": Task("popgym-HigherLowerEasy-v0", "ppo", "300k"),
-    "highway": Task("highway_env:highway-fast-v0", "dqn", "20k", episodes=30),
+    "highway": Task("highway_env:highway-fast-v0", "dqn", "10k", episodes=30),
     "large-rewards": Task(LARGE_REWARDS, "ppo", "300k"),
 }
 

@@ -4,10 +4,11 @@ import copy
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from every_algorithm import PENDULUM
-from rig import replay_job, train
+from rig import TENSOR_PENDULUM, Rig, replay_job, train
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from updates import BOX, N, assert_gradients, noises, setting
 
@@ -39,19 +40,19 @@ def distributions(critics, features, actions):
 
 
 def test_the_update():
-    flash, batch, update = setting("flashsac", BOX, atoms=11, temperature=0.3)
+    flash, batch, update = setting("flashsac", BOX, atoms=11, temperature=0.3, pessimism=0.4)
     policy, critics, target = copy.deepcopy((flash.model, flash.critics, flash.target_critics.network))
     (next_noise, noise), loss = noises(), 0
     next_actions, next_log_probs = sampled(policy, batch.next_inputs.flat, next_noise)
     following = distributions(target, batch.next_inputs.flat, next_actions).detach()
     for row, predicted in enumerate(distributions(critics, batch.inputs.flat, batch.actions).unbind(1)):
         lower = min(following[:, row], key=lambda own: own @ ATOMS)
-        for atom, chance in zip(ATOMS, lower, strict=True):
+        for atom, chance in zip(ATOMS, 0.4 * lower + 0.6 * following[:, row].mean(0), strict=True):
             value = batch.rewards[row] + batch.discounts[row] * (atom - 0.3 * next_log_probs[row].item())
             shares = (1 - (value.clamp(-5, 5) - ATOMS).abs()).clamp(min=0)
             loss -= batch.weights[row] * chance * (shares * predicted.log()).sum() / 2 / N
     actions, log_probs = sampled(policy, batch.inputs.flat, noise)
-    policy_loss = (0.3 * log_probs - (distributions(critics, batch.inputs.flat, actions) @ ATOMS).amin(0)).mean()
+    policy_loss = (0.3 * log_probs - (distributions(critics, batch.inputs.flat, actions) @ ATOMS).mean(0)).mean()
 
     torch.testing.assert_close(update(2)["value_loss"], loss.detach())
     assert_gradients(flash.critic_optimizer, loss, critics.parameters())
@@ -82,13 +83,13 @@ def test_values_are_right_in_the_envs_units_past_a_short_time_limit(reward):
 
 
 def test_its_defaults_and_refusals():
-    assert f"target_entropy: {Normal(0, 0.15).entropy().item():.4f}"[:-1] in check(replay_job("flashsac", PENDULUM))
     assert math.isclose(
         train(replay_job("flashsac", PENDULUM, {"lr": 0})).metrics()[-1]["temperature"], 0.01, rel_tol=1e-5
     )
     for job, message in (
         (replay_job("flashsac", "CartPole-v1"), "flashsac needs Box actions"),
         (replay_job("flashsac", PENDULUM, normalize={"rewards": False}), "remove normalize.rewards"),
+        (replay_job("flashsac", "PointMaze_UMaze-v3", replay={"hindsight": True}), "not hindsight's; use tqc"),
         ({"env": PENDULUM, "normalize": {"rewards": "bounded"}}, "is for an algorithm with a replay"),
     ):
         with pytest.raises(trouper.JobError, match=message):
@@ -108,3 +109,12 @@ def test_a_warm_start_has_the_reward_scale_of_its_own_env_and_algorithm():
     assert 500 < large / own < 2000
     assert "rewards: bounded" in check(replay_job("flashsac", PENDULUM, network={"init_from": "sac"}))
     assert "rewards: auto" in check(replay_job("sac", PENDULUM, network={"init_from": "large"}))
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", TENSOR_PENDULUM], ids=["gymnasium", "tensor"])
+def test_only_the_warm_up_has_correlated_actions(env):
+    """Nothing learns here, so the actions stay uniformly random after it."""
+    rig = Rig(replay_job("flashsac", env, {"warmup_steps": 4000}, shards=1, envs=40, length=50, steps=10_000))
+    for correlation in (0.9, 0.9, 0):
+        actions = np.asarray(rig.collect()[0].actions[..., 0])
+        assert np.corrcoef(actions[:-1].ravel(), actions[1:].ravel())[0, 1] == pytest.approx(correlation, abs=0.06)

@@ -20,15 +20,17 @@ def resolved(env, **keys):
 @pytest.mark.parametrize(
     ("env", "keys", "name"),
     [
-        (PENDULUM, {"steps": 300_000}, "tqc"),
+        (PENDULUM, {"steps": 300_000}, "flashsac"),
         (PENDULUM, {"steps": 5_000_000}, "ppo"),
-        (PENDULUM, {"steps": 5_000_000, "replay": {"capacity": 10_000}}, "tqc"),
+        (PENDULUM, {"steps": 5_000_000, "replay": {"capacity": 10_000}}, "flashsac"),
+        (PENDULUM, {"steps": 50_000, "normalize": {"rewards": False}}, "tqc"),
         (PENDULUM, {"normalize": {"values": True}}, "ppo"),
         (PENDULUM, {"network": {"memory": "gru"}}, "ppo"),
         ("CartPole-v1", {"steps": 50_000}, "dqn"),
         ("CartPole-v1", {"steps": 50_000, "network": {"critic": {"hidden": [8]}}}, "sac"),
         ("CartPole-v1", {}, "ppo"),
         (BITS, {"replay": {"hindsight": True}}, "dqn"),
+        ("PointMaze_UMaze-v3", {"replay": {"hindsight": True}}, "tqc"),
         (TENSOR_PENDULUM, {"steps": 50_000}, "ppo"),
         (KUHN, {"steps": 50_000}, "ppo"),
         (KUHN, {"league": {}}, "mmd"),
@@ -67,7 +69,7 @@ def test_more_steps_never_change_the_choice_of_a_run_or_of_those_that_start_from
     assert first.weights_sha256 == train("first/job.yaml", "again").weights_sha256
     for keys in ({"continue_from": "first"}, {"network": {"init_from": "first"}}):
         later = yaml.safe_load(check(job | keys | {"steps": 5_000_000}))
-        assert later["algorithm"]["name"] == "tqc"
+        assert later["algorithm"]["name"] == "flashsac"
     assert trouper.resume("first", overrides={"steps": 640, "algorithm": "auto"}, progress=False).exact
 
 

@@ -34,7 +34,7 @@ class FlashSac:
 
         with torch.no_grad():
             next_actions, next_log_probs = model(batch.next_inputs).rsample(batch.randn(model.action_size))
-            probabilities = self.lowest_distribution(self.target_critics(batch.next_inputs, next_actions))
+            probabilities = self.mixed_distribution(self.target_critics(batch.next_inputs, next_actions))
             soft_values = support - temperature * next_log_probs[:, None]
             returns = batch.rewards[:, None] + batch.discounts[:, None] * soft_values
             targets = project(probabilities, returns, support[0], support[-1])
@@ -47,7 +47,7 @@ class FlashSac:
         # The policy is stepped first, because its loss depends on the critics.
         if batch.every(config.policy_delay):
             actions, log_probs = model(batch.inputs).rsample(batch.randn(model.action_size))
-            policy_values = critics.means(critics.evaluate(batch.inputs, actions)).amin(0)
+            policy_values = critics.means(critics.evaluate(batch.inputs, actions)).mean(0)
             policy_loss = (temperature * log_probs - policy_values).mean()
             tuning = temperature_loss(self.log_temperature, -log_probs, self.target_entropy)
             metrics["policy_grad_norm"] = self.policy_optimizer.step(policy_loss + tuning)
@@ -58,12 +58,14 @@ class FlashSac:
             self.target_critics.update(config.tau)
         return metrics | {"temperature": temperature, "lr": self.policy_optimizer.lr}
 
-    def lowest_distribution(self, logits: Tensor) -> Tensor:
-        """Gives for each row the probabilities [N, atoms] of the critic whose mean is the lowest."""
+    def mixed_distribution(self, logits: Tensor) -> Tensor:
+        """Gives probabilities [N, atoms], between the critics' mean and those of the critic with the lowest value."""
         probabilities = logits.softmax(2)
         means = (probabilities * self.critics.support).sum(2, keepdim=True)
         is_lowest = (means <= means.amin(0)).float()
-        return (is_lowest * probabilities).sum(0) / is_lowest.sum(0)
+        pessimism = self.config.pessimism
+        weights = pessimism * is_lowest / is_lowest.sum(0) + (1 - pessimism) / len(logits)
+        return (weights * probabilities).sum(0)
 
     @torch.no_grad()
     def normalize_weights(self, body: nn.Module) -> None:

@@ -22,8 +22,8 @@ class ReplaySettings(Section):
     """The number of processes that hold the replay buffer, each for a range of the envs. Add more for a replay that
     outgrows one node, or when the display names it as the bottleneck."""
     n_step: Annotated[Count, Field(le=100)] = 1
-    """The number of steps of reward before bootstrapping; 3 by default for DQN and discrete SAC, and 5 for IQL. It is
-    fewer at an episode's end and at the newest steps, and has no off-policy correction."""
+    """The number of steps of reward before bootstrapping; by default 2 for FlashSAC, 3 for DQN and discrete SAC, and 5
+    for IQL. It is fewer at an episode's end and at the newest steps, and has no off-policy correction."""
     prioritized: bool = False
     """Samples in proportion to (absolute TD error + 1e-6) ^ `alpha`. A new step gets the highest priority of the latest
     round of updates."""

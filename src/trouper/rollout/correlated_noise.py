@@ -13,7 +13,7 @@ def correlated_normals(setup: Setup, plan: ShardPlan, fragment: int, last: Array
     It is a first-order autoregressive process, the discrete form of Ornstein and Uhlenbeck's. Each number alone is
     standard normal, so each action alone still has the policy's distribution.
     """
-    action, correlation = setup.spaces.action, plan.noise_correlation
+    action, correlation = setup.spaces.action, plan.correlation_in(fragment)
     shape = plan.length, plan.envs, action.size - sum(action.sizes)
     normals = stream(setup.seed, "correlated noise", plan.index, fragment).standard_normal(shape, np.float32)
     for row in normals:

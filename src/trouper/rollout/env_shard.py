@@ -49,7 +49,7 @@ class EnvShard:
         envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
         shape, head = (length, envs.size), policy.head(self._plan.epsilon_power)
         noise = head.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
-        if self._plan.noise_correlation:
+        if self._plan.correlation_in(self.fragments):
             normals = correlated_normals(self._setup, self._plan, self.fragments, self._last_normals)
             head.put_normals(noise, normals)
             self._last_normals = normals[-1].copy()

@@ -34,6 +34,8 @@ class ShardPlan:
     reward_clip: float | None
     return_gamma: float | None  # if the learner needs running returns
     noise_correlation: float = 0.0
+    warmup_correlation: float = 0.0  # the least one in the first `warmup_fragments`
+    warmup_fragments: int = 0
     keeps_memories: bool = False  # whether a replay needs the hidden state of every step
     has_replay: bool = False
     least_columns: int = 1  # of a policy's fragment, where there are several agents
@@ -41,6 +43,10 @@ class ShardPlan:
     calls: tuple[
         tuple[int, EnvCall], ...
     ] = ()  # that a rebuilt one has had, each with the fragment that it came before
+
+    def correlation_in(self, fragment: int) -> float:
+        """Gives the correlation of the noise on Box actions."""
+        return max(self.noise_correlation, self.warmup_correlation if fragment < self.warmup_fragments else 0)
 
     def past_calls(self, step: int) -> list[PastCall]:
         """For envs that have taken so many steps."""

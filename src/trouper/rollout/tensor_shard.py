@@ -86,7 +86,7 @@ class TensorShard:
             carry = carry._replace(memory=carry.memory.new_zeros(plan.envs, policy.model.memory.width))
         generator = self._device.generator(derive_seed(self._setup.seed, "actions", plan.index, self.fragments))
         noise = self._head.noise(generator, plan.length, plan.envs)
-        if plan.noise_correlation:
+        if plan.correlation_in(self.fragments):
             normals = correlated_normals(self._setup, plan, self.fragments, self._last_normals)
             self._head.put_normals(noise, normals)
             self._last_normals = normals[-1].copy()

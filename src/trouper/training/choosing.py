@@ -77,9 +77,10 @@ def _off_policy_candidates(job: Job, spaces: Spaces) -> Iterator[AlgorithmConfig
     wants_value_normaliser = job.normalize.values and "values" in job.normalize.model_fields_set
     suits_ppo = job.steps > most_steps or job.network.memory != "none" or wants_value_normaliser
     if job.replay or not suits_ppo:
-        yield from (_config(job, name) for name in ("tqc", "dqn", "sac"))
+        yield from (_config(job, name) for name in ("flashsac", "tqc", "dqn", "sac"))
 
 
 def _require_fitting(config: AlgorithmConfig, job: Job, spaces: Spaces) -> None:
     config.fitted(spaces.action)
     config.defaults_for(job.network, bool(spaces.pictures))
+    config.require_rewards(job.normalize.defaulting(**config.normalize_defaults()), job.replay)

@@ -197,6 +197,9 @@ class Plan:
         job, algorithm, source = self.job, self.job.algorithm, self.sources.by_shard[index]
         least_steps = algorithm.least_steps() if isinstance(algorithm, OnPolicyConfig) else 1
         needs_returns = job.normalize.rewards in (True, "bounded") or any(self.setup.model_config.head.follows)
+        warmup_steps, warmup_correlation = 0, 0.0
+        if isinstance(algorithm, OffPolicyConfig) and not job.network.head:
+            warmup_steps, warmup_correlation = algorithm.warmup_steps, algorithm.warmup_correlation
         return ShardPlan(
             index=index,
             source=source,
@@ -207,6 +210,8 @@ class Plan:
             reward_clip=job.normalize.reward_clip,
             return_gamma=algorithm.gamma if needs_returns else None,
             noise_correlation=job.exploration.noise_correlation,
+            warmup_correlation=warmup_correlation,
+            warmup_fragments=math.ceil(warmup_steps / self.round_steps),
             keeps_memories=any(MEMORY in layout.extras for layout in self.layouts.values()),
             has_replay=bool(self.layouts),
             least_columns=job.resources.learners * max(self._least_envs, math.ceil(least_steps / job.rollout.length)),
@@ -264,7 +269,8 @@ def make_plan(
     """
     _require_variables(job, Job.model_fields)
     code_of(job, Job.model_fields)  # which names every object that is missing
-    job = with_chosen_algorithm(configured(job, folder), folder, purpose, capacity or Capacity.here(job))
+    capacity = capacity or Capacity.here(job)
+    job = with_chosen_algorithm(configured(job, folder), folder, purpose, capacity)
     algorithm = job.algorithm
     if job.replay and not isinstance(algorithm, OffPolicyConfig):
         raise JobError(f"{algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
@@ -296,7 +302,7 @@ def scoring_plan(job: Job, trained: SavedPolicy) -> Plan:
     _require_variables(job := for_scoring(job), FOR_ENVS)
     require_a_real_env(job)
     job = with_module_paths(with_absolute_paths(job, None), None)
-    plan = replace(_plan_envs(job, None, "score", Stacks(), None, trained, None), trained=trained)
+    plan = replace(_plan_envs(job, None, "score", Stacks(), Capacity.here(job), trained, None), trained=trained)
     plan.require_spaces(trained)
     return plan
 
@@ -312,12 +318,12 @@ def _plan_envs(
     folder: Path | None,
     purpose: Purpose,
     stacks: Stacks | None,
-    capacity: Capacity | None,
+    capacity: Capacity,
     trained: SavedPolicy | None,
     origin_policy: SavedPolicy | None,
 ) -> Plan:
     """Tries the job's envs, and settles its devices, its spaces, and which policy plays each agent."""
-    graphs, job = job.resources.graphs, with_devices(job, capacity or Capacity.here(job))
+    graphs, job = job.resources.graphs, with_devices(job, capacity)
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
     with one_thread():

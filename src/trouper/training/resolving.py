@@ -63,7 +63,7 @@ def resolve(
             f"normalize.rewards: {rule} is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
         )
         raise JobError(message, ("normalize", "rewards"))
-    job.algorithm.require_normalize(job.normalize)
+    job.algorithm.require_rewards(job.normalize, job.replay)
     algorithm = _fitted_to_all(job.algorithm, spaces)
     algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(spaces[0].pictures)))
     if job.network.memory_kwargs and not job.network.own("memory"):

@@ -10,6 +10,7 @@ from trouper.algorithms.configs.base import Decay, Retunable, ShapesNetworks
 from trouper.algorithms.configs.off_policy import CriticsConfig, OffPolicyConfig
 from trouper.errors import JobError
 from trouper.networks.settings import HeadSettings, NetworkSettings, NormalizeSettings
+from trouper.replay.settings import ReplaySettings
 from trouper.settings import (
     AnyCase,
     Count,
@@ -95,7 +96,7 @@ class SacConfig(EntropyConfig, CriticsConfig):
 
 class TqcConfig(EntropyConfig, CriticsConfig):
     implementation = "trouper.algorithms.tqc:Tqc"
-    use = "Locomotion, and other Box tasks on which SAC's critics overestimate"
+    use = "Box tasks on which SAC's critics overestimate, and those with hindsight replay"
 
     name: str = "tqc"
     lr: Schedule = _FALLING_RATE
@@ -143,18 +144,22 @@ class CrossQConfig(EntropyConfig):
 
 class FlashSacConfig(EntropyConfig, CriticsConfig):
     implementation = "trouper.algorithms.flashsac:FlashSac"
-    use = "Box tasks whose rewards differ widely in scale, since its critics' loss doesn't depend on it"
+    use = "The first choice for Box actions from few env steps, whatever the scale of the rewards"
+    warmup_correlation = 0.9  # Its temperature starts low, so only the warm-up explores widely.
 
     name: str = "flashsac"
-    lr: Schedule = Schedule(start=6e-4, end=2e-4, steps=300_000)
+    lr: Schedule = Schedule(start=1e-3, end=1e-4, steps=300_000)
     batch_size: Annotated[Count, Field(le=2**20)] = 128
-    tau: Annotated[Fraction, Field(gt=0)] = 0.01
+    tau: Annotated[Fraction, Field(gt=0)] = 0.02
+    warmup_steps: Whole = 3000
     layer_norm: bool = True
     temperature: PositiveOrAuto = "auto"
     """The weight of the entropy, against returns that lie within ±5. `auto` starts at 0.01 and is tuned to
     `target_entropy`; a number is fixed."""
-    target_entropy: RealOrAuto = "auto"
-    """The entropy to hold, in nats. `auto` is that of a Gaussian with a deviation of 0.15 in each dimension."""
+    critics: ShapesNetworks[Annotated[Count, Field(le=64)]] = 2
+    """The number of critics. The policy follows their mean."""
+    pessimism: Retunable[Fraction] = 0.3
+    """At 1 the targets come from the critic with the lowest value, and at 0 from the mean of them all."""
     atoms: ShapesNetworks[Annotated[Count, Field(ge=2, le=1024)]] = 101
     """The number of returns that each critic gives a probability for."""
     policy_delay: Retunable[Count] = 2
@@ -165,7 +170,10 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
     def normalize_defaults(self) -> dict[str, Any]:
         return {"rewards": "bounded"}
 
-    def require_normalize(self, normalize: NormalizeSettings) -> None:
+    def require_rewards(self, normalize: NormalizeSettings, replay: ReplaySettings | None) -> None:
+        if replay and replay.hindsight:
+            message = f"the critics of {self.name} span only the env's own returns, and not hindsight's; use tqc or sac"
+            raise JobError(message, ("replay", "hindsight"))
         for key, is_wrong in (
             ("rewards", normalize.rewards != "bounded"),
             ("reward_scale", normalize.reward_scale > 1),
@@ -178,8 +186,8 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
         self._require_box(action)
         return super().fitted(action)
 
-    def usual_entropy(self, action: Action) -> float:
-        return action.size * math.log(0.15 * math.sqrt(2 * math.pi * math.e))
+    def default_n_step(self, action: Action) -> int:
+        return 2
 
 
 class Td3Config(CriticsConfig):

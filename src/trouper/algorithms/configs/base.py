@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 from trouper.actions import Action, Choices, describe_kind
 from trouper.errors import JobError
 from trouper.networks.settings import CriticSettings, HeadSettings, InitSettings, NetworkSettings, NormalizeSettings
+from trouper.replay.settings import ReplaySettings
 from trouper.settings import Fraction, NonNegative, Positive, Real, Schedule, Section, constant
 
 T = TypeVar("T")
@@ -74,8 +75,8 @@ class AlgorithmConfig(Section):
         """Gives the defaults of the job's `normalize` section that follow from this one's keys."""
         return {}
 
-    def require_normalize(self, normalize: NormalizeSettings) -> None:
-        """Refuses a `normalize` section under which it can't learn."""
+    def require_rewards(self, normalize: NormalizeSettings, replay: ReplaySettings | None) -> None:
+        """Refuses the keys that would give it rewards from which it can't learn."""
 
     def warnings(self, metrics: Mapping[str, float]) -> dict[str, str]:
         """Gives, by kind, what a round's metrics show to be going wrong."""

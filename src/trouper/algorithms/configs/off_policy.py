@@ -29,6 +29,7 @@ class OffPolicyConfig(OptimizerConfig):
     section_defaults = replay_defaults(envs_per_shard=2)
     online_by_default: ClassVar[bool] = True  # whether a job with a dataset also steps its env
     only_imitates: ClassVar[bool] = False  # so that it needs a dataset, and has no use for its own steps
+    warmup_correlation: ClassVar[float] = 0.0  # of one random Box action with the next
 
     batch_size: Retunable[Annotated[Count, Field(le=2**20)]] = 256
     """The number of samples in an update. With pictures, DQN's default is 32. For a recurrent policy it is the number
