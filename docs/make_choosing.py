@@ -57,11 +57,11 @@ def agents(config: AlgorithmConfig) -> str:
 def row(name: str) -> str:
     job = Draft.of({"env": "X", "algorithm": name}).job()
     config, network = job.algorithm, job.network
-    if not takes(config.defaults_for, network, False):
+    if not takes(config.defaults_for, network, 0):
         config = config.model_copy(update={"teacher": InitSettings(run="X")})
     actions = [kind for kind, action in ACTIONS.items() if takes(config.fitted, action)]
-    has_memory = takes(config.defaults_for, NetworkSettings(memory="gru"), False)
-    has_hidden_keys = takes(config.defaults_for, network.model_copy(update={"critic_only": ("key",)}), False)
+    has_memory = takes(config.defaults_for, NetworkSettings(memory="gru"), 0)
+    has_hidden_keys = takes(config.defaults_for, network.model_copy(update={"critic_only": ("key",)}), 0)
     cells = (
         f"[`{name}`](keys.md#algorithm-{name})",
         config.use,

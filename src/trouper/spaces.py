@@ -278,6 +278,11 @@ class Spaces(Frozen):
         return tuple(leaf for leaf in self.inputs if leaf.channels)
 
     @property
+    def picture_size(self) -> int:
+        """The number of elements in the largest picture, or 0 if there is none."""
+        return max((leaf.size for leaf in self.pictures), default=0)
+
+    @property
     def features(self) -> int:
         return sum(leaf.features for leaf in self.inputs)
 

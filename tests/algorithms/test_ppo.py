@@ -4,6 +4,7 @@ from rig import Rig, rows, small_job, toy, train
 
 from trouper.accel import compiling, scheduling
 from trouper.algorithms.ppo import adapt_rate
+from trouper.api.training import check
 from trouper.batches.sampler import _order
 
 
@@ -61,3 +62,8 @@ def test_195_samples_split_into_4_minibatches():
 def test_schedules_follow_env_steps(name, more, expected):
     train(small_job(toy("Counter"), steps=128, algorithm={"name": name, "lr": {"start": 4e-4, "end": 0, **more}}))
     assert [row["lr"] * 1e4 for row in rows("run")] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("env", "lr"), [("MinAtar/Breakout-v1", 1e-3), ("ALE/Pong-v5", 5e-4)])
+def test_only_a_large_picture_lowers_the_default_rate(env, lr):
+    assert f"  lr: {lr}\n" in check({"env": env, "rollout": {"shards": 1, "envs_per_shard": 1}})

@@ -82,5 +82,5 @@ def _off_policy_candidates(job: Job, spaces: Spaces) -> Iterator[AlgorithmConfig
 
 def _require_fitting(config: AlgorithmConfig, job: Job, spaces: Spaces) -> None:
     config.fitted(spaces.action)
-    config.defaults_for(job.network, bool(spaces.pictures))
+    config.defaults_for(job.network, spaces.picture_size)
     config.require_rewards(job.normalize.defaulting(**config.normalize_defaults()), job.replay)

@@ -65,7 +65,7 @@ def resolve(
         raise JobError(message, ("normalize", "rewards"))
     job.algorithm.require_rewards(job.normalize, job.replay)
     algorithm = _fitted_to_all(job.algorithm, spaces)
-    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, bool(spaces[0].pictures)))
+    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, spaces[0].picture_size))
     if job.network.memory_kwargs and not job.network.own("memory"):
         message = "network.memory_kwargs are for a module of your own, given as memory: module:name"
         raise JobError(message, ("network", "memory_kwargs"))

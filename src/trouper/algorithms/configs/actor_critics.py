@@ -88,10 +88,10 @@ class SacConfig(EntropyConfig, CriticsConfig):
             raise ValueError(f"sampled_critics can't be more than critics, which is {self.critics}")
         return self
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         if self.dropout and network.critic_body.name != "mlp":
             raise JobError("algorithm.dropout needs critics whose body is mlp", ("algorithm", "dropout"))
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)
 
 
 class TqcConfig(EntropyConfig, CriticsConfig):
@@ -132,10 +132,10 @@ class CrossQConfig(EntropyConfig):
     renorm_after: Retunable[Whole] = 100_000
     """The number of updates after which the critics' batch normalisation becomes batch renormalisation."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         if network.memory != "none":
             raise JobError(f"{self.name} trains no recurrent policy; use sac or tqc", ("network", "memory"))
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)
 
     def fitted(self, action: Action) -> Self:
         self._require_box(action)
@@ -148,6 +148,7 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
     warmup_correlation = 0.9  # Its temperature starts low, so only the warm-up explores widely.
 
     name: str = "flashsac"
+    gamma: Fraction = 0.995  # At 0.99, a fall after 300 steps costs so little that a robot may sprint into it.
     lr: Schedule = Schedule(start=1e-3, end=1e-4, steps=300_000)
     batch_size: Annotated[Count, Field(le=2**20)] = 128
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
@@ -204,9 +205,9 @@ class Td3Config(CriticsConfig):
     target_noise_clip: Retunable[NonNegative] = 0.5
     """That noise's limit."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         self._refuse_own_head(network)
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)
 
     def fitted(self, action: Action) -> Self:
         self._require_box(action)

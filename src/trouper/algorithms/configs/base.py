@@ -45,7 +45,7 @@ class AlgorithmConfig(Section):
     gamma: Retunable[Fraction] = 0.99
     """The discount factor."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         """Gives the defaults that differ for this network. It refuses one that it can't train."""
         return {}
 
@@ -136,7 +136,7 @@ class OptimizerConfig(AlgorithmConfig):
     """The keys of an algorithm that learns with `trouper.optim.Adam`."""
 
     lr: Retunable[Schedule] = constant(1e-3)
-    """The learning rate. With pictures the default is 5e-4 for PPO, IMPALA and MMD, and 3e-4 for SAC and TD3."""
+    """The learning rate. [Pictures](networks.md#pictures) lower its default."""
     max_grad_norm: Retunable[Positive | None] = None
     """The limit of the gradients' norm. `null` turns clipping off."""
     weight_decay: Retunable[NonNegative] = 0.0

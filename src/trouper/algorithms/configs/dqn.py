@@ -90,11 +90,11 @@ class DqnConfig(TargetConfig):
             raise ValueError("distributional and quantiles are two kinds of head; choose one")
         return self
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         self._require_one_q_network(network)
         if self.noisy and not network.actor_body.is_plain_mlp:
             raise JobError("algorithm.noisy needs network.body: mlp", ("algorithm", "noisy"))
-        defaults: dict[str, Any] = {"batch_size": 32} if pictures else {}
+        defaults: dict[str, Any] = {"batch_size": 32} if picture_size else {}
         return defaults | self._defaults_for_memory(network)
 
     def fitted(self, action: Action) -> Self:

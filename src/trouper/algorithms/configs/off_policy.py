@@ -51,8 +51,8 @@ class OffPolicyConfig(OptimizerConfig):
     def head(self, action: Action) -> HeadSettings:
         return HeadSettings("categorical" if isinstance(action, Choices) else "squashed", action.size, from_replay=True)
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
-        defaults: dict[str, Any] = {"lr": constant(3e-4)} if pictures else {}
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
+        defaults: dict[str, Any] = {"lr": constant(3e-4)} if picture_size else {}
         return defaults | self._defaults_for_memory(network)
 
     def default_n_step(self, action: Action) -> int:

@@ -110,11 +110,11 @@ class DtConfig(ImitationConfig):
     """The return that the policy is asked for at each episode's start, within the dataset's range. `auto` is the
     highest of the episodes whose start it has sampled."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         if not network.own("memory"):
             message = f"{self.name} has a recurrent core of its own; remove network.memory"
             raise JobError(message, ("network", "memory"))
-        return super().defaults_for(network, pictures) | {"updates_per_step": 1.0}
+        return super().defaults_for(network, picture_size) | {"updates_per_step": 1.0}
 
     def fitted_sequences(self, replay: ReplaySettings, network: NetworkSettings) -> ReplaySettings:
         context, heads = (network.memory_kwargs.get(key, usual) for key, usual in (("context", 20), ("heads", 4)))
@@ -138,8 +138,8 @@ class DistillConfig(ImitationConfig):
     teacher: InitSettings | None = None
     """The run whose policy to [copy](offline.md#learning-from-a-teacher). It is required."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         if not self.teacher:
             message = f"{self.name} copies a trained policy; name its run, as in algorithm.teacher=runs/teacher"
             raise JobError(message, ("algorithm",))
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)

@@ -22,6 +22,8 @@ from trouper.settings import (
 
 log = logging.getLogger(__name__)
 
+_LARGEST_GRID = 1000  # elements. A picture as small as MiniGrid's or MinAtar's needs no lower learning rate in PPO.
+
 
 def _section_defaults(lag: int) -> dict[str, dict[str, Any]]:
     return {"rollout": {"envs_per_shard": 8, "length": 64, "lag": lag}}
@@ -119,8 +121,8 @@ class ActorCriticConfig(MinibatchConfig):
     def fitted(self, action: Action) -> Self:
         return self if action.sizes else self.defaulting(**self.defaults_for_box_actions())
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
-        return {"lr": constant(5e-4)} if pictures else {}
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
+        return {"lr": constant(5e-4)} if picture_size else {}
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {"entropy_weight": constant(0.0)}
@@ -187,6 +189,9 @@ class PpoConfig(ActorCriticConfig):
             if getattr(self, key) and sum(action.sizes) == action.size:
                 log.warning(f"algorithm.{key} has no effect without Box actions")
         return super().fitted(action)
+
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
+        return super().defaults_for(network, picture_size) if picture_size > _LARGEST_GRID else {}
 
     def defaults_for_box_actions(self) -> dict[str, Any]:
         return {**super().defaults_for_box_actions(), "epochs": 10, "lr": constant(5e-4)}
@@ -279,10 +284,10 @@ class MmdConfig(ActorCriticConfig):
     magnet_steps: Count = 200_000
     """The number of env steps in which that average closes 63% of its gap to the policy."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         if network.head:
             raise JobError(f"{self.name} needs the built-in action head; remove it, or use ppo", ("network", "head"))
-        return {"lr": constant(5e-4), "critic_lr": None} if pictures else {}
+        return {"lr": constant(5e-4), "critic_lr": None} if picture_size else {}
 
     def fitted(self, action: Action) -> Self:
         self._require_discrete(action)
@@ -312,9 +317,9 @@ class PqnConfig(MinibatchConfig):
     epsilon: Retunable[FractionSchedule] = Schedule(start=1, end=0.05, steps=100_000)
     """The share of random actions."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         self._require_one_q_network(network)
-        return {"lr": constant(2.5e-4)} if pictures else {}
+        return {"lr": constant(2.5e-4)} if picture_size else {}
 
     def fitted(self, action: Action) -> Self:
         self._require_discrete(action)

@@ -29,11 +29,11 @@ class TeamConfig(TargetConfig):
         """A longer return would charge an agent for the random actions of all the others."""
         return 1
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         if network.central_critic:
             message = f"{self.name} sees the whole team already; remove network.central_critic"
             raise JobError(message, ("network", "central_critic"))
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)
 
 
 class VdnConfig(TeamConfig):
@@ -47,9 +47,9 @@ class VdnConfig(TeamConfig):
     duelling: ShapesNetworks[bool] = False
     """Each agent's network has separate outputs for a value and the actions' advantages."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         self._refuse_own_head(network)
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)
 
     def fitted(self, action: Action) -> Self:
         if isinstance(action, Ranges):
@@ -92,9 +92,9 @@ class MaddpgConfig(TeamConfig):
     exploration_noise: Retunable[Schedule] = constant(0.1)
     """The deviation of the noise on the actors' Box actions, whose bounds are -1 and 1."""
 
-    def defaults_for(self, network: NetworkSettings, pictures: bool) -> dict[str, Any]:
+    def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
         self._refuse_own_head(network)
-        return super().defaults_for(network, pictures)
+        return super().defaults_for(network, picture_size)
 
     def head(self, action: Action) -> HeadSettings:
         kind: Any = "categorical" if isinstance(action, Choices) else "deterministic"
