@@ -34,7 +34,7 @@ TASKS = {
     "walker": Task("Walker2d-v5", "ppo", "1M", 3479, 20),
     "swingup": Task("dm_control/cartpole-swingup-v0", "auto", "40k", episodes=10),
     "doorkey": Task("MiniGrid-DoorKey-5x5-v0", "ppo", "100k", 0.964),
-    "breakout": Task("MinAtar/Breakout-v1", "ppo", "1M"),
+    "breakout": Task("MinAtar/Breakout-v1", "ppo", "300k"),
     "higher-lower": Task("popgym-HigherLowerEasy-v0", "ppo", "300k"),
     "highway": Task("highway_env:highway-fast-v0", "dqn", "10k", episodes=30),
     "large-rewards": Task(LARGE_REWARDS, "ppo", "300k"),

@@ -1,4 +1,4 @@
-"""Trains Stable-Baselines3 with its defaults until the process has used so much CPU time, and scores the policy.
+"""Trains Stable-Baselines3 with its defaults for so much CPU time, not counting its start, and scores the policy.
 
 Usage: python sb3_defaults.py TASK SEED CPU_SECONDS. The last line of output is {"score": ..., "env_steps": ...}.
 Where Trouper picks its own algorithm, this is SAC. Schedules span the CPU time.
@@ -35,10 +35,11 @@ def main() -> None:
 
     class Timed(ALGORITHMS[task.algorithm]):
         def _update_current_progress_remaining(self, *_: int) -> None:
-            self._current_progress_remaining = max(0, 1 - time.process_time() / seconds)
+            self._current_progress_remaining = max(0, (end - time.process_time()) / seconds)
 
     model = Timed("MlpPolicy", adapted(make(task.env)), seed=seed, device="cpu")
-    model.learn(10**12, lambda *_: time.process_time() < seconds, log_interval=None)
+    end = time.process_time() + seconds
+    model.learn(10**12, lambda *_: time.process_time() < end, log_interval=None)
     is_discrete = isinstance(model.action_space, spaces.Discrete)
 
     def act(seen: object, _mask: object) -> object:
