@@ -40,7 +40,7 @@ def test_it_resolves_to_the_job_that_names_its_choice(env, keys, name):
     assert resolved(env, **keys) == resolved(env, **keys, algorithm=name)
 
 
-def test_actions_without_bounds_get_ppo():
+def test_actions_without_bounds_get_ppo_and_a_hint(caplog):
     Path("free.py").write_text(
         "import gymnasium as gym\n"
         "def make():\n"
@@ -49,6 +49,7 @@ def test_actions_without_bounds_get_ppo():
         "    return env\n"
     )
     assert resolved({"factory": "free:make"}, steps=10_000)["algorithm"]["name"] == "ppo"
+    assert "env.action_bounds" in caplog.text
 
 
 def test_a_dataset_gets_iql(monkeypatch):
@@ -59,7 +60,7 @@ def test_a_dataset_gets_iql(monkeypatch):
 
 def test_it_takes_gamma_and_no_key_of_one_algorithm():
     assert resolved(toy("Sign"), algorithm={"name": "Auto", "gamma": 0.9})["algorithm"]["gamma"] == 0.9
-    with pytest.raises(trouper.JobError, match=r"'algorithm\.epochs', which is a setting of ppo; .*name the algorithm"):
+    with pytest.raises(trouper.JobError, match=r"'algorithm\.epochs'; .*name the algorithm"):
         resolved(PENDULUM, algorithm={"name": "auto", "epochs": 2})
 
 

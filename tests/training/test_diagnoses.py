@@ -28,7 +28,7 @@ BROKEN = {
     "entropy": (job(SHORT_MOUNTAIN, algorithm={"lr": 0.3, "clip": 100}), "entropy collapsed.*algorithm.entropy_weight"),
     "critic": (job(algorithm={"value_weight": 0}), "the critic explains nothing.*algorithm.value_weight"),
     "kl": (job(algorithm={"lr": 0.1}), "KL too large.*algorithm.lr"),
-    "reward": (job(SHORT_MOUNTAIN, steps=13_000), "no reward seen.* -20.0.*exploration.rnd"),
+    "reward": (job(SHORT_MOUNTAIN, steps=10_000), "no reward seen.* -20.0.*exploration.rnd"),
     "evaluation": (job(steps=40_000, evaluation=HEAVY_POLE), "evaluation far below training.*evaluation.env"),
 }
 
@@ -41,6 +41,18 @@ def test_a_broken_run_says_what_is_wrong_and_which_key_to_change(kind, caplog):
     assert any(re.match(rf"from step [\d,]+( to [\d,]+)?: {line}", own) for own in result.diagnoses)
     assert summary("run")["diagnoses"] == result.diagnoses
     assert len(re.findall(line, caplog.text)) == 1
+
+
+def test_an_env_whose_episodes_never_end_is_told_of_time_limits():
+    (line,) = train(job(quiz("Cues", length=10**9), steps=12_288, rollout={"shards": 1})).diagnoses
+    assert re.search("no episode has ended in 1,536 steps.*time limit", line)
+
+
+def test_a_branch_that_follows_the_advice_is_not_given_it_again():
+    train(job(algorithm={"lr": 0.2}, steps=16_000), "parent")
+    trouper.resume("parent", overrides={"steps": 24_000, "algorithm.lr": 1e-5}, out="run", progress=False)
+    assert "kl" in kinds("parent")
+    assert not any("KL" in line for line in summary("run")["diagnoses"])
 
 
 def test_a_narrow_gaussian_names_its_first_deviation():

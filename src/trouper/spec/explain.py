@@ -151,10 +151,10 @@ def _unknown_key(key: Key, algorithm: type[BaseModel]) -> str:
         return f"{start}; replace its no-break spaces with ordinary ones"
     if "." in name.strip("."):
         return f"{start}; in a file, write `{name.split('.')[0]}:` and indent the rest under it. {listing}"
-    if others := [other for other, model in ALGORITHMS.items() if name in model.model_fields and owner in KINDS]:
-        start += f", which is a setting of {others[0]}"
     if owner == "auto":
         return f"{start}; `auto` takes only gamma, so name the algorithm that you mean"
+    if others := [other for other, model in ALGORITHMS.items() if name in model.model_fields and owner in KINDS]:
+        start += f", which is a setting of {others[0]}"
     candidates = {
         spelling: dotted(place)
         for place in (*_places(Job, (), algorithm), *((*parent, sibling) for sibling in valid))

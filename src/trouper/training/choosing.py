@@ -1,10 +1,10 @@
 """`algorithm: auto`, which picks a built-in algorithm for the env's spaces and the number of steps."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import logging
 from pathlib import Path
 from typing import Any
 
+from trouper.actions import Ranges
 from trouper.algorithms.configs import ALGORITHMS
 from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
@@ -20,6 +20,8 @@ from trouper.training.configuring import SHIPPED, with_algorithm, with_module_pa
 from trouper.training.hardware import Capacity, with_devices
 from trouper.training.sources import try_envs
 
+log = logging.getLogger(__name__)
+
 # Up to these many steps, a replay buffer's many updates are worth their time.
 _MOST_BOX_STEPS, _MOST_OTHER_STEPS = 1_000_000, 100_000
 
@@ -34,13 +36,11 @@ def with_chosen_algorithm(job: Job, folder: Path | None, purpose: Purpose, capac
     has_cheap_steps = job.env.source in TENSOR_SOURCES or job.env.batched
     if job.replay or not (has_cheap_steps or job.league):
         spaces, has_agents = _spaces_of(job, folder, purpose, capacity)
-        for config in _off_policy_candidates(job, spaces) if job.replay or not has_agents else ():
-            with suppress(JobError):
-                _require_fitting(config, job, spaces)
-                return with_algorithm(job, config)
-    if job.replay:  # It takes the most, so its refusal says what none of them takes.
+        if (job.replay or not has_agents) and (config := _first_fitting(job, spaces)):
+            return with_algorithm(job, config)
+    if job.replay:  # SAC trains more jobs than the others, so its refusal is the one to show.
         return with_algorithm(job, _config(job, "sac"))
-    # Without its name, PPO gives way to a league's default.
+    # This config's name counts as a default, so a league may still replace it with its own algorithm.
     return with_algorithm(job, _config(job, "ppo"))
 
 
@@ -71,16 +71,21 @@ def _spaces_of(job: Job, folder: Path | None, purpose: Purpose, capacity: Capaci
     return sources.spaces, bool(sources.own.agents)
 
 
-def _off_policy_candidates(job: Job, spaces: Spaces) -> Iterator[AlgorithmConfig]:
-    """A job with a `replay` section has asked for one of them."""
+def _first_fitting(job: Job, spaces: Spaces) -> AlgorithmConfig | None:
+    """Gives an algorithm with a replay, or None for PPO. A job with a `replay` section has asked for the former."""
     most_steps = _MOST_OTHER_STEPS if spaces.action.sizes or spaces.pictures else _MOST_BOX_STEPS
     wants_value_normaliser = job.normalize.values and "values" in job.normalize.model_fields_set
-    suits_ppo = job.steps > most_steps or job.network.memory != "none" or wants_value_normaliser
-    if job.replay or not suits_ppo:
-        yield from (_config(job, name) for name in ("flashsac", "tqc", "dqn", "sac"))
-
-
-def _require_fitting(config: AlgorithmConfig, job: Job, spaces: Spaces) -> None:
-    config.fitted(spaces.action)
-    config.defaults_for(job.network, spaces.picture_size)
-    config.require_rewards(job.normalize.defaulting(**config.normalize_defaults()), job.replay)
+    if not job.replay and (job.steps > most_steps or job.network.memory != "none" or wants_value_normaliser):
+        return None
+    for name in ("flashsac", "tqc", "dqn", "sac"):
+        config = _config(job, name)
+        try:
+            config.fitted(spaces.action)
+            config.defaults_for(job.network, spaces.picture_size)
+            config.require_rewards(job.normalize.defaulting(**config.normalize_defaults()), job.replay)
+        except JobError as refusal:
+            if name == "flashsac" and isinstance(spaces.action, Ranges):
+                log.warning(f"algorithm: auto can't take its first choice for Box actions, because {refusal}")
+        else:
+            return config
+    return None

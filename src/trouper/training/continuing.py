@@ -65,7 +65,8 @@ def take_over(plan: Plan, folder: RunFolder) -> Checkpoint:
     """Makes the parent's checkpoint the folder's own first one, so the run no longer depends on the parent."""
     assert plan.parent
     theirs = plan.parent.checkpoint
-    counters = theirs.state["tally"] | {"best_return": None, "best_step": None, "diagnoses": {}}
+    undiagnosed: dict[str, object] = {"diagnoses": {}, "recent_rows": [], "last_evaluation_was_low": None}
+    counters = theirs.state["tally"] | {"best_return": None, "best_step": None} | undiagnosed
     policy = replace(theirs.policy, job=job_text(plan.job), best_step=None, run_folder=os.path.abspath(folder.path))
     folder.copy_from(
         plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": counters}, theirs.segments)

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _LEAST_STEPS = 10_000  # before any diagnosis
 _PATIENCE_SHARE, _MOST_PATIENCE = 0.25, 500_000  # of the run's steps, to find a reward and to fit the critic
 _LEAST_PATIENCE = 50_000  # for a reward, unless the run ends sooner
+_LONG_EPISODE = 1500  # Few time limits are above 1,000 steps.
 _LEAST_ENTROPY_SHARE = 0.1  # of uniform play's
 _LEAST_BOX_ENTROPY = math.log(0.03 * math.sqrt(2 * math.pi * math.e))  # for each dimension, at a deviation of 0.03
 _EARLY_ROUNDS = 4  # in which a policy still plays about at random
@@ -45,16 +46,17 @@ class Diagnoser:
         self._spaces = {name: role.spaces for name, role in roles.items()} | {"": plan.spaces}
         self._has_agents = bool(roles)
         self._patience = min(_PATIENCE_SHARE * plan.job.steps, _MOST_PATIENCE)
+        self._reward_patience = max(self._patience, _LEAST_PATIENCE)
 
     def check(self, counters: Counters, row: dict[str, Any], is_last: bool, has_curriculum: bool) -> None:
         """Call it with each row of metrics. It warns of each kind of fault once."""
-        if counters.env_steps < _LEAST_STEPS or len(counters.recent_rows) < RECENT_ROWS:
+        if counters.env_steps < _LEAST_STEPS:
             return
         found = {"reward": self._no_reward(counters, is_last), "kl": self._large_kl(counters)}
         found["critic"] = self._unfitted_critic(counters)
         if not has_curriculum:  # under which the returns of different times can't be compared
             found["entropy"] = self._collapsed_entropy(counters)
-            if "eval_return" in row:
+            if "eval_return" in row and len(counters.recent_rows) == RECENT_ROWS:
                 found["evaluation"] = self._low_evaluation(counters, row, is_last)
         for kind, text in found.items():
             known = counters.diagnoses.get(kind)
@@ -69,8 +71,15 @@ class Diagnoser:
 
     def _no_reward(self, counters: Counters, is_last: bool) -> str | None:
         job = self._job
-        is_due = is_last or counters.env_steps >= max(self._patience, _LEAST_PATIENCE)
-        if not (is_due and self._sees_no_reward(counters)):
+        if not (is_last or "reward" in counters.diagnoses or counters.env_steps >= self._reward_patience):
+            return None
+        length = counters.env_steps // sum(job.rollout.sizes)
+        if not counters.episodes and not job.dataset and length >= _LONG_EPISODE:
+            return (
+                f"no return seen: no episode has ended in {length:,} steps of each env. If they should have, give the "
+                "env a time limit, as with env.kwargs.max_episode_steps or the wrapper TimeLimit"
+            )
+        if not self._sees_no_reward(counters):
             return None
         if job.exploration.rnd:
             remedy = "raise exploration.rnd.weight"
@@ -85,16 +94,17 @@ class Diagnoser:
 
     def _large_kl(self, counters: Counters) -> str | None:
         for policy, values in self._series(counters, "kl", "kl"):
-            if sum(value > _MOST_KL for value in values) >= RECENT_ROWS / 2:
+            if len(large := [value for value in values if value > _MOST_KL]) >= RECENT_ROWS / 2:
                 return (
-                    f"KL too large{_policy_label(policy)}: updates move the policy by {median(values):.2g}, "
+                    f"KL too large{_policy_label(policy)}: updates move the policy by {median(large):.2g}, "
                     f"where about 0.02 is usual; {self._remedies['kl']}"
                 )
         return None
 
     def _unfitted_critic(self, counters: Counters) -> str | None:
         """Where values hardly depend on the state, a sound critic explains nothing either, and the policy learns."""
-        if counters.env_steps < self._patience or _has_equal_returns(counters) or "kl" in counters.diagnoses:
+        is_due = counters.env_steps >= self._patience and "kl" not in counters.diagnoses
+        if _has_equal_returns(counters) or not (is_due or "critic" in counters.diagnoses):
             return None
         for policy, _ in self._series(counters, "critic", "explained_variance"):
             explained = counters.highest[f"{policy}explained_variance"]
@@ -183,7 +193,9 @@ class Diagnoser:
 
     def _series(self, counters: Counters, kind: str, metric: str) -> Iterator[tuple[str, list[float]]]:
         """Gives each policy's prefix and its recent values, if the algorithm has a remedy for this kind of fault."""
-        for name in counters.recent_rows[-1] if kind in self._remedies else ():
+        if kind not in self._remedies or len(counters.recent_rows) < RECENT_ROWS:
+            return
+        for name in counters.recent_rows[-1]:
             if name.rpartition("/")[2] == metric and all(name in row for row in counters.recent_rows):
                 yield name.removesuffix(metric), [row[name] for row in counters.recent_rows]
 
