@@ -15,8 +15,10 @@ from updates import BOX, N, assert_gradients, noises, setting
 import trouper
 from trouper.api.training import check
 from trouper.networks.reward_ranges import ReturnBound
+from trouper.spec.draft import Draft
+from trouper.training.plan import make_plan
 
-ATOMS = torch.linspace(-5, 5, 11)
+ATOMS = torch.tensor([-5.0 * 2**power for power in range(12, 0, -1)] + list(range(-5, 6)))
 
 
 def through(layers, x, member=None, normalised=False):
@@ -36,7 +38,9 @@ def sampled(model, features, noise):
 
 
 def distributions(critics, features, actions):
-    return torch.stack([through(critics.body, torch.cat([features, actions], 1), i, True).softmax(1) for i in (0, 1)])
+    logits = torch.stack([through(critics.body, torch.cat([features, actions], 1), i, True) for i in (0, 1)])
+    weights = logits.exp() / (1 + 10 * ATOMS.abs()) ** 2
+    return weights / weights.sum(2, keepdim=True)
 
 
 def test_the_update():
@@ -49,7 +53,7 @@ def test_the_update():
         lower = min(following[:, row], key=lambda own: own @ ATOMS)
         for atom, chance in zip(ATOMS, 0.4 * lower + 0.6 * following[:, row].mean(0), strict=True):
             value = batch.rewards[row] + batch.discounts[row] * (atom - 0.3 * next_log_probs[row].item())
-            shares = (1 - (value.clamp(-5, 5) - ATOMS).abs()).clamp(min=0)
+            shares = torch.tensor([np.interp(value.item(), ATOMS, own) for own in np.eye(len(ATOMS))]).float()
             loss -= batch.weights[row] * chance * (shares * predicted.log()).sum() / 2 / N
     actions, log_probs = sampled(policy, batch.inputs.flat, noise)
     policy_loss = (0.3 * log_probs - (distributions(critics, batch.inputs.flat, actions) @ ATOMS).mean(0)).mean()
@@ -68,6 +72,37 @@ def test_the_largest_value_becomes_five(length, is_truncated, value):
     truncated = torch.tensor(([False] * (length - 1) + [is_truncated]) * 2 + [True])
     (bound := ReturnBound()).update(returns, truncated, returns < 1e9, 0.99)
     assert value / bound.divisor.item() == pytest.approx(5)
+
+
+def test_a_return_lies_between_the_atoms_around_it():
+    flash, _, _ = setting("flashsac", BOX, atoms=11)
+    returns = torch.cat([ATOMS, -torch.logspace(-1, 4.3, 200), torch.linspace(0, 5, 17)])
+    assert flash.critics.places(returns).tolist() == pytest.approx(np.interp(returns, ATOMS, range(23)), abs=1e-4)
+
+
+@pytest.mark.parametrize(("rare", "peak"), [(-5, 5), (1000, 1000), (-1000, 10 * 1000**0.001), (-1e9, 1e9 / 4096)])
+def test_a_rare_reward_sets_the_scale_and_a_rare_penalty_only_stays_within_the_support(rare, peak):
+    returns = torch.tensor([-1.0] * 999 + [0] * 500 + [rare])
+    (bound := ReturnBound()).update(returns, returns.isnan(), returns.isfinite(), 0.99)
+    assert 5 * bound.divisor.item() == pytest.approx(peak)
+
+
+def test_a_rare_and_huge_penalty_is_avoided_and_hides_no_small_reward():
+    Path("cliff.py").write_text(
+        "import gymnasium as gym, numpy as np\n"
+        "class Cliff(gym.Env):\n"
+        "    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))\n"
+        "    def reset(self, *, seed=None, options=None):\n"
+        "        return np.zeros(1, 'float32'), {}\n"
+        "    def step(self, action):\n"
+        "        reward = -1000 if action[0] > 0.9 else -abs(action[0] + 0.5)\n"
+        "        return np.zeros(1, 'float32'), float(reward), True, False, {}\n"
+    )
+    keys = {"batch_size": 64, "warmup_steps": 400, "lr": 3e-3}
+    train(replay_job("flashsac", {"factory": "cliff:Cliff"}, keys, steps=2500))
+    policy = trouper.load_policy("run")
+    assert policy.act([0]) == pytest.approx(-0.5, abs=0.15)
+    assert policy.q_values([0], [0.97]) < -500
 
 
 @pytest.mark.parametrize("reward", [-2000, 1e-3])
@@ -118,3 +153,13 @@ def test_only_the_warm_up_has_correlated_actions(env):
     for correlation in (0.9, 0.9, 0):
         actions = np.asarray(rig.collect()[0].actions[..., 0])
         assert np.corrcoef(actions[:-1].ravel(), actions[1:].ravel())[0, 1] == pytest.approx(correlation, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    ("env", "steps", "warmup", "correlation"),
+    [("Pendulum-v1", 50_000, 3000, 0.9), ("Pendulum-v1", 3100, 1550, 0.9), ("HalfCheetah-v5", 50_000, 10_000, 0)],
+)
+def test_the_warm_up_follows_the_actions_and_takes_at_most_half_of_a_run(env, steps, warmup, correlation):
+    plan = make_plan(Draft.of({"env": env, "algorithm": "flashsac", "steps": steps}).job(), None)
+    assert plan.job.algorithm.warmup_steps == warmup
+    assert plan.job.algorithm.warmup_correlation(plan.spaces.action) == correlation

@@ -37,7 +37,7 @@ class FlashSac:
             probabilities = self.mixed_distribution(self.target_critics(batch.next_inputs, next_actions))
             soft_values = support - temperature * next_log_probs[:, None]
             returns = batch.rewards[:, None] + batch.discounts[:, None] * soft_values
-            targets = project(probabilities, returns, support[0], support[-1])
+            targets = project(probabilities, critics.places(returns), 0, len(support) - 1)
         logits = critics(batch.inputs, batch.actions)  # [critics, N, atoms]
         value_loss = batch.mean(-(targets * logits.log_softmax(2)).sum(2).mean(0))
         values = critics.means(logits.detach())

@@ -1,5 +1,6 @@
 """Critics for off-policy algorithms. Each has an encoder of its own, which sees what the policy doesn't too."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,7 @@ from trouper.networks.bodies import new_network
 from trouper.networks.cores import new_core
 from trouper.networks.encoder import Encoder, Inputs, features_of
 from trouper.networks.model import Model
-from trouper.networks.settings import RETURN_LIMIT
+from trouper.networks.settings import PENALTY_DOUBLINGS, RETURN_LIMIT
 
 
 class _Critic(nn.Module):
@@ -94,17 +95,36 @@ class Critics(_Critic):
 
 
 class CategoricalCritics(Critics):
-    """Critics that give logits for `atoms` evenly spaced returns, which span those of `normalize.rewards: bounded`."""
+    """Critics that give logits for the returns in `support`, which spans those of `normalize.rewards: bounded`.
+
+    It has `atoms` evenly spaced returns. Below them are a few for rare penalties, each twice as low as the next.
+    """
 
     support: Tensor
+    _first_logits: Tensor
 
     def __init__(self, model: Model, members: int = 2, atoms: int = 101, layer_norm: bool = False) -> None:
-        super().__init__(model, members, atoms, layer_norm)
-        support = torch.linspace(-RETURN_LIMIT, RETURN_LIMIT, atoms, device=model.device)
+        super().__init__(model, members, PENALTY_DOUBLINGS + atoms, layer_norm)
+        self._spacing = 2 * RETURN_LIMIT / (atoms - 1)
+        doublings = torch.arange(PENALTY_DOUBLINGS, 0, -1.0, device=model.device)
+        even = torch.linspace(-RETURN_LIMIT, RETURN_LIMIT, atoms, device=model.device)
+        support = torch.cat([-RETURN_LIMIT * 2**doublings, even])
         self.register_buffer("support", support, persistent=False)
+        # The first distribution is narrow. A wide one would take many updates to shrink, and hide small differences.
+        self.register_buffer("_first_logits", -2 * (1 + 10 * support.abs()).log(), persistent=False)
+
+    def forward(self, inputs: Inputs, actions: Tensor | None = None) -> Tensor:
+        return super().forward(inputs, actions) + self._first_logits
 
     def means(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1)
+
+    def places(self, returns: Tensor) -> Tensor:
+        """Gives each return's index in `support`. Between two atoms it is interpolated linearly."""
+        depth = (returns / -RETURN_LIMIT).clamp(min=1)
+        doublings = (depth.log() / math.log(2)).floor()
+        below = doublings + depth * (doublings * -math.log(2)).exp() - 1
+        return PENALTY_DOUBLINGS - below + (returns + RETURN_LIMIT).clamp(min=0) / self._spacing
 
 
 class ValueNetwork(_Critic):

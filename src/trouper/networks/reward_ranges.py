@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from trouper.devices.context import current
-from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK, RETURN_LIMIT
+from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK, PENALTY_DOUBLINGS, RETURN_LIMIT
 
 _HEADROOM = 2.0
+_RARE_PENALTY = 10.0  # times the usual size of a return
 _MOST_GAMMA = 0.999  # An undiscounted value has no bound at all.
 
 
@@ -86,23 +87,36 @@ class ReturnRange(nn.Module):
 class ReturnBound(nn.Module):
     """Its divisor keeps discounted returns within ±`RETURN_LIMIT`, going by the largest running return so far.
 
+    A rare, large penalty may lie below that range. A good policy avoids it, so if it set the scale, the values that
+    matter would be too close together to learn.
+
     A value includes what would have followed a truncation. Over episodes of T steps, a running return reaches only
     1 - gamma^T of that, so it is scaled up. T is taken as the number of steps for each truncation.
     """
 
-    peak: Tensor
-    counts: Tensor
+    peaks: Tensor
+    totals: Tensor
+    usual_size: Tensor
     divisor: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("peak", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("counts", torch.zeros(2, dtype=torch.float64))  # of steps, and of truncations
+        self.register_buffer("peaks", torch.zeros(2, dtype=torch.float64))  # the highest return, and minus the lowest
+        # The numbers of steps, of truncations and of returns other than 0, and the sum of the logs of their sizes.
+        self.register_buffer("totals", torch.zeros(4, dtype=torch.float64))
+        self.register_buffer("usual_size", torch.zeros((), dtype=torch.float64))  # their highest geometric mean
         self.register_buffer("divisor", torch.ones((), dtype=torch.float64))
 
     def update(self, returns: Tensor, truncated: Tensor, valid: Tensor, gamma: float) -> None:
         """It takes flat steps. `returns` are the running returns."""
-        self.peak.copy_(self.peak.maximum(_team_maximum(torch.where(valid, returns.double().abs(), 0).amax())))
-        self.counts.add_(current().team.sum(torch.stack([valid, truncated & valid]).sum(1).double()))
-        reached = 1 - min(gamma, _MOST_GAMMA) ** (self.counts[0].clamp(min=1) / self.counts[1])
-        self.divisor.copy_(torch.where(self.peak > 0, self.peak / (RETURN_LIMIT * reached), 1))
+        returns = torch.where(valid, returns.double(), 0)
+        self.peaks.copy_(self.peaks.maximum(_team_maximum(torch.stack([returns.amax(), -returns.amin()]))))
+        counts = torch.stack([valid, truncated & valid, returns != 0]).sum(1).double()
+        logs = torch.where(returns != 0, returns.abs(), 1).log().sum()
+        self.totals.add_(current().team.sum(torch.cat([counts, logs[None]])))
+        (steps, truncations, rewarded, log_sizes), (gain, loss) = self.totals, self.peaks
+        self.usual_size.copy_(self.usual_size.maximum(torch.where(rewarded > 0, (log_sizes / rewarded).exp(), 0)))
+        usual_loss = loss.minimum(_RARE_PENALTY * self.usual_size).maximum(loss / 2**PENALTY_DOUBLINGS)
+        peak = gain.maximum(usual_loss)
+        reached = 1 - min(gamma, _MOST_GAMMA) ** (steps.clamp(min=1) / truncations)
+        self.divisor.copy_(torch.where(peak > 0, peak / (RETURN_LIMIT * reached), 1))

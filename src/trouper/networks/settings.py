@@ -33,6 +33,7 @@ VARIANCE_FLOOR = 1e-8
 LAYER_NORM_FLOOR = 1e-5
 LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK = 10.0, 1.0  # beyond which `normalize.rewards: auto` rescales them
 RETURN_LIMIT = 5.0  # under `normalize.rewards: bounded`
+PENALTY_DOUBLINGS = 12  # of that limit, which a rare penalty may reach
 ENCODERS = ("nature", "resnet", "spatial_softmax", "attention", "flat")
 BODIES, MEMORIES = ("mlp", "residual"), ("none", "lstm", "gru", "transformer")
 DECISION_TRANSFORMER = "trouper.algorithms.dt:DecisionTransformer"  # a core that is named as the user's are
@@ -294,8 +295,8 @@ class NormalizeSettings(Section):
     """An on-policy critic learns standardised returns, so the scale of the rewards doesn't matter."""
     rewards: Annotated[bool | Literal["auto", "bounded"], PlainValidator(_flag_or_rule)] = False
     """Divides rewards by the deviation of the discounted running return. An algorithm with a replay has [two more
-    rules](replay.md#the-scale-of-the-rewards): `auto` rescales only very large or very small rewards, and `bounded`
-    keeps the returns within ±5."""
+    rules](replay.md#the-scale-of-the-rewards): `auto`, which is SAC's default, rescales only very large or very small
+    rewards, and FlashSAC's `bounded` keeps the returns within ±5."""
     reward_clip: Positive | None = None
     """Clips the rewards that are learned from to ± this; 1 by default for Atari. Logs keep the env's own."""
     reward_scale: Positive = 1.0

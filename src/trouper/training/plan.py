@@ -199,7 +199,7 @@ class Plan:
         needs_returns = job.normalize.rewards in (True, "bounded") or any(self.setup.model_config.head.follows)
         warmup_steps, warmup_correlation = 0, 0.0
         if isinstance(algorithm, OffPolicyConfig) and not job.network.head:
-            warmup_steps, warmup_correlation = algorithm.warmup_steps, algorithm.warmup_correlation
+            warmup_steps, warmup_correlation = algorithm.warmup_steps, algorithm.warmup_correlation(self.spaces.action)
         return ShardPlan(
             index=index,
             source=source,

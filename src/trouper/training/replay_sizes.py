@@ -104,9 +104,8 @@ def _fit_storage(
 
 
 def _fit_pace(job: Job, algorithm: OffPolicyConfig, replay: ReplaySettings) -> OffPolicyConfig:
-    usual = algorithm.warmup_steps
     algorithm = algorithm.defaulting(
-        warmup_steps=min(usual if usual < job.steps else job.steps // 2, replay.capacity),
+        warmup_steps=min(algorithm.warmup_steps, job.steps // 2, replay.capacity),
         batch_size=min(algorithm.batch_size, replay.capacity),
     )
     for key in ("warmup_steps", "batch_size"):

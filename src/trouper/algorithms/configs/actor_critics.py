@@ -145,14 +145,15 @@ class CrossQConfig(EntropyConfig):
 class FlashSacConfig(EntropyConfig, CriticsConfig):
     implementation = "trouper.algorithms.flashsac:FlashSac"
     use = "The first choice for Box actions from few env steps, whatever the scale of the rewards"
-    warmup_correlation = 0.9  # Its temperature starts low, so only the warm-up explores widely.
 
     name: str = "flashsac"
     gamma: Fraction = 0.995  # At 0.99, a fall after 300 steps costs so little that a robot may sprint into it.
     lr: Schedule = Schedule(start=1e-3, end=1e-4, steps=300_000)
     batch_size: Annotated[Count, Field(le=2**20)] = 128
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
-    warmup_steps: Whole = 3000
+    warmup_steps: Whole = 10_000
+    """Env steps with random actions before the first update. The default is 2,000 for each dimension of the action,
+    within 3,000 and 10,000, and 0 with a dataset."""
     layer_norm: bool = True
     temperature: PositiveOrAuto = "auto"
     """The weight of the entropy, against returns that lie within ±5. `auto` starts at 0.01 and is tuned to
@@ -162,7 +163,7 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
     pessimism: Retunable[Fraction] = 0.3
     """At 1 the targets come from the critic with the lowest value, and at 0 from the mean of them all."""
     atoms: ShapesNetworks[Annotated[Count, Field(ge=2, le=1024)]] = 101
-    """The number of returns that each critic gives a probability for."""
+    """The number of returns within ±5 that each critic gives a probability for."""
     policy_delay: Retunable[Count] = 2
     """The number of the critics' updates for each of the policy's."""
     normalize_weights: Retunable[bool] = True
@@ -185,7 +186,13 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
 
     def fitted(self, action: Action) -> Self:
         self._require_box(action)
-        return super().fitted(action)
+        # From few steps, a robot with many joints learns a poor gait, such as sliding on its back, and keeps it.
+        warmup_steps = min(self.warmup_steps, max(3000, 2000 * action.size))
+        return super().fitted(action).defaulting(warmup_steps=warmup_steps)
+
+    def warmup_correlation(self, action: Action) -> float:
+        """Its temperature starts low, so the warm-up must go far. A robot with many joints would only fall over."""
+        return 0.9 if action.size <= 2 else 0.0
 
     def default_n_step(self, action: Action) -> int:
         return 2

@@ -29,7 +29,6 @@ class OffPolicyConfig(OptimizerConfig):
     section_defaults = replay_defaults(envs_per_shard=2)
     online_by_default: ClassVar[bool] = True  # whether a job with a dataset also steps its env
     only_imitates: ClassVar[bool] = False  # so that it needs a dataset, and has no use for its own steps
-    warmup_correlation: ClassVar[float] = 0.0  # of one random Box action with the next
 
     batch_size: Retunable[Annotated[Count, Field(le=2**20)]] = 256
     """The number of samples in an update. With pictures, DQN's default is 32. For a recurrent policy it is the number
@@ -57,6 +56,10 @@ class OffPolicyConfig(OptimizerConfig):
 
     def default_n_step(self, action: Action) -> int:
         return 3 if isinstance(action, Choices) else 1
+
+    def warmup_correlation(self, action: Action) -> float:
+        """Gives the correlation of one random Box action with the next."""
+        return 0.0
 
     def fitted_sequences(self, replay: ReplaySettings, network: NetworkSettings) -> ReplaySettings:
         """Fills in the keys of the `replay` section for a recurrent policy. It refuses sequences that don't suit."""
