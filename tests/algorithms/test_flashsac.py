@@ -87,7 +87,7 @@ def test_a_rare_reward_sets_the_scale_and_a_rare_penalty_only_stays_within_the_s
     assert 5 * bound.divisor.item() == pytest.approx(peak)
 
 
-def test_a_rare_and_huge_penalty_is_avoided_and_hides_no_small_reward():
+def test_a_rare_and_huge_penalty_is_avoided_and_its_value_is_not_clipped():
     Path("cliff.py").write_text(
         "import gymnasium as gym, numpy as np\n"
         "class Cliff(gym.Env):\n"
