@@ -7,7 +7,7 @@ from trouper.devices.context import current
 from trouper.networks.settings import LARGEST_REWARD_SIZE, LEAST_REWARD_PEAK, PENALTY_DOUBLINGS, RETURN_LIMIT
 
 _HEADROOM = 2.0
-_RARE_PENALTY = 10.0  # times the usual size of a return
+_RARE_PENALTY = 10.0  # A negative return sets the scale only up to so many times a return's usual size.
 _MOST_GAMMA = 0.999  # An undiscounted value has no bound at all.
 
 

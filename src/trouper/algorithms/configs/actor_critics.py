@@ -186,12 +186,12 @@ class FlashSacConfig(EntropyConfig, CriticsConfig):
 
     def fitted(self, action: Action) -> Self:
         self._require_box(action)
-        # From few steps, a robot with many joints learns a poor gait, such as sliding on its back, and keeps it.
+        # After a short warm-up, a robot with many joints often learns a poor gait, such as sliding on its back.
         warmup_steps = min(self.warmup_steps, max(3000, 2000 * action.size))
         return super().fitted(action).defaulting(warmup_steps=warmup_steps)
 
     def warmup_correlation(self, action: Action) -> float:
-        """Its temperature starts low, so the warm-up must go far. A robot with many joints would only fall over."""
+        """The policy explores little, so the warm-up must. Correlated actions would topple a robot with many joints."""
         return 0.9 if action.size <= 2 else 0.0
 
     def default_n_step(self, action: Action) -> int:
