@@ -24,8 +24,9 @@ CASES = [
 ]
 
 
-def kernel(mlp, cpu, x, parameters=None):
-    return dense_layers(mlp._kernel_shape._replace(cpu=cpu), mlp._plainly, x, parameters or list(mlp.parameters()))
+def kernel(mlp, cpu, x, parameters=None, constants=0):
+    shape = mlp._kernel_shape._replace(cpu=cpu)
+    return dense_layers(shape, mlp._plainly, x, parameters or list(mlp.parameters()), constants)
 
 
 @pytest.mark.parametrize(("sizes", "activation", "options"), CASES)
@@ -57,6 +58,18 @@ def test_skipping_rows_with_no_gradient_changes_no_bit_of_the_inputs(sizes, acti
             with differentiating([x]):
                 assert torch.equal(torch.autograd.grad(outputs, x, gradient, retain_graph=True)[0], every_row)
             assert every_row.any() == (share > 0)
+
+
+@pytest.mark.parametrize(("sizes", "activation", "options"), [CASES[2], CASES[5]])
+def test_constant_inputs_get_no_gradient_and_the_others_get_theirs(sizes, activation, options, cpu, monkeypatch):
+    torch.manual_seed(0)
+    mlp, constants = Mlp(sizes, activation, **options), sizes[0] - 3
+    with guarded_memory(monkeypatch) as guarded:
+        x = guarded(torch.randn(203, sizes[0])).requires_grad_()
+        with differentiating([x]):
+            whole, part = (torch.autograd.grad(kernel(mlp, cpu, x, constants=n).sum(), x)[0] for n in (0, constants))
+    assert not part[:, :constants].any()
+    torch.testing.assert_close(part[:, constants:], whole[:, constants:])
 
 
 @pytest.mark.parametrize(("sizes", "activation"), [CASES[1][:2], ((17, 128, 141, 2), "relu")])

@@ -82,6 +82,7 @@ def test_infinities_and_nans_come_through_as_in_torch():
             a.sigmoid(),
             a.relu(),
             a.sqrt(),
+            (a / 4).floor(),
             functional.softplus(a),
             a.amin(0),
             b.amax(1),

@@ -21,11 +21,14 @@ Plain = Callable[[Tensor, Sequence[Tensor]], Tensor]
 """The same layers in torch's operations, from their inputs and parameters. Second derivatives go through it."""
 
 
-def dense_layers(shape: Dense, plain: Plain, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    """Maps [N, inputs] to [N, outputs], or to [members, N, outputs] if the parameters have that further axis."""
+def dense_layers(shape: Dense, plain: Plain, x: Tensor, parameters: Sequence[Tensor], constants: int = 0) -> Tensor:
+    """Maps [N, inputs] to [N, outputs], or to [members, N, outputs] if the parameters have that further axis.
+
+    The gradient of the first `constants` columns of the inputs is left at zero.
+    """
     x, parameters = x.contiguous(), [parameter.contiguous() for parameter in parameters]
     if torch.is_grad_enabled() and any(own.requires_grad for own in (x, *parameters)):
-        outputs: Tensor = _Dense.apply(shape, plain, x, *parameters)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _Dense.apply(shape, plain, constants, x, *parameters)  # type: ignore[no-untyped-call]
         return outputs
     return _dense_forward(shape, x, parameters, keep=False)[0]
 
@@ -41,9 +44,9 @@ def _dense_forward(shape: Dense, x: Tensor, parameters: Sequence[Tensor], keep: 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shape: Dense, plain: Plain, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, shape: Dense, plain: Plain, constants: int, x: Tensor, *parameters: Tensor) -> Tensor:
         outputs, kept = _dense_forward(shape, x, parameters, keep=True)
-        ctx.shape, ctx.plain, ctx.kept = shape, plain, kept
+        ctx.shape, ctx.plain, ctx.kept, ctx.varying = shape, plain, kept, range(constants, shape.sizes[0])
         ctx.save_for_backward(x, *parameters)
         return outputs
 
@@ -51,19 +54,19 @@ class _Dense(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         shape, (x, *parameters) = ctx.shape, ctx.saved_tensors
         if torch.is_grad_enabled():
-            return None, None, *_differentiable_gradients(ctx.plain, x, parameters, gradient)
-        is_learning, for_inputs = are_wanted(parameters), ctx.needs_input_grad[2]
+            return None, None, None, *_differentiable_gradients(ctx.plain, x, parameters, gradient)
+        is_learning, for_inputs = are_wanted(parameters), ctx.needs_input_grad[3]
         room, members = dense.room(shape), parameters[1].shape[:-1].numel()
         gradients = [own.new_empty(own.shape) for own in parameters] if is_learning else []
         grad_x, gradient = x.new_zeros(x.shape if for_inputs else (0,)), gradient.contiguous()
         for layers in _halves(shape) if is_learning else [range(0)]:
-            reaches_inputs, spare = for_inputs and layers.start == 0, x.new_empty(room.gradients)
+            columns, spare = ctx.varying if for_inputs and layers.start == 0 else range(0), x.new_empty(room.gradients)
             found = gradients[2 * layers.start : 2 * layers.stop]
-            into = grad_x if reaches_inputs else x.new_empty(0)
+            into = grad_x if columns else x.new_empty(0)
             arguments = members, len(x), x, ctx.kept, gradient, spare, into, *parameters, *found
             multiplications = members * len(x) * shape.multiplications * (1 + (len(layers) == len(shape.layers)))
-            launch(dense.backward(shape, layers, reaches_inputs), arguments, [spare, into, *found], multiplications)
-        return None, None, grad_x if for_inputs else None, *(gradients or [None] * len(parameters))
+            launch(dense.backward(shape, layers, columns), arguments, [spare, into, *found], multiplications)
+        return None, None, None, grad_x if for_inputs else None, *(gradients or [None] * len(parameters))
 
 
 def _halves(shape: Dense) -> list[range]:

@@ -43,7 +43,7 @@ def _clamp(x: Tensor, low: Operand | None, high: Operand | None) -> tuple[Any, .
 # By operator: from its arguments, the formula and its operands, or None for a variant that has no formula.
 _ELEMENTWISE: dict[str, Callable[..., tuple[Any, ...] | None]] = {
     **{name: _same(name) for name in ("mul", "maximum", "minimum", "where", "eq", "ne", "lt", "le", "abs", "sign")},
-    **{name: _same(name) for name in ("sqrt", "exp", "log", "tanh", "sigmoid", "lerp", "hardshrink")},
+    **{name: _same(name) for name in ("floor", "sqrt", "exp", "log", "tanh", "sigmoid", "lerp", "hardshrink")},
     **{name: _same(name) for name in ("tanh_backward", "sigmoid_backward", "threshold_backward")},
     **dict.fromkeys(("zero", "zeros", "zeros_like", "new_zeros"), lambda *_: ("copy", 0)),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_: ("copy", 1)),

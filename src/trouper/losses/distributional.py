@@ -14,10 +14,11 @@ def project(probabilities: Tensor, values: Tensor, low: Tensor | float, high: Te
     if not places.is_cpu:  # A GPU adds scattered values in any order, so its sums wouldn't repeat.
         distances = (places[:, :, None] - torch.arange(last + 1, device=places.device)).abs_()
         return ((1 - distances).clamp_(min=0) * probabilities[:, :, None]).sum(1)
-    below = places.nan_to_num().floor_().clamp_(max=last - 1)
+    below = torch.where(places < last, places.floor(), last - 1)  # which is an atom even for a NaN
     above_shares, indices = places - below, below.long()
     projected = torch.zeros_like(probabilities).scatter_add_(1, indices, probabilities * (1 - above_shares))
-    return projected.scatter_add_(1, indices + 1, probabilities * above_shares)
+    projected[:, 1:].scatter_add_(1, indices, probabilities * above_shares)
+    return projected
 
 
 def quantile_huber_loss(quantiles: Tensor, targets: Tensor, kappa: float = 1.0) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trouper.networks.bodies import new_network
 from trouper.networks.cores import new_core
 from trouper.networks.encoder import Encoder, Inputs, features_of
+from trouper.networks.mlp import Mlp
 from trouper.networks.model import Model
 from trouper.networks.settings import PENALTY_DOUBLINGS, RETURN_LIMIT
 
@@ -68,10 +69,10 @@ class Critics(_Critic):
         elif actions is None:
             raise ValueError("these critics need actions, because the action space is not Discrete")
         elif actions.dim() == 3:
-            joined = torch.cat([features.repeat(len(actions), 1), self._one_hot_choices(actions.flatten(0, 1))], 1)
-            values = self.body(joined).unflatten(1, actions.shape[:2])
+            values = self._of_pairs(features.repeat(len(actions), 1), actions.flatten(0, 1))
+            values = values.unflatten(1, actions.shape[:2])
         else:
-            values = self.body(torch.cat([features, self._one_hot_choices(actions)], 1))
+            values = self._of_pairs(features, actions)
         return values if self._outputs else values.squeeze(-1)
 
     def evaluate(self, inputs: Inputs, actions: Tensor | None = None) -> Tensor:
@@ -86,6 +87,12 @@ class Critics(_Critic):
     def means(self, outputs: Tensor) -> Tensor:
         """Gives the expected returns for what a call gave. Several outputs for each action count as quantiles."""
         return outputs.mean(-1) if self._outputs else outputs
+
+    def _of_pairs(self, features: Tensor, actions: Tensor) -> Tensor:
+        joined = torch.cat([features, self._one_hot_choices(actions)], 1)
+        can_skip = isinstance(self.body, Mlp) and not features.requires_grad
+        values: Tensor = self.body(joined, constants=features.shape[1]) if can_skip else self.body(joined)
+        return values
 
     def _one_hot_choices(self, actions: Tensor) -> Tensor:
         if not self._sizes:

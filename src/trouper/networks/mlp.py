@@ -70,23 +70,27 @@ class Mlp(nn.ModuleList):
             shape = Dense(tuple(sizes), activation, LAYER_NORM_FLOOR if layer_norm else None, this_cpu())
             self._kernel_shape = shape if shape.is_small else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Maps [N, inputs] to [N, outputs], or to [members, N, outputs]."""
+    def forward(self, x: Tensor, constants: int = 0) -> Tensor:
+        """Maps [N, inputs] to [N, outputs], or to [members, N, outputs].
+
+        Args:
+            constants: The number of leading inputs that need no gradient, which a kernel then skips.
+        """
         layers: tuple[Any, ...] = tuple(self)
         # A layer that has been replaced or hooked must be called, as in any other module.
         if layers != self._own_layers or any(map(has_hooks, layers)):
             return self._through(x, layers)
-        return self.with_parameters(x, [own for layer in layers for own in (layer.weight, layer.bias)])
+        return self.with_parameters(x, [own for layer in layers for own in (layer.weight, layer.bias)], constants)
 
     def hidden(self, x: Tensor) -> Tensor:
         """Gives what its last layer takes."""
         return self._through(x, (*tuple(self)[:-1], nn.Identity()))
 
-    def with_parameters(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    def with_parameters(self, x: Tensor, parameters: Sequence[Tensor], constants: int = 0) -> Tensor:
         """Applies it with another weight and bias for each layer."""
         shape = self._kernel_shape
         if shape and suits_kernels(x, *parameters) and _fits(shape, x, parameters):
-            return dense_layers(shape, self._plainly, x, parameters)
+            return dense_layers(shape, self._plainly, x, parameters, constants)
         return self._plainly(x, parameters)
 
     def _plainly(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:

@@ -166,6 +166,9 @@ class Code:
     def absolute(self, vector: Value) -> Value:
         return self._intrinsic("fabs", vector.raw)
 
+    def floor(self, vector: Value) -> Value:
+        return self._intrinsic("floor", vector.raw)
+
     def total(self, vector: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
         """A vector that is full of the sum of this one's numbers, or of another combination of them."""
         for bit in range(self.lanes.bit_length() - 1):

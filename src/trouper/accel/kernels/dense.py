@@ -63,9 +63,9 @@ class Dense(NamedTuple):
         return self.activation == "relu" and layer > 0 and self.sizes[layer + 1] >= sparse.LEAST_COLUMNS
 
     def has_sparse_gradient(self, layer: int) -> bool:
-        """Whether the gradient of a layer's outputs is zero wherever a ReLU is, and it pays to skip those."""
+        """Whether the gradient of a layer's outputs is zero wherever a ReLU is."""
         is_masked = self.activation == "relu" and not self.norm_floor and layer < len(self.layers) - 1
-        return is_masked and self.sizes[layer] >= sparse.LEAST_COLUMNS and self.sizes[layer + 1] > 1
+        return is_masked and self.sizes[layer + 1] > 1
 
     @property
     def is_small(self) -> bool:
@@ -133,12 +133,12 @@ def forward(dense: Dense) -> Kernel:
 
 
 @cached
-def backward(dense: Dense, learning: range, for_inputs: bool) -> Kernel:
+def backward(dense: Dense, learning: range, for_inputs: range) -> Kernel:
     """Gives kernel(members, rows, inputs, kept, gradient, spare, grad_inputs, *parameters, *gradients).
 
     From the outputs' `gradient`, it sets the `gradients` of the parameters of the `learning` layers, and adds every
-    member's gradient of the inputs to `grad_inputs` if it is `for_inputs`. If no layer is learning, it skips rows with
-    no gradient: SAC's policy has one only from the lowest critic.
+    member's gradient of the columns `for_inputs` to `grad_inputs`. If no layer is learning, it skips rows with no
+    gradient: SAC's policy has one only from the lowest critic.
     """
     code, depth, sizes, tile = Code(dense.cpu), len(dense.layers), dense.sizes, dense.tile
     members, rows = code.wholes(2)
@@ -148,7 +148,7 @@ def backward(dense: Dense, learning: range, for_inputs: bool) -> Kernel:
     clear(code, zeros.start, step)
 
     def product(layer: int, left: Matrix, right: Matrix, out: Matrix, shape: Sizes, plus: Matrix | None) -> None:
-        if dense.has_sparse_gradient(layer):
+        if dense.has_sparse_gradient(layer) and shape[2] >= sparse.LEAST_COLUMNS:
             sparse.multiply_sparse(code, left, right, out, shape, plus or zeros, max(tile, sizes[layer + 1]))
         else:
             multiply(code, left, right, out, shape, plus)
@@ -181,8 +181,8 @@ def backward(dense: Dense, learning: range, for_inputs: bool) -> Kernel:
                             unstandardise(code, below.at(row), sums.at(row), before)
                     above = below
             if for_inputs:
-                out = Matrix(grad_inputs + first * sizes[0], sizes[0], picks=picks)
-                product(0, above, own[0][0], out, (count, sizes[1], sizes[0]), out)
+                out = Matrix(grad_inputs + first * sizes[0] + for_inputs.start, sizes[0], picks=picks)
+                product(0, above, own[0][0].moved(0, for_inputs.start), out, (count, sizes[1], len(for_inputs)), out)
     return code.compiled()
 
 

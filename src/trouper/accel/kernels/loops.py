@@ -48,6 +48,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "or": lambda code, a, b: a.if_equal(0, b.if_equal(0, 0, 1), 1),
     "abs": Code.absolute,
     "sign": lambda code, x: x.if_below(0, -1, code.constant(0).if_below(x, 1, 0)),
+    "floor": Code.floor,
     "sqrt": Code.square_root,
     "exp": functions.exp_in_full,
     "log": functions.log,
