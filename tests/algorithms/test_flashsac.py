@@ -142,7 +142,9 @@ def test_a_warm_start_has_the_reward_scale_of_its_own_env_and_algorithm():
     train(replay_job("flashsac", PENDULUM, network={"init_from": "large"}, steps=64))
     large, own = (trouper.load_policy(run).saved.weights.array("return_bound.divisor") for run in ("large", "run"))
     assert 500 < large / own < 2000
-    assert "rewards: bounded" in check(replay_job("flashsac", PENDULUM, network={"init_from": "sac"}))
+    after_sac = train(replay_job("flashsac", PENDULUM, {"lr": 0}, network={"init_from": "sac"}, steps=64), "later")
+    assert after_sac.metrics()[-1]["temperature"] == pytest.approx(0.01)
+    assert "rewards: bounded" in Path("later/job.yaml").read_text()
     assert "rewards: auto" in check(replay_job("sac", PENDULUM, network={"init_from": "large"}))
 
 

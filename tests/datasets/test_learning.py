@@ -21,6 +21,13 @@ def test_bc_learns_the_datasets_frequencies():
     assert trouper.load_policy("run").probabilities(START) == pytest.approx([0.6, 0.3, 0.1], abs=0.03)
 
 
+def test_a_job_that_plays_no_episode_is_not_diagnosed_for_that():
+    episodes = [(np.array([START, END]), np.array([1]), [0.0], True)]
+    name = write("some-v0", ANY, spaces.Discrete(3), episodes)
+    job = offline_job("bc", name, {"updates_per_step": 0.01}, steps=12_000, rollout={"shards": 1})
+    assert train(job).diagnoses == []
+
+
 def test_bc_copies_actions_at_the_bounds_in_the_envs_units():
     seen = np.float32([[-1], [1], [0], [0]])
     name = write("some-v0", ANY, spaces.Box(10, 30, (1,)), [(seen, np.float32([[10], [30], [25]]), [0.0] * 3, True)])

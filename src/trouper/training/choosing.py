@@ -14,16 +14,17 @@ from trouper.envs.settings import TENSOR_SOURCES
 from trouper.errors import JobError
 from trouper.machine import one_thread
 from trouper.spaces import Spaces
-from trouper.spec.data_paths import with_absolute_paths
 from trouper.spec.job import Job
-from trouper.training.configuring import SHIPPED, with_algorithm, with_module_paths
+from trouper.training.configuring import with_algorithm, with_module_paths
 from trouper.training.hardware import Capacity, with_devices
+from trouper.training.resolving import fitted_algorithm, with_normalize_defaults
 from trouper.training.sources import try_envs
 
 log = logging.getLogger(__name__)
 
 # Up to these many steps, a replay buffer's many updates are worth their time.
 _MOST_BOX_STEPS, _MOST_OTHER_STEPS = 1_000_000, 100_000
+_WITH_REPLAY = ("flashsac", "tqc", "dqn", "sac")  # with the best first
 
 
 def with_chosen_algorithm(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> Job:
@@ -35,7 +36,7 @@ def with_chosen_algorithm(job: Job, folder: Path | None, purpose: Purpose, capac
     # A simulator of tensors may be slow to build, or allow only one copy, so it isn't tried for nothing.
     has_cheap_steps = job.env.source in TENSOR_SOURCES or job.env.batched
     if job.replay or not (has_cheap_steps or job.league):
-        spaces, has_agents = _spaces_of(job, folder, purpose, capacity)
+        spaces, has_agents = _spaces_of(with_module_paths(job, folder), purpose, capacity)
         if (job.replay or not has_agents) and (config := _first_fitting(job, spaces)):
             return with_algorithm(job, config)
     if job.replay:  # SAC trains more jobs than the others, so its refusal is the one to show.
@@ -62,9 +63,8 @@ def _given_keys(job: Job) -> dict[str, Any]:
     return {key: getattr(job.algorithm, key) for key in job.algorithm.model_fields_set - {"name"}}
 
 
-def _spaces_of(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacity) -> tuple[Spaces, bool]:
+def _spaces_of(job: Job, purpose: Purpose, capacity: Capacity) -> tuple[Spaces, bool]:
     """Also says whether the env has several agents."""
-    job = with_module_paths(job if folder == SHIPPED else with_absolute_paths(job, folder), folder)
     with one_thread():
         _, sources = try_envs(with_devices(job, capacity), purpose, with_stacks=False)
     sources.release()
@@ -77,14 +77,12 @@ def _first_fitting(job: Job, spaces: Spaces) -> AlgorithmConfig | None:
     wants_value_normaliser = job.normalize.values and "values" in job.normalize.model_fields_set
     if not job.replay and (job.steps > most_steps or job.network.memory != "none" or wants_value_normaliser):
         return None
-    for name in ("flashsac", "tqc", "dqn", "sac"):
+    for name in _WITH_REPLAY:
         config = _config(job, name)
         try:
-            config.fitted(spaces.action)
-            config.defaults_for(job.network, spaces.picture_size)
-            config.require_rewards(job.normalize.defaulting(**config.normalize_defaults()), job.replay)
+            fitted_algorithm(with_normalize_defaults(with_algorithm(job, config)), [spaces])
         except JobError as refusal:
-            if name == "flashsac" and isinstance(spaces.action, Ranges):
+            if name == _WITH_REPLAY[0] and isinstance(spaces.action, Ranges):
                 log.warning(f"algorithm: auto can't take its first choice for Box actions, because {refusal}")
         else:
             return config

@@ -1,7 +1,7 @@
 """`continue_from`: a new run that takes up the whole of another's checkpoint, perhaps with other settings."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from trouper.envs.probe import Purpose
@@ -65,8 +65,7 @@ def take_over(plan: Plan, folder: RunFolder) -> Checkpoint:
     """Makes the parent's checkpoint the folder's own first one, so the run no longer depends on the parent."""
     assert plan.parent
     theirs = plan.parent.checkpoint
-    undiagnosed: dict[str, object] = {"diagnoses": {}, "recent_rows": [], "last_evaluation_was_low": None}
-    counters = theirs.state["tally"] | {"best_return": None, "best_step": None} | undiagnosed
+    counters = asdict(Counters(**theirs.state["tally"]).for_a_branch())
     policy = replace(theirs.policy, job=job_text(plan.job), best_step=None, run_folder=os.path.abspath(folder.path))
     folder.copy_from(
         plan.parent.folder, start := Checkpoint(policy, theirs.state | {"tally": counters}, theirs.segments)

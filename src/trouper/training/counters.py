@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -92,6 +92,12 @@ class Counters:
             self.return_range = _widened(self.return_range, returns)
             self.length_range = _widened(self.length_range, lengths)
             self.mean_return_range = _widened(self.mean_return_range, [fmean(self.recent_returns)])
+
+    def for_a_branch(self) -> "Counters":
+        """A branch may have other settings, so it has no best checkpoint yet, and is diagnosed anew."""
+        return replace(
+            self, best_return=None, best_step=None, diagnoses={}, recent_rows=[], last_evaluation_was_low=None
+        )
 
     @property
     def mean_return(self) -> float | None:

@@ -43,7 +43,13 @@ from trouper.training.offline import require_a_real_env, split_dataset, with_dat
 from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
 from trouper.training.replay_layout import can_share_frames, layouts_of
-from trouper.training.resolving import masked_as_trained, model_config_for, require_normalised_keys, resolve
+from trouper.training.resolving import (
+    masked_as_trained,
+    model_config_for,
+    require_normalised_keys,
+    resolve,
+    with_normalize_defaults,
+)
 from trouper.training.sources import Sources, try_envs
 from trouper.training.teaching import with_teacher
 from trouper.variables import value_of
@@ -270,16 +276,15 @@ def make_plan(
     _require_variables(job, Job.model_fields)
     code_of(job, Job.model_fields)  # which names every object that is missing
     capacity = capacity or Capacity.here(job)
-    job = with_chosen_algorithm(configured(job, folder), folder, purpose, capacity)
+    job = configured(job if folder == SHIPPED else with_absolute_paths(job, folder), folder)
+    job = with_chosen_algorithm(job, folder, purpose, capacity)
     algorithm = job.algorithm
     if job.replay and not isinstance(algorithm, OffPolicyConfig):
         raise JobError(f"{algorithm.name} has no replay; remove that section, or use sac, td3 or dqn", ("replay",))
     if isinstance(algorithm, OffPolicyConfig) and algorithm.only_imitates and not (job.dataset or trained):
         message = f"{algorithm.name} copies a dataset's actions; name one, as in dataset=pendulum/expert-v0"
         raise JobError(message, ("algorithm",))
-    job = with_module_paths(
-        with_dataset(job if folder == SHIPPED else with_absolute_paths(job, folder), folder), folder
-    )
+    job = with_module_paths(with_dataset(job, folder), folder)
     callbacks = load_callbacks(job)
     plan = _plan_envs(job, folder, purpose, stacks, capacity, trained, origin_policy)
     dataset = split_dataset(plan.job, plan.spaces)
@@ -335,7 +340,7 @@ def _plan_envs(
     if trained and purpose != "score" and (job.replay or sources.own.agents):
         spaces = masked_as_trained(sources, trained)
     start = trained or origin_policy
-    job = job.model_copy(update={"normalize": job.normalize.defaulting(**job.algorithm.normalize_defaults())})
+    job = with_normalize_defaults(job)
     require_normalised_keys(job, sources.own.agents.spaces if sources.own.agents else [spaces])
     if sources.own.agents:
         # The number of a policy's moves varies from round to round, and each would need a graph.

@@ -58,14 +58,7 @@ def resolve(
     job = with_findings(job, sources)
     if sources.own.builder.clips_rewards:
         job = job.model_copy(update={"normalize": job.normalize.defaulting(reward_clip=1.0)})
-    if isinstance(rule := job.normalize.rewards, str) and not job.replay:
-        message = (
-            f"normalize.rewards: {rule} is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
-        )
-        raise JobError(message, ("normalize", "rewards"))
-    job.algorithm.require_rewards(job.normalize, job.replay)
-    algorithm = _fitted_to_all(job.algorithm, spaces)
-    algorithm = algorithm.defaulting(**algorithm.defaults_for(job.network, spaces[0].picture_size))
+    algorithm = fitted_algorithm(job, spaces)
     if job.network.memory_kwargs and not job.network.own("memory"):
         message = "network.memory_kwargs are for a module of your own, given as memory: module:name"
         raise JobError(message, ("network", "memory_kwargs"))
@@ -84,6 +77,22 @@ def resolve(
     if threads > usable_cpus():
         log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")
     return changed(job, "resources", threads=threads)
+
+
+def with_normalize_defaults(job: Job) -> Job:
+    return job.model_copy(update={"normalize": job.normalize.defaulting(**job.algorithm.normalize_defaults())})
+
+
+def fitted_algorithm(job: Job, spaces: Sequence[Spaces]) -> AlgorithmConfig:
+    """Gives its config with the defaults for these spaces, or refuses a job that it can't train."""
+    if isinstance(rule := job.normalize.rewards, str) and not job.replay:
+        message = (
+            f"normalize.rewards: {rule} is for an algorithm with a replay; for {job.algorithm.name}, use true or false"
+        )
+        raise JobError(message, ("normalize", "rewards"))
+    job.algorithm.require_rewards(job.normalize, job.replay)
+    algorithm = _fitted_to_all(job.algorithm, spaces)
+    return algorithm.defaulting(**algorithm.defaults_for(job.network, spaces[0].picture_size))
 
 
 def _fitted_to_all(algorithm: AlgorithmConfig, spaces: Sequence[Spaces]) -> AlgorithmConfig:
