@@ -165,3 +165,11 @@ def test_the_warm_up_follows_the_actions_and_takes_at_most_half_of_a_run(env, st
     plan = make_plan(Draft.of({"env": env, "algorithm": "flashsac", "steps": steps}).job(), None)
     assert plan.job.algorithm.warmup_steps == warmup
     assert plan.job.algorithm.warmup_correlation(plan.spaces.action) == correlation
+
+
+@pytest.mark.parametrize(("normalize", "is_taken"), [({}, True), ({"reward_scale": 10}, False)])
+def test_a_warm_start_takes_a_temperature_only_for_rewards_of_the_same_scale(normalize, is_taken):
+    learned = train(replay_job("sac", PENDULUM, {"lr": 0.01}), "first").metrics()[-1]["temperature"]
+    later = train(replay_job("sac", PENDULUM, {"lr": 0}, network={"init_from": "first"}, normalize=normalize, steps=64))
+    assert learned < 0.9
+    assert (later.metrics()[-1]["temperature"] < 0.9) == is_taken

@@ -22,16 +22,15 @@ class FlashSac:
         self.normalize_weights(self.critics.body)
         self.target_critics = Target(self.critics)
         self.target_entropy = config.entropy_for(model.spaces.action)
-        # It is on the scale of the support, so it has a name under which a warm start won't take SAC's temperature.
-        self.log_entropy_weight = new_log_temperature(config.temperature, model.device, FIRST_TEMPERATURE)
-        self.policy_optimizer = Adam([model, self.log_entropy_weight], config.lr, **config.adam)
+        self.log_temperature = new_log_temperature(config.temperature, model.device, FIRST_TEMPERATURE)
+        self.policy_optimizer = Adam([model, self.log_temperature], config.lr, **config.adam)
         self.critic_optimizer = Adam(self.critics, config.critic_lr or config.lr, **config.adam)
 
     @compiled
     def update(self, batch: Transitions) -> Metrics:
         """Takes one gradient step for the critics, and at every `policy_delay` updates, one for the policy."""
         model, config, critics = self.model, self.config, self.critics
-        temperature, support = self.log_entropy_weight.detach().exp(), critics.support
+        temperature, support = self.log_temperature.detach().exp(), critics.support
 
         with torch.no_grad():
             next_actions, next_log_probs = model(batch.next_inputs).rsample(batch.randn(model.action_size))
@@ -50,7 +49,7 @@ class FlashSac:
             actions, log_probs = model(batch.inputs).rsample(batch.randn(model.action_size))
             policy_values = critics.means(critics.evaluate(batch.inputs, actions)).mean(0)
             policy_loss = (temperature * log_probs - policy_values).mean()
-            tuning = temperature_loss(self.log_entropy_weight, -log_probs, self.target_entropy)
+            tuning = temperature_loss(self.log_temperature, -log_probs, self.target_entropy)
             metrics["policy_grad_norm"] = self.policy_optimizer.step(policy_loss + tuning)
             metrics |= {"policy_loss": policy_loss, "entropy": -log_probs.mean()}
         metrics["grad_norm"] = self.critic_optimizer.step(value_loss)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trouper.agents import MAIN, prefix
 from trouper.arrays import State
 from trouper.envs.probe import Purpose
@@ -71,17 +73,33 @@ def warm_plan(job: Job, folder: Path | None, purpose: Purpose, capacity: Capacit
     teams = prefix(MAIN) + "/"  # which begins the names of their own normalisers
     if plan.policy_mapping and plan.policy_mapping.agent_spec.teams:
         arrays |= {name: array for name, array in saved.weights.unpack().items() if name.startswith(teams)}
-    return replace(plan, origin=Origin(Weights.pack(0, arrays), _algorithm_state(plan, saved, state)))
+    return replace(plan, origin=Origin(Weights.pack(0, arrays), _algorithm_state(plan, saved, state, old)))
 
 
-def _algorithm_state(plan: Plan, saved: SavedPolicy, learner: State) -> State | None:
+def _algorithm_state(plan: Plan, saved: SavedPolicy, learner: State, old: Job) -> State | None:
     """With several agents, it gives one for each policy or team, by name."""
+    now, before = plan.job.normalize, old.normalize
+    has_same_scale = (now.rewards, now.reward_scale) == (before.rewards, before.reward_scale)
+
+    def state_of(policy: SavedPolicy, team: str = "") -> State | None:
+        state = policy.algorithm_state(learner, team)
+        return state if has_same_scale or not state else _without_learned_numbers(state)
+
     if not (agent_spec := plan.setup.agent_spec):
-        return saved.named(None).algorithm_state(learner)
+        return state_of(saved.named(None))
     if agent_spec.teams:
-        return {team.name: saved.algorithm_state(learner, team.name) for team in agent_spec.teams if saved.roles}
+        return {team.name: state_of(saved, team.name) for team in agent_spec.teams if saved.roles}
     learning = {name: role for name, role in (plan.saved_roles or {}).items() if not role.frozen_job}
-    return {name: saved.playing(role.agents[0]).algorithm_state(learner) for name, role in learning.items()}
+    return {name: state_of(saved.playing(role.agents[0])) for name, role in learning.items()}
+
+
+def _without_learned_numbers(state: State) -> State:
+    """Leaves out the parameters that are one number. A temperature, for one, is on the scale of the rewards."""
+    kept = {}
+    for name, (kind, contents) in state["attributes"].items():
+        if kind != "parameter" or np.size(contents[0][1]) > 1:
+            kept[name] = [kind, contents]
+    return state | {"attributes": kept}
 
 
 def _takers(plan: Plan, saved: SavedPolicy) -> Iterator[tuple[str, Spaces, SavedPolicy]]:
