@@ -168,6 +168,7 @@ def _without_a_learner(job: Job) -> Job:
         ("exploration", "rnd"): job.exploration.rnd,
         ("replay", "hindsight"): job.replay and job.replay.hindsight,
         ("algorithm", "teacher"): job.algorithm.named_teacher,
+        ("rollout", "inference"): job.rollout.inference == "central",
         ("continue_from",): job.continue_from,
         ("network", "init_from"): job.network.init_from,
     }

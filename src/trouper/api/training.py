@@ -270,7 +270,7 @@ def prepare(
         return _in_one_process(exits, _placed(plan, capacity)[0], capacity)
     finish_examining = start_examining(plan, exits)
     plan, placement = _placed(plan, capacity)
-    workers = placement.actors + job.resources.learners + len(plan.replay_shards) + 1
+    workers = placement.actors + job.resources.learners + len(plan.replay_shards) + bool(plan.inference) + 1
     runtime = cluster or exits.enter_context(embedded_runtime(workers, capacity.gpus, plan.bytes_in_flight))
     return finish_examining(plan), placement, runtime
 

@@ -76,6 +76,11 @@ class EnvSource:
     def on_gpu(self) -> bool:
         return self.device.name == "cuda"
 
+    @property
+    def may_be_served(self) -> bool:
+        """Whether central inference can act for it. A tensor env, or a shard with a GPU, runs the policy itself."""
+        return not (self.tensors or self.on_gpu or self.agents)
+
     def filmed(self) -> "EnvSource":
         """The same env, built so that it renders."""
         if self.own_process:

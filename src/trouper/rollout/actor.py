@@ -1,6 +1,6 @@
 """The actor: a host for shards. Nothing that it computes depends on which shards it has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,8 @@ from trouper.networks.policies import acting_policy
 from trouper.randomness import stream
 from trouper.rollout.agent_spec import PolicyCache
 from trouper.rollout.apart import evaluate_anywhere
+from trouper.rollout.central.client import InferenceClient
+from trouper.rollout.env_shard import EnvShard
 from trouper.rollout.evaluation import Score, Trial
 from trouper.rollout.journal import changes
 from trouper.rollout.setup import Setup, ShardPlan
@@ -36,6 +38,7 @@ class Actor:
         self._policies: dict[DeviceSettings | None, ActingPolicy | PolicyCache] = {}
         self._delivered: set[int] = set()
         self._failure: RunError | None = None
+        self._client: InferenceClient | None = None
         use_one_thread()
 
     def host(self, plan: ShardPlan, snapshot: State | None) -> str:
@@ -51,50 +54,27 @@ class Actor:
 
     def deliver(self, index: int, weights: Weights, calls: Sequence[EnvCall] = ()) -> tuple[Fragment | Play, State]:
         """`collect` for a runner that keeps the shard's `Journal`. It also gives what to add to that."""
-        count = self._shards[index].fragments
-        fragment, snapshots = self.collect(index, count, weights, calls), self._snapshots[index]
-        before = snapshots[count] if index in self._delivered else None
-        self._delivered.add(index)
-        return fragment, changes(snapshots[count + 1], before)
+        (changed,), fragment = self.deliver_several([(index, calls)], weights)
+        return fragment, changed
 
     def deliver_several(self, shards: Sequence[tuple[int, Sequence[EnvCall]]], weights: Weights) -> tuple[Any, ...]:
         """Takes shards with their calls. Gives all of their changes as one value, and then each one's fragment."""
-        fragments, all_changes = zip(*(self.deliver(index, weights, calls) for index, calls in shards), strict=True)
-        return all_changes, *fragments
+        fragments, all_changes = self._collect(dict(shards), weights), []
+        for index, _ in shards:
+            count = self._shards[index].fragments
+            self._forget(index, count - 1)
+            before = self._snapshots[index][count - 1] if index in self._delivered else None
+            self._delivered.add(index)
+            all_changes.append(changes(self._snapshots[index][count], before))
+        return all_changes, *(fragments[index] for index, _ in shards)
 
     def collect(self, index: int, learned: int, weights: Weights, calls: Sequence[EnvCall] = ()) -> Fragment | Play:
         """Makes the `calls`, and gives the shard's next fragment. The learner has had `learned` of those before it.
 
         A shard runs ahead of the learner, so it keeps a snapshot for each place where a checkpoint could fall.
         """
-        if self._failure:  # The calls that were queued behind it must not step a broken env.
-            raise self._failure
-        shard, plan = self._shards[index], self._plans[index]
-        agent_spec, model_config = self._setup.agent_spec, self._setup.model_config
-        if (policy := self._policies.get(plan.acts_on)) is None:
-            policy = self._policies[plan.acts_on] = (
-                PolicyCache(agent_spec, model_config.code, weights)
-                if agent_spec
-                else acting_policy(model_config, weights, plan.acts_on)
-            )
-            use_one_thread()
-        elif policy.version != weights.version:
-            policy.load(weights)
-        if model_config.head.noisy:
-            policy.perturb(stream(self._setup.seed, "noisy layers", index, shard.fragments))
-        try:
-            with self._calling_envs(index):
-                for call in calls:
-                    shard.call(call)
-                fragment = shard.collect(policy)
-                snapshot = shard.snapshot()
-        except RunError as error:
-            self._failure = error
-            raise
-        if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
-            fragment = replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
-        kept = {count: older for count, older in self._snapshots[index].items() if count >= learned}
-        self._snapshots[index] = kept | {shard.fragments: snapshot}
+        fragment = self._collect({index: calls}, weights)[index]
+        self._forget(index, learned)
         return fragment
 
     def problem_with(self, index: int, call: EnvCall) -> str:
@@ -124,6 +104,64 @@ class Actor:
     def close(self) -> None:
         for index in list(self._shards):
             self.drop(index)
+        if self._client:
+            self._client.close()
+
+    def _collect(self, shards: Mapping[int, Sequence[EnvCall]], weights: Weights) -> dict[int, Fragment | Play]:
+        if self._failure:  # The calls that were queued behind it must not step a broken env.
+            raise self._failure
+        fragments, served = dict[int, Fragment | Play](), dict[int, EnvShard]()
+        try:
+            for index, calls in shards.items():
+                shard, plan = self._shards[index], self._plans[index]
+                policy = None if plan.server else self._policy_for(index, weights)
+                with self._calling_envs(index):
+                    for call in calls:
+                        shard.call(call)
+                    if plan.server and isinstance(shard, EnvShard):
+                        served[index] = shard
+                        self._client = self._client or InferenceClient(self._setup, plan.server)
+                    else:
+                        fragments[index] = self._for_sending(shard.collect(policy), plan)
+                        self._snapshots[index][shard.fragments] = shard.snapshot()
+            if served and self._client:
+                fragments |= self._collect_served(self._client, served, weights)
+        except RunError as error:
+            self._failure = error
+            raise
+        return fragments
+
+    def _collect_served(
+        self, client: InferenceClient, shards: dict[int, EnvShard], weights: Weights
+    ) -> dict[int, Fragment]:
+        fragments = client.collect(shards, weights, self._calling_envs)
+        for index, shard in shards.items():
+            with self._calling_envs(index):
+                self._snapshots[index][shard.fragments] = shard.snapshot()
+        return fragments
+
+    def _policy_for(self, index: int, weights: Weights) -> ActingPolicy | PolicyCache:
+        device, agent_spec, model_config = self._plans[index].acts_on, self._setup.agent_spec, self._setup.model_config
+        if (policy := self._policies.get(device)) is None:
+            policy = self._policies[device] = (
+                PolicyCache(agent_spec, model_config.code, weights)
+                if agent_spec
+                else acting_policy(model_config, weights, device)
+            )
+            use_one_thread()
+        elif policy.version != weights.version:
+            policy.load(weights)
+        if model_config.head.noisy:
+            policy.perturb(stream(self._setup.seed, "noisy layers", index, self._shards[index].fragments))
+        return policy
+
+    def _for_sending(self, fragment: Fragment | Play, plan: ShardPlan) -> Fragment | Play:
+        if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
+            return replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
+        return fragment
+
+    def _forget(self, index: int, learned: int) -> None:
+        self._snapshots[index] = {count: own for count, own in self._snapshots[index].items() if count >= learned}
 
     @contextmanager
     def _calling_envs(self, index: int, more_seconds: float = 0) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """A shard of envs that have one agent and give NumPy's arrays."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,18 @@ from trouper.envs.info_meter import InfoMeter
 from trouper.envs.quirks import refuse_unforeseen
 from trouper.experience import MEMORY, Fragment
 from trouper.networks.acting import ActingPolicy
+from trouper.networks.heads import Head
 from trouper.randomness import GlobalGenerators, stream
 from trouper.rollout import opening
 from trouper.rollout.correlated_noise import correlated_normals
 from trouper.rollout.episodes import EpisodeCounter, RunningReturns
 from trouper.rollout.setup import Setup, ShardPlan
+
+Rollout = Generator[tuple[Tree, Array | None, bool], tuple[Array, Array], Fragment]
+"""It yields the observations, the hidden states or None for blank ones, and whether the step is the fragment's last.
+
+It is sent the policy's scores and next hidden states.
+"""
 
 
 class EnvShard:
@@ -45,9 +52,27 @@ class EnvShard:
         return self._step // self._plan.length
 
     def collect(self, policy: ActingPolicy) -> Fragment:
+        rollout, blank = self.roll_out(policy.head, policy.version), policy.blank_memory(self._plan.envs)
+        with self.stepping():
+            observations, memory, _ = next(rollout)
+            while True:
+                answer = policy.step(observations, blank if memory is None else memory)
+                try:
+                    observations, memory, _ = rollout.send(answer)
+                except StopIteration as end:
+                    fragment: Fragment = end.value
+                    return fragment
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        with self._blame(), self._globals.active():
+            yield
+
+    def roll_out(self, head_for: Callable[[float], Head], version: int) -> Rollout:
+        """Collects a fragment, and pauses for the policy before each step. Resume it only inside `stepping`."""
         started = time.perf_counter()
         envs, spaces, length = self._envs, self._setup.spaces, self._plan.length
-        shape, head = (length, envs.size), policy.head(self._plan.epsilon_power)
+        shape, head = (length, envs.size), head_for(self._plan.epsilon_power)
         noise = head.noise(stream(self._setup.seed, "actions", self._plan.index, self.fragments), *shape)
         if self._plan.correlation_in(self.fragments):
             normals = correlated_normals(self._setup, self._plan, self.fragments, self._last_normals)
@@ -56,34 +81,37 @@ class EnvShard:
         observations, scores, chosen, memories = spaces.allocate(length + 1, envs.size), [], [], []
         rewards = np.empty(shape)
         terminated, truncated, valid, continues = np.empty((4, *shape), bool)
-        first_memory = memory = policy.blank_memory(envs.size) if self._memory is None else self._memory
+        first_memory = memory = self._memory
         finals: list[Tree] = [spaces.allocate(0)]
-        with self._blame(), self._globals.active():
-            envs.check()
-            self._record(observations, 0)
-            for t in range(length):
-                valid[t] = envs.live
-                if self._plan.keeps_memories:
-                    memories.append(memory)
-                score, memory = policy.step(envs.observations, memory)
-                scores.append(score)
-                chosen.append(head.sample(score, noise[t]))
-                self._step += 1
-                outcome = envs.step(chosen[t])
-                envs.check(outcome)
-                rewards[t], terminated[t], truncated[t], ended, continues[t] = outcome
-                if memory.size:
-                    memory[terminated[t] | truncated[t] | ~valid[t]] = 0
-                if ended:
-                    finals.append(ended)
-                self._record(observations, t + 1)
-            refuse_unforeseen(envs.quirks, self._plan.source.known_quirks)
+        envs.check()
+        self._record(observations, 0)
+        for t in range(length):
+            valid[t] = envs.live
+            score, next_memory = yield envs.observations, memory, t == length - 1
+            if memory is None:
+                first_memory = memory = np.zeros_like(next_memory)
+            if self._plan.keeps_memories:
+                memories.append(memory)
+            memory = next_memory
+            scores.append(score)
+            chosen.append(head.sample(score, noise[t]))
+            self._step += 1
+            outcome = envs.step(chosen[t])
+            envs.check(outcome)
+            rewards[t], terminated[t], truncated[t], ended, continues[t] = outcome
+            if memory.size:
+                memory[terminated[t] | truncated[t] | ~valid[t]] = 0
+            if ended:
+                finals.append(ended)
+            self._record(observations, t + 1)
+        refuse_unforeseen(envs.quirks, self._plan.source.known_quirks)
+        assert first_memory is not None
         actions, self._memory, clip = np.array(chosen), memory, self._plan.reward_clip
         clipped = (rewards.clip(-clip, clip) if clip else rewards).astype(np.float32)
         return Fragment(
             shard=self._plan.index,
             number=self.fragments - 1,
-            version=policy.version,
+            version=version,
             observations=observations,
             actions=actions,
             log_probs=head.log_probs(np.array(scores), actions),
@@ -106,7 +134,7 @@ class EnvShard:
         return self._envs.copies
 
     def call(self, call: EnvCall) -> None:
-        with self._blame(), self._globals.active():
+        with self.stepping():
             self._envs.call(call)
 
     def snapshot(self) -> State:

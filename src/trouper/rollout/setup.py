@@ -8,6 +8,7 @@ from trouper.envs.calls import EnvCall, PastCall
 from trouper.envs.source import EnvSource
 from trouper.networks.model_config import ModelConfig
 from trouper.rollout.agent_spec import AgentSpec
+from trouper.rollout.central.messages import Endpoint
 from trouper.spaces import Spaces
 
 
@@ -40,9 +41,8 @@ class ShardPlan:
     has_replay: bool = False
     least_columns: int = 1  # of a policy's fragment, where there are several agents
     dataset: DatasetSplit | None = None  # its part of the job's dataset
-    calls: tuple[
-        tuple[int, EnvCall], ...
-    ] = ()  # that a rebuilt one has had, each with the fragment that it came before
+    calls: tuple[tuple[int, EnvCall], ...] = ()  # that a rebuilt one has had, each with the fragment that it preceded
+    server: Endpoint | None = None  # which runs its policy, with central inference
 
     def correlation_in(self, fragment: int) -> float:
         """Gives the correlation of the noise on Box actions."""

@@ -109,6 +109,9 @@ class RolloutSettings(Section):
     default is 16."""
     order: Annotated[Literal["fixed", "arrival"], AnyCase] = "fixed"
     """`arrival` learns from whichever shards are quickest, and gives up [reproducibility](reproducibility.md)."""
+    inference: Annotated[Literal["actors", "central"], AnyCase] = "actors"
+    """Where the policy acts for envs on a CPU. With [`central`](gpus.md#central-inference), actors only step envs, and
+    one server on the learner's kind of device runs it for them all."""
     timeout_s: Annotated[Positive, Field(le=1e6)] = 300.0
     """How long one fragment may take, before [its actor is replaced](reproducibility.md#when-something-fails). Building
     an env gets 15 s more."""

@@ -14,6 +14,7 @@ from trouper.errors import EnvFault, EvaluationFailed, RetryableError, RunError,
 from trouper.learner.worker import SingleAgentWorker
 from trouper.objects import label_of
 from trouper.rollout.actor import Actor
+from trouper.rollout.central.messages import Endpoint
 from trouper.rollout.evaluation import Score, Trial
 from trouper.rollout.journal import Journal
 from trouper.rollout.setup import ShardPlan
@@ -87,6 +88,7 @@ class Hosts:
         self.calls = CallLog()
         self._cold: set[int] = set()  # hosts that have yet to build their policy
         self._cpus = 0.0
+        self.endpoints: dict[int, Endpoint] = {}  # of the inference server, for the shards that it serves
 
     def start(self, cpus: float) -> list[Worker[Actor]]:
         self._cpus = cpus
@@ -287,7 +289,8 @@ class Hosts:
         return {self._call(i, Actor.host, self._shard_plan(i), self._journals[i].snapshot()): i for i in shards}
 
     def _shard_plan(self, shard: int) -> ShardPlan:
-        return replace(self._plan.shard(shard), calls=self.calls.made(shard, self.learned[shard]))
+        calls = self.calls.made(shard, self.learned[shard])
+        return replace(self._plan.shard(shard), calls=calls, server=self.endpoints.get(shard))
 
     def _send(self, requests: Sequence[Request]) -> None:
         """An actor gets one call for several shards, because each call takes a millisecond of the runner's time."""

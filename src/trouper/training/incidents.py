@@ -46,10 +46,11 @@ class Incidents:
     def started(self, role: str, process: Process) -> None:
         self._folder.add_event("started", role=role, **process.shown)
         provenance = self._inputs.provenance
-        if role in ("learner", "actor") and provenance.cpu is None:
+        computes = role in ("learner", "actor", "inference")
+        if computes and provenance.cpu is None:
             provenance.cpu = process.cpu
             self._folder.write_provenance(self._inputs.record())
-        elif role in ("learner", "actor") and provenance.cpu != process.cpu:
+        elif computes and provenance.cpu != process.cpu:
             self._report_once([f"the kind of CPU went from {provenance.cpu} to {process.cpu}"])
 
     def check_files(self) -> None:

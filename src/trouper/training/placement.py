@@ -22,6 +22,7 @@ class Placement:
     hosts: tuple[int, ...]  # of each shard, among the actors and then the learners
     actor_gpus: tuple[float, ...]  # An actor with none can see none.
     learner_gpus: float
+    server_gpus: float = 0.0  # for central inference
     most_actors: int = field(default=0, compare=False)  # that it may grow to on a cluster. With 0, no shard moves.
     is_on_ray: bool = field(default=True, compare=False)
 
@@ -59,15 +60,15 @@ def place(plan: Plan, capacity: Capacity) -> Placement:
     crowded = [hosts[shard] if resources.actors != 0 else 0 for shard in hosts if sources[shard].own_process]
     if len(set(crowded)) < len(crowded):
         log.warning("several shards will share a process, which Isaac Lab can't; resources.actors=auto parts them")
+    gpu_servers = int(bool(plan.inference) and resources.device == "cuda")  # It has an actor's share.
     actor_share, learner_share = (
-        (0.0, 0.0) if resources.actors == 0 else _shares(plan, gpu_actors, gpu_learners, capacity.gpus)
+        (0.0, 0.0) if resources.actors == 0 else _shares(plan, gpu_actors + gpu_servers, gpu_learners, capacity.gpus)
     )
     ordered = tuple(hosts[shard] for shard in range(plan.shards))
     most = min(len(others), capacity.most_actors) if resources.actors == "auto" else gpu_actors + cpu_actors
     gpus = (actor_share,) * gpu_actors + (0.0,) * cpu_actors
-    return Placement(
-        ordered, gpus, learner_share, most * (capacity.cluster and resources.move_shards), resources.actors != 0
-    )
+    most_actors = most if capacity.cluster and resources.move_shards else 0
+    return Placement(ordered, gpus, learner_share, actor_share * gpu_servers, most_actors, resources.actors != 0)
 
 
 def is_too_short_for_ray(plan: Plan) -> bool:

@@ -24,6 +24,7 @@ from trouper.networks.inputs import route
 from trouper.networks.model_config import TrainedModel
 from trouper.replay.layout import Layout
 from trouper.replay.shard import SEGMENT_BYTES, ReplayPlan
+from trouper.rollout.central.batching import InferencePlan
 from trouper.rollout.evaluation import Trial
 from trouper.rollout.setup import Setup, ShardPlan
 from trouper.spaces import Spaces, Stacks
@@ -121,6 +122,14 @@ class Plan:
             rnd=job.exploration.rnd,
             teacher=self.teacher,
         )
+
+    @cached_property
+    def inference(self) -> InferencePlan | None:
+        job = self.job
+        if job.rollout.inference != "central":
+            return None
+        sizes = {i: size for i, size in enumerate(job.rollout.sizes) if self.sources.by_shard[i].may_be_served}
+        return InferencePlan(self.setup, device_settings(job, job.resources.device), sizes, job.rollout.lag)
 
     @property
     def _least_envs(self) -> int:

@@ -63,6 +63,7 @@ def resolve(
         message = "network.memory_kwargs are for a module of your own, given as memory: module:name"
         raise JobError(message, ("network", "memory_kwargs"))
     _require_envs_for_each_learner(job)
+    _require_shards_to_serve(job, sources)
     _require_possible_exploration(job, spaces[0], bool(sources.own.agents))
     if job.normalize.values and not algorithm.normalizes_values:
         job = _without_value_normaliser(job)
@@ -146,3 +147,13 @@ def _require_envs_for_each_learner(job: Job) -> None:
             "resources.learners, or enlarge the rollout",
             ("resources", "learners"),
         )
+
+
+def _require_shards_to_serve(job: Job, sources: Sources) -> None:
+    for is_wrong, reason in (
+        (sources.own.agents, "serves one policy, and this env has several agents"),
+        (job.dataset, "can't serve a job with a dataset"),
+        (not any(own.may_be_served for own in sources.by_shard), "is for envs on a CPU that give NumPy's arrays"),
+    ):
+        if job.rollout.inference == "central" and is_wrong:
+            raise JobError(f"rollout.inference: central {reason}; remove it", ("rollout", "inference"))

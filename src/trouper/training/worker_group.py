@@ -10,6 +10,8 @@ from trouper.envs.calls import EnvCall
 from trouper.experience import Report
 from trouper.learner.parameter_server import ParameterServer
 from trouper.learner.worker import LearnerWorker
+from trouper.rollout.central.messages import SERVER
+from trouper.rollout.central.server import InferenceServer
 from trouper.rollout.evaluation import Score, Trial
 from trouper.runtime.base import Future, Runtime, Worker, awaited
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
@@ -31,7 +33,7 @@ class WorkerGroup:
     def __init__(
         self, plan: Plan, placement: Placement, runtime: Runtime, checkpoints: Checkpoints, incidents: Incidents
     ) -> None:
-        job, workers = plan.job, placement.actors + plan.job.resources.learners
+        job, workers = plan.job, placement.actors + plan.job.resources.learners + bool(plan.inference)
         self._runtime, self._plan, self._placement, self._incidents = runtime, plan, placement, incidents
         runtime.prepare(job.rollout.timeout_s, plan.variables)
         # Each worker reserves a CPU, or an equal fraction of one where the cluster would never have that many.
@@ -44,6 +46,7 @@ class WorkerGroup:
             partial(ParameterServer, job.rollout.lag, bool(job.league)),
             cpus=0,
         )
+        self._inference: Worker[InferenceServer] | None = None
         self._mover = Mover(self.hosts, runtime, placement.most_actors) if placement.most_actors else None
         self._published: dict[int, Future[Weights]] = {}
         self.version = 0  # the newest, which the learner may still be making
@@ -52,13 +55,22 @@ class WorkerGroup:
     def assemble(self) -> None:
         """Starts the actors, and waits for every worker."""
         roles: dict[Worker[Any], str] = dict.fromkeys(self._learners.workers, "learner")
-        if any(self._placement.actor_gpus):  # Or Ray could spread the actors' fractions over the learners' GPUs.
+        placement, inference = self._placement, self._plan.inference
+        if any(placement.actor_gpus) or placement.server_gpus:  # Or Ray could spread fractions over the learners' GPUs.
             come_up(self._runtime, roles, self._incidents)
             roles = {}
+        if inference:
+            build = partial(InferenceServer, inference)
+            self._inference = self._runtime.start(SERVER, build, cpus=self._cpus, gpus=placement.server_gpus)
+            roles[self._inference] = "inference"
         roles |= dict.fromkeys(self.hosts.start(self._cpus), "actor")
         roles |= dict.fromkeys(self._feed.replays, "replay") | {self._server: "parameter_server"}
         come_up(self._runtime, roles, self._incidents)
         self._learners.connect()
+        if inference and self._inference:
+            address = self._runtime.get(self._inference.ready).address if placement.is_on_ray else None
+            endpoint = self._runtime.get(self._inference.call(InferenceServer.open, address))
+            self.hosts.endpoints = dict.fromkeys(inference.sizes, endpoint)
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
         """Builds the shards and publishes the first weights."""
@@ -153,5 +165,7 @@ class WorkerGroup:
 
     def _publish(self, version: int, weights: Weights) -> None:
         self._published[version] = self._server.call(ParameterServer.publish, weights)
+        if self._inference:
+            self._inference.call(InferenceServer.load, awaited(self._published[version]))
         self._published.pop(version - self._plan.job.rollout.lag - 1, None)
         self.version = version

@@ -30,7 +30,7 @@ def demand_of(job: Job) -> Demand:
     actors = shards if resources.actors == "auto" else min(resources.actors, shards)
     gpu_shards = sum(group.count for group in groups if group.device == "cuda")
     return Demand(
-        cpus=actors + resources.learners * threads,
+        cpus=actors + resources.learners * threads + (job.rollout.inference == "central" and resources.actors != 0),
         gpus=resources.learners * (resources.device != "cpu") + gpu_shards,
         least_gpus=resources.learners if resources.device == "cuda" else int(gpu_shards > 0),
     )
