@@ -5,7 +5,7 @@ CONSTRAINTS ?= constraints.txt
 PIP := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint $(CONSTRAINTS)
 PYTEST := PATH="$$PATH:$(CURDIR)/.tools/bin" $(BIN)/python -m pytest
 
-.PHONY: install demo test test-long test-lowest test-compose test-k8s dashboards lint benchmark gpu stubs keys
+.PHONY: install demo test test-long test-lowest test-mjlab test-compose test-k8s dashboards lint benchmark gpu stubs keys
 
 install: $(VENV)/installed
 
@@ -32,6 +32,15 @@ test: install
 # The other tests of equal weights and recovery, short learning runs, and heavy simulators. CI runs these too.
 test-long: install
 	$(PYTEST) --numprocesses 2 --dist worksteal -m long
+
+# mjlab needs an older MuJoCo than the other envs do, so it has an environment of its own, on top of the usual one.
+test-mjlab: install
+	$(BIN)/python -m venv .venv-mjlab
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-mjlab/bin/python -c 'import site; print(site.getsitepackages()[0])')/usual.pth"
+	.venv-mjlab/bin/python -m pip install --quiet $(PIP_FLAGS) mjlab==1.6.1 "$$(grep -o '^torch==[0-9.]*' $(CONSTRAINTS))"
+	.venv-mjlab/bin/python -c 'import mjlab'
+	.venv-mjlab/bin/python -m pytest tests/envs/test_mjlab.py
 
 # `make test` in an environment of its own, with each dependency at the lowest version that pyproject.toml allows.
 test-lowest: build/lowest.txt

@@ -35,4 +35,6 @@ RUN chmod -R a+rX /opt/envs container
 USER 10001:10001
 WORKDIR /opt/envs
 ENV HOME=/tmp/home PYTHONUNBUFFERED=1 RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL="" SDL_VIDEODRIVER=dummy
+# GKE mounts NVIDIA's driver here, and leaves it off the library path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 CMD ["trouper", "--help"]

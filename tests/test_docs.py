@@ -99,6 +99,8 @@ def test_a_pages_commands_and_python_run(page):
 def test_the_guides_own_tensor_env_learns():
     write_files_of(DOCS / "tensor-envs.md")
     assert train("job.yaml", **{"resources.actors": 0}).mean_return > -5  # standing still gives -15
+    mirrored = {"resources.actors": 0, "algorithm.symmetry": "mirror:Opposite", "steps": 20_000}
+    assert train("job.yaml", "mirrored", **mirrored).mean_return > -8
 
 
 @pytest.mark.long

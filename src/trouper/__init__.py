@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trouper.batches.metrics import Metrics, mean_metrics
     from trouper.batches.rollout import Minibatch, Rollout
     from trouper.batches.rollout_buffer import RolloutBuffer
+    from trouper.batches.symmetry import Symmetry
     from trouper.batches.transitions import Transitions
     from trouper.client.client import Client
     from trouper.devices.context import mean_over_learners, scheduled
@@ -35,6 +36,7 @@ __all__ = [
     "RolloutBuffer",
     "RunError",
     "Score",
+    "Symmetry",
     "Transitions",
     "compiled",
     "evaluate",
@@ -59,6 +61,7 @@ __getattr__ = exported_lazily(
         "batches.joint": ["JointTransitions"],
         "batches.metrics": ["Metrics", "mean_metrics"],
         "batches.rollout": ["Minibatch", "Rollout"],
+        "batches.symmetry": ["Symmetry"],
         "batches.rollout_buffer": ["RolloutBuffer"],
         "batches.transitions": ["Transitions"],
         "client.client": ["Client"],

@@ -46,3 +46,14 @@ class EnvFault(RetryableError):
 
 class WorkerLost(RetryableError):
     """A process died, or can't be reached. The culprit is the worker's name."""
+
+
+GPU = "the GPU"
+_GPU_FAILURES = ("CUDA error", "cuDNN error", "CUDA driver error", "NCCL error")
+
+
+def gpu_failure(error: BaseException) -> WorkerLost | None:
+    """After one of CUDA's own errors, a process can't use its GPU again, so it is as good as lost."""
+    first_line = str(error).partition("\n")[0]
+    is_cudas = isinstance(error, RuntimeError) and first_line.startswith(_GPU_FAILURES)
+    return WorkerLost(f"{GPU} failed: {first_line}", GPU) if is_cudas else None

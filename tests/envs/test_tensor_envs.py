@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import gymnasium
 import numpy as np
 import pytest
@@ -269,3 +271,26 @@ def test_a_groups_key_can_be_overridden_and_a_built_in_env_filmed():
     words = ["rollout.shards.0.device=cpu", "rollout.shards.1.env.native=false"]
     trouper.train(job, "run", overrides=words, progress=False)
     assert command("eval", "run", "--video", "run.mp4").returncode == 0
+
+
+def test_first_episodes_are_staggered_for_training_and_the_short_ones_are_not_logged():
+    staggered, together = (Rig(small_job(tensor("AgingLab", staggered=on), 1, 64, 20)).collect()[0] for on in (1, 0))
+    assert together.truncated.any(1).sum() == 2
+    assert staggered.truncated.any(1).all()
+    assert 64 < staggered.episodes.count < 80
+    assert set(staggered.episodes.lengths) == {10}
+    job = small_job(tensor("AgingLab"), 1, 4, steps=128, evaluation={"episodes": 4})
+    train(job, steps=64)
+    resumed = trouper.resume("run", overrides={"steps": 128}, progress=False)
+    assert (resumed.weights_sha256, resumed.exact) == (train(job, "whole").weights_sha256, True)
+    assert rows("run")[-1]["eval_length"] == 10
+
+
+def test_the_runner_of_a_job_on_ray_never_builds_its_simulator():
+    from trouper.spec.draft import Draft
+    from trouper.training.plan import make_plan
+
+    plan = make_plan(Draft.of(small_job(tensor("AgingLab"), resources={"actors": 1})).job(), None, "elsewhere")
+    (builder,) = Path("builders").read_text().split()
+    assert not Path("/proc", builder).exists()
+    assert (plan.sources.own.own_process, plan.job.network.critic_only) == (True, ("critic",))

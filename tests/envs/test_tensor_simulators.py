@@ -66,3 +66,44 @@ def test_vmas_trains_with_either_kind_of_action_and_resumes_exactly(continuous):
     train(job, steps=128)
     resumed = trouper.resume("run", overrides={"steps": 256}, progress=False)
     assert (resumed.weights_sha256, resumed.exact) == (train(job, "straight").weights_sha256, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "contacts"), [("CheetahRun", 200_000), ("HumanoidWalk", 400_000)])
+def test_playgrounds_warp_branch_traces_with_room_for_every_envs_contacts(name, contacts):
+    """Tracing is all that a machine without a GPU can do in reasonable time."""
+    pytest.importorskip("mujoco_playground")
+    from trouper.envs.tensor import jax_envs, playground
+
+    jax, envs = jax_envs.jax, 4096
+    program = jax_envs._Program(playground.load(name, envs, "cpu", {"impl": "warp"})[0])
+    carry = program.reset.eval_shape(jax.random.PRNGKey(0), envs, None)
+    after, (rewards, *_) = program.step.eval_shape(carry, np.zeros((envs, program.env.action_size), np.float32), None)
+    assert (rewards.shape, after.state.data._impl.naconmax) == ((envs,), contacts)
+    assert program.env.mjx_model._impl.sensor_plain_types >= 2**32
+
+
+@pytest.mark.long
+def test_playgrounds_domain_randomisation_gives_each_env_its_own_model_at_full_precision(monkeypatch):
+    registry = pytest.importorskip("mujoco_playground").registry
+    from trouper.envs.tensor import jax_envs
+
+    jax = jax_envs.jax
+
+    def weaken_some_motors(model, keys):
+        is_weak = jax.vmap(jax.random.bernoulli)(keys)
+        axes = jax.tree.map(lambda _: None, model).tree_replace({"actuator_gear": 0})
+        return model.tree_replace({"actuator_gear": model.actuator_gear * ~is_weak[:, None, None]}), axes
+
+    monkeypatch.setattr(registry, "get_domain_randomizer", lambda name: weaken_some_motors)
+    monkeypatch.setattr(jax_envs, "_programs", {})
+    envs = jax_envs.maker("CartpoleBalance")(num_envs=16, device="cpu")
+
+    def moved(seed):
+        envs.reset(seed)
+        return (envs.step(torch.ones(16, 1))[0][:, 3] > 0.05).tolist()
+
+    assert 2 < sum(first := moved(1)) < 14
+    assert moved(2) != first == moved(1)
+    traced = str(envs._program.step.trace(envs._carry, np.ones((16, 1), np.float32), envs._models).jaxpr)
+    assert traced.count("dot_general") == traced.count("precision=(Precision.HIGHEST") > 0

@@ -7,7 +7,10 @@ from rig import ROOT, environment
 
 @pytest.mark.parametrize(
     ("words", "expected"),
-    [([], "Skipped"), (["--device=cpu", "--scale=0.001", "--repeats=1"], "| SAC, updates/s | 1,500 |")],
+    [
+        ([], "Skipped"),
+        (["--device=cpu", "--scale=0.001", "--repeats=1"], "| IMPALA's ResNet on Pong, steps/s | 3 times |"),
+    ],
 )
 @pytest.mark.long
 def test_the_benchmark_skips_without_a_gpu_and_its_code_runs(words, expected):

@@ -8,14 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gpu_jobs import CUDA, FROM_THE_HOST, JOBS, PPO, SMALL, on_policy
 from rig import (
     KUHN,
     TENSOR_CARTPOLE,
-    TENSOR_PENDULUM,
     Rig,
     command,
     environment,
-    replay_job,
     rows,
     small_job,
     task,
@@ -26,52 +25,12 @@ from rig import (
 )
 
 import trouper
-from trouper.api.training import check
 from trouper.devices.cuda import Cuda
 from trouper.devices.opening import open_device
 from trouper.devices.settings import DeviceSettings
 from trouper.learner import replay_sources, sources
 from trouper.learner.learner import Learner
 from trouper.rollout import tensor_shard
-
-SMALL = {"hidden": [16], "memory_size": 8}
-PPO = {"epochs": 2, "minibatches": 2, "lr": {"start": 1e-2, "end": 0}, "clip": {"start": 0.05, "end": 0.3}}
-STEERED = {"epochs": 3, "minibatches": 2, "lr": 0.01, "adaptive_kl": 0.002, "target_kl": 0.004, "bounds_weight": 0.1}
-OFF = {"updates_per_step": 0.25, "warmup_steps": 16, "lr": {"start": 1e-2, "end": 0}}
-
-
-def on_policy(env, algorithm, network=(), **keys):
-    return small_job(env, 1, 4, 4, steps=80, algorithm=algorithm, network=SMALL | dict(network), **keys)
-
-
-def off_policy(name, env, algorithm=(), **keys):
-    return replay_job(name, env, OFF | dict(algorithm), shards=1, envs=4, length=4, steps=80, network=SMALL, **keys)
-
-
-SHORT_PENDULUM = {**TENSOR_PENDULUM, "kwargs": {"max_episode_steps": 6}}
-JOBS = {
-    "ppo": on_policy(TENSOR_CARTPOLE, PPO),
-    "steered ppo": on_policy(SHORT_PENDULUM, STEERED, {"log_std": -1}, normalize={"rewards": True}),
-    "recurrent ppo": on_policy(tensor("Arcade", nested=True), {**PPO, "epochs": 1}, {"memory": "lstm"}),
-    "impala": on_policy(SHORT_PENDULUM, {"name": "impala", "minibatches": 2}, {"memory": "gru"}),
-    "sac": off_policy("sac", SHORT_PENDULUM, replay={"prioritized": True, "n_step": 2, "capacity": 48}),
-    "td3": off_policy("td3", SHORT_PENDULUM, {"target_interval": 3}),
-    "dqn": off_policy("dqn", tensor("Arcade"), {"distributional": {"atoms": 5}, "target_interval": 5}),
-    "noisy dqn": off_policy("dqn", tensor("Arcade"), {"noisy": True, "quantiles": 3}, exploration={"rnd": True}),
-    "pqn": on_policy(
-        TENSOR_CARTPOLE, {"name": "pqn", "epochs": 1}, {"memory": "transformer"}, exploration={"rnd": True}
-    ),
-    "ppg": on_policy(SHORT_PENDULUM, {"name": "ppg", "epochs": 1, "policy_rounds": 2, "auxiliary_epochs": 1}),
-    "mmd": on_policy(tensor("Arcade"), {"name": "mmd"}),
-    "tqc": off_policy("tqc", SHORT_PENDULUM, {"quantiles": 3}, exploration={"noise_correlation": 0.5}),
-    "flashsac": off_policy("flashsac", SHORT_PENDULUM, {"atoms": 11}),
-    "crossq": off_policy("crossq", SHORT_PENDULUM, {"renorm_after": 5}),
-}
-FROM_THE_HOST = {
-    "ppo": on_policy(toy("Counter", "NEXT_STEP"), {**PPO, "minibatches": 1}, {"memory": "gru"}),
-    "impala": on_policy(toy("Strict", mask="obs", observations="nested"), {"name": "impala", "minibatches": 2}),
-    "dqn": off_policy("dqn", "CartPole-v1", {"distributional": True}, replay={"prioritized": True, "shards": 2}),
-}
 
 
 @contextmanager
@@ -169,7 +128,13 @@ def test_cpu_and_gpu_shards_of_different_sizes_feed_one_learner(gpu):
         {"envs": 8, "device": "cuda", "env": TENSOR_CARTPOLE},
     ]
     job = small_job(
-        "CartPole-v1", groups, length=4, steps=128, algorithm={"name": "impala", "minibatches": 2}, network=SMALL
+        "CartPole-v1",
+        groups,
+        length=4,
+        steps=128,
+        algorithm={"name": "impala", "minibatches": 2},
+        network=SMALL,
+        **CUDA,
     )
     assert train(job, "kept").weights_sha256 == train(job, **{"resources.colocate": False}).weights_sha256
     assert rows("run")[0]["env_steps"] == 64
@@ -185,7 +150,7 @@ def test_an_env_that_cannot_be_captured_runs_between_graphs_of_the_policy(replay
 def test_each_size_of_padding_gets_a_graph_and_too_many_are_dropped(replays, most, monkeypatch):
     monkeypatch.setattr("trouper.devices.graphs._MOST_GRAPHS", most)
     algorithm = {"name": "impala", "minibatches": 1}  # Every third round has 40 cuts, and the others have none.
-    job = small_job(toy("Counter", length=6), 1, 40, 2, steps=720, algorithm=algorithm, network=SMALL)
+    job = small_job(toy("Counter", length=6), 1, 40, 2, steps=720, algorithm=algorithm, network=SMALL, **CUDA)
     assert train(job, "eager", **{"resources.graphs": False}).weights_sha256 == train(job).weights_sha256
     assert (len(set(replays)), len(replays)) == ((2, 7) if most > 1 else (3, 3))
 
@@ -196,13 +161,6 @@ def test_a_lack_of_memory_names_the_keys_to_lower(gpu):
         open_device(DeviceSettings("cuda")).computing(),
     ):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
-
-
-def test_a_gpu_that_torch_cannot_use_is_passed_over(pretended, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (6, 1))
-    assert "device: cpu" in check({"env": "CartPole-v1"})
-    with pytest.raises(trouper.JobError, match="too old"):
-        check({"env": "CartPole-v1", "resources": {"device": "cuda"}})
 
 
 def test_own_code_runs_on_the_device_and_resumes_exactly(gpu):
@@ -240,7 +198,7 @@ def test_pixels_go_up_as_bytes_and_the_next_round_goes_up_while_the_device_is_bu
     expected, order = train(job, "idle").weights_sha256, []
     update, upload = sources.RolloutSource.learn, Cuda.upload
     monkeypatch.setattr(sources.RolloutSource, "learn", lambda *a: order.append("update") or update(*a))
-    monkeypatch.setattr(Learner, "_read", lambda *a: order.append("wait") or {})
+    monkeypatch.setattr(Learner, "_read", lambda *a, read=Learner._read: order.append("wait") or read(*a))
     monkeypatch.setattr(Cuda, "upload", lambda *a: order.append("upload") or upload(*a))
     pretended.busy, pretended.uploaded = 100, []
     assert train(job).weights_sha256 == expected
@@ -251,7 +209,7 @@ def test_pixels_go_up_as_bytes_and_the_next_round_goes_up_while_the_device_is_bu
 
 
 def test_a_league_keeps_its_average_policy_on_the_device_and_resumes(gpu):
-    job = small_job(KUHN, 1, 4, 2, league={}, network=SMALL, steps=160, evaluation=False)
+    job = small_job(KUHN, 1, 4, 2, league={}, network=SMALL, steps=160, evaluation=False, **CUDA)
     train(job, **{"stop.at_step": 144})
     resumed = trouper.resume("run", overrides={"stop.at_step": None}, progress=False)
     assert resumed.weights_sha256 == train(job, "whole").weights_sha256

@@ -81,3 +81,32 @@ class Unrolled(Leaky):
     def unroll(self, x, state):
         states = [state := self.leak * state + row for row in self.write(x).tanh()]
         return self.read(torch.stack(states))
+
+
+class Reading(nn.Module):
+    """An encoder that reads an observation's numbers in turn."""
+
+    def __init__(self, shapes):
+        super().__init__()
+        self.rnn = nn.GRU(1, 4, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, observations):
+        return self.rnn(observations["obs"][:, :, None])[0][:, -1]
+
+
+class Resizing(nn.Module):
+    def __init__(self, shapes, mode):
+        super().__init__()
+        self.linear, self.mode = nn.Linear(*shapes["obs"], 4), mode
+
+    def forward(self, observations):
+        rows = self.linear(observations["obs"])[:, None]
+        return nn.functional.interpolate(rows, 7, mode=self.mode)[:, 0]
+
+
+class Checking(Gated):
+    """It reads a value on the host, which no CUDA graph can hold."""
+
+    def forward(self, x):
+        assert not x.isnan().any()
+        return super().forward(x)

@@ -2,15 +2,24 @@
 
 It refuses what CUDA refuses: mixing devices, `.numpy()`, and a host sync during a capture or under
 `torch.cuda.set_sync_debug_mode("error")`. A graph is a tape of kernels. Like CUDA's, it runs nothing as it is captured,
-freezes every Python number, and replays on the same memory. It has no streams, so it can't show a race.
+freezes every Python number, and replays on the same memory.
+
+It runs only the operators of `pretend_kernels`. With `pretend_streams` it refuses a race between streams, and counts
+the host's waits and the bytes in use.
 """
 
+import threading
 import warnings
+import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
+import pretend_streams as streams
 import torch
+from pretend_kernels import READS_ON_THE_HOST, objection
+from pretend_streams import block_of, current_stream, state, wait
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -18,9 +27,7 @@ from trouper.devices import settings
 from trouper.devices.cuda import Cuda
 
 aten, PLACE, CPU = torch.ops.aten, torch.device("meta"), torch.device("cpu")
-READS_ON_THE_HOST = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.is_nonzero}
 TRANSFERS = {aten._to_copy, aten.copy_}
-state = SimpleNamespace(forbidden=False, tape=None, undo=None, busy=0, replays=0, uploaded=[], downloaded=0)
 
 
 class OnGpu(torch.Tensor):
@@ -30,7 +37,7 @@ class OnGpu(torch.Tensor):
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=PLACE
         )
-        tensor.inner = inner
+        tensor.inner, tensor.block = inner, block_of(inner)
         return tensor
 
     @classmethod
@@ -43,7 +50,7 @@ class OnGpu(torch.Tensor):
 
     @data.setter
     def data(self, other):
-        self.inner = other.inner
+        self.inner, self.block = other.inner, other.block
 
     def __deepcopy__(self, memo):
         copy = memo[id(self)] = OnGpu(self.inner.clone())
@@ -53,17 +60,12 @@ class OnGpu(torch.Tensor):
         return f"OnGpu({self.inner})"
 
     def record_stream(self, stream):
-        pass
+        self.block.recorded.add(stream)
 
 
 class Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return run(func, args, kwargs or {})
-
-
-def sync(what):
-    if state.forbidden or state.tape is not None:
-        raise RuntimeError(f"{what} makes the host wait for the device")
 
 
 def run(func, args, kwargs):
@@ -75,18 +77,21 @@ def run(func, args, kwargs):
         return func(*args, **kwargs)
     onto_device = isinstance(args[0], OnGpu) if kind is aten.copy_ else wanted in (None, PLACE)
     indices = args[1] if kind in (aten.index, aten.index_put, aten.index_put_) else ()
-    if kind in READS_ON_THE_HOST or any(i is not None and (i.dtype == torch.bool or i.is_cpu) for i in indices):
-        sync(func)
-    elif kind in TRANSFERS and (here or not onto_device):
+    name, is_view = kind.__name__.removesuffix("_"), func.is_view or torch.Tag.inplace_view in func.tags
+    has_host_indices = any(i is not None and (i.dtype == torch.bool or i.is_cpu) for i in indices)
+    waits = name in READS_ON_THE_HOST or has_host_indices
+    if is_transfer := kind in TRANSFERS and (here or not onto_device):
         source = args[1] if kind is aten.copy_ else args[0]
+        is_async = kwargs.get("non_blocking", False) or (kind is aten.copy_ and args[2:] == (True,))
+        waits = not is_async or state.tape is not None
         if onto_device:
-            state.uploaded.append((source.dtype, source.nbytes, kwargs.get("non_blocking", False)))
+            state.uploaded.append((source.dtype, source.nbytes, is_async))
         else:
             state.downloaded += source.nbytes
-        if not (onto_device and kwargs.get("non_blocking") and state.tape is None):
-            sync("a copy between the host and the device")
-    elif there and any(x.dim() for x in here):
+    elif not waits and there and any(x.dim() for x in here):
         raise RuntimeError(f"{func} was given tensors on two devices")
+    if waits and (state.forbidden or state.tape is not None):
+        wait(func)
 
     def plain(x):
         if isinstance(x, torch.Tensor) and not isinstance(x, OnGpu) and state.tape is not None:
@@ -94,15 +99,17 @@ def run(func, args, kwargs):
         return x.inner if isinstance(x, OnGpu) else CPU if isinstance(x, torch.device) else x
 
     plain_args, plain_kwargs = tree_map(plain, (args, kwargs))
+    given = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if given.get("training"):  # Batch normalisation's schema doesn't say that it changes these.
+        written += [given.get("running_mean"), given.get("running_var")]
+    written = [] if is_view else [x for x in tree_leaves(written) if isinstance(x, OnGpu)]
+    if not is_view and (reason := objection(name, plain_args, plain_kwargs)):
+        raise RuntimeError(f"{func} {reason}")
     if state.tape is not None:
-        given = dict(zip((a.name for a in func._schema.arguments), plain_args, strict=False)) | plain_kwargs
-        written = [given.get(a.name) for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-        if given.get("training"):  # Batch normalisation's schema doesn't say that it changes these.
-            written += [given.get("running_mean"), given.get("running_var")]
-        if torch.Tag.inplace_view not in func.tags:
-            state.undo += [(x, x.clone()) for x in tree_leaves(written) if x is not None]
+        state.undo += [(x.inner, x.inner.clone()) for x in written]
     results = func(*plain_args, **plain_kwargs)
-    if state.tape is not None and not func.is_view and torch.Tag.inplace_view not in func.tags:
+    if state.tape is not None and not is_view:
         aliases = tree_map(
             lambda x: x.detach() if isinstance(x, torch.Tensor) else x, (plain_args, plain_kwargs, results)
         )
@@ -116,12 +123,49 @@ def run(func, args, kwargs):
 
     if torch.Tag.inplace_view in func.tags:
         return return_and_correct_aliasing(func, args, kwargs, OnGpu(results))
-    return tree_map(wrapped, results)
+    results = tree_map(wrapped, results)
+    if not is_view:
+        new = [x for x in tree_leaves(results) if isinstance(x, OnGpu)]
+        launch(func, {x.block for x in there}, {x.block for x in written + new})
+    if waits:
+        wait(func)
+    elif is_transfer:
+        (start_upload if onto_device else start_download)(source if onto_device else results)
+    return results
+
+
+def launch(func, reads, writes):
+    if state.tape is None:
+        current_stream().launch(func, reads, writes)
+    else:
+        state.reads.update(reads)
+        state.writes.update(writes)
+
+
+def start_upload(source):
+    """Pinned memory must not be filled again while a copy may still be reading it."""
+    if (key := source.untyped_storage()._cdata) in state.pinned:
+        if not state.pinned[key][1] <= state.host:
+            raise streams.Race("the host has overwritten pinned memory that a copy races to read")
+        state.pinned[key][1] = current_stream().clock.copy()
+
+
+def start_download(target):
+    """Until the host has waited, it sees garbage."""
+    array = target.numpy()
+    state.arriving.append((current_stream().clock.copy(), array, array.copy()))
+    array[...] = np.nan if array.dtype.kind == "f" else 1
+
+
+def pin(tensor):
+    state.pinned[tensor.untyped_storage()._cdata] = [tensor, state.host.copy()]
+    return tensor
 
 
 class Graph:
     def replay(self):
         state.replays += 1
+        current_stream().launch("a graph", set(self.reads), set(self.writes))
         with torch.no_grad(), torch.utils._python_dispatch._disable_current_modes():
             for func, args, kwargs, results in self.tape:
                 for old, new in zip(tree_leaves(results), tree_leaves(func(*args, **kwargs)), strict=True):
@@ -131,29 +175,32 @@ class Graph:
 
 @contextmanager
 def capturing(graph, pool, stream, capture_error_mode):
+    """The graphs of a pool keep, for good, as much memory as any of their captures had in use at once."""
+    streams.synchronize()
+    reserved, pool.block = pool.block.size if pool.block else 0, None
     state.tape, state.undo, generator = [], [], torch.get_rng_state()
+    state.reads, state.writes = graph.reads, graph.writes = weakref.WeakSet(), weakref.WeakSet()
+    peak, state.peak = state.peak, state.bytes
     try:
         yield
     finally:
-        graph.tape, state.tape = state.tape, None
+        pool.block, graph.pool = streams.Block(max(reserved, state.peak - state.bytes)), pool
+        graph.tape, state.tape, state.peak = state.tape, None, max(peak, state.peak)
         for tensor, before in reversed(state.undo):
             tensor.data.copy_(before)
         torch.set_rng_state(generator)
 
 
-class Stream:
-    def __init__(self, priority=0):
-        pass
+def check_rnn_input(layer, inputs, batch_sizes, check=torch.nn.RNNBase.check_input):
+    if isinstance(inputs, OnGpu) and torch.is_grad_enabled() and not layer.training:
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+    check(layer, inputs, batch_sizes)
 
-    def wait_stream(self, other):
-        pass
 
-    record = synchronize = lambda self: None
-
-    def query(self):
-        """Says for `state.busy` polls that there is work left."""
-        state.busy -= 1
-        return state.busy < 0
+def run_thread(thread, run=threading.Thread.run):
+    """A mode belongs to one thread, and the inference server computes in one of its own."""
+    with Mode() if thread.name == "inference" else nullcontext():
+        run(thread)
 
 
 @contextmanager
@@ -165,24 +212,26 @@ def installed():
         "device_count": lambda: 1,
         "get_device_capability": lambda index: (9, 0),
         "get_arch_list": lambda: ["sm_75", "sm_90"],
-        "synchronize": lambda: sync("synchronize"),
+        "synchronize": streams.synchronize,
         "set_sync_debug_mode": lambda mode: setattr(state, "forbidden", mode == "error"),
-        "Stream": Stream,
-        "Event": Stream,
-        "current_stream": Stream,
-        "stream": nullcontext,
+        "Stream": streams.Stream,
+        "Event": streams.Event,
+        "current_stream": current_stream,
+        "stream": streams.on_stream,
         "CUDAGraph": Graph,
         "graph": capturing,
-        "graph_pool_handle": tuple,
+        "graph_pool_handle": lambda: SimpleNamespace(block=None),
     }
-    vars(state).update(forbidden=False, busy=0, replays=0, uploaded=[], downloaded=0)
+    streams.reset()
     with ExitStack() as exits:
         exits.enter_context(patch.multiple(torch.cuda, **cuda))
         exits.enter_context(
             patch.multiple(Cuda, place=PLACE, generator=lambda _, seed: torch.Generator().manual_seed(seed))
         )
-        exits.enter_context(patch.object(settings, "_has_driver", lambda: True))
-        exits.enter_context(patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
+        exits.enter_context(patch.object(settings, "_driver_version", lambda: 13))
+        exits.enter_context(patch.object(torch.Tensor, "pin_memory", pin))
+        exits.enter_context(patch.object(torch.nn.RNNBase, "check_input", check_rnn_input))
+        exits.enter_context(patch.object(threading.Thread, "run", run_thread))
         exits.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*to a meta parameter")
         exits.enter_context(Mode())

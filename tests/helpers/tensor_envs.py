@@ -1,5 +1,7 @@
 """Tensor envs as users write them."""
 
+import os
+
 import gymnasium
 import numpy as np
 import torch
@@ -182,3 +184,46 @@ def too_large_to_evaluate(num_envs):
     if num_envs == 1:
         raise MemoryError("no room for a second simulator")
     return Counter(num_envs, "cpu")
+
+
+class Broad:
+    """Wide observations, with final ones, and episodes that end at random."""
+
+    capturable = True
+    metadata = {"own_process": False}
+
+    def __init__(self, num_envs, device, width):
+        self.num_envs, self.shape, self.device = num_envs, (num_envs, width), device
+        self.single_observation_space, self.single_action_space = spaces.Box(0, 9, (width,)), spaces.Discrete(2)
+
+    def reset(self, seed=None):
+        return torch.rand(self.shape, device=self.device), {}
+
+    def step(self, actions):
+        reached, ended = self.reset()[0], torch.rand(self.num_envs, device=self.device) < 0.03
+        return reached * ~ended[:, None], actions * reached[:, 0], ended & False, ended, {"final_obs": reached}
+
+
+class AgingLab(Lab):
+    """It has Isaac Lab's counters, and notes each process that builds it."""
+
+    max_episode_length = 10
+
+    def __init__(self, num_envs, device, staggered=True):
+        super().__init__(num_envs, device)
+        self.ages = self.episode_length_buf = self.ages.long()
+        self.metadata = {"stagger_episodes": staggered}
+        with open("builders", "a") as file:
+            print(os.getpid(), file=file)
+
+
+class Mirror:
+    """The symmetry of `Lab`, whose task is the same with either axis turned round."""
+
+    SIGNS = ([-1.0, 1.0], [1.0, -1.0], [-1.0, -1.0])
+
+    def observations(self, observations):
+        return [observations | {"policy": image} for image in self.actions(observations["policy"])]
+
+    def actions(self, actions):
+        return [torch.stack([x * actions[:, 0], y * actions[:, 1]], 1) for x, y in self.SIGNS]

@@ -12,6 +12,7 @@ MIXED = [{"count": 3}, {"count": 2, "envs": 8, "env": TENSOR_CARTPOLE}]
 
 def placed(gpus, shards=MIXED, env="CartPole-v1", algorithm="ppo", **resources):
     capacity = Capacity(2, gpus, cluster=True)
+    resources = {"device": "cuda" if gpus else "auto"} | resources
     job = Draft.of(small_job(env, shards, algorithm=algorithm, steps=1e5, resources=resources)).job()
     plan = make_plan(job, None, "elsewhere", capacity=capacity)
     return place(plan, capacity), plan.job
@@ -38,7 +39,7 @@ def test_who_hosts_each_shard_and_what_it_asks_for(gpus, resources, expected):
 
 def test_each_learner_can_have_a_tensor_shard_of_its_own():
     placement, job = placed(2, 2, TENSOR_CARTPOLE, learners=2)
-    assert (placement, job.resources.graphs) == (Placement((0, 1), (), 1), False)
+    assert (placement, job.resources.graphs) == (Placement((0, 1), (), 1), "rollouts")
 
 
 def test_isaac_lab_shards_get_a_process_each():

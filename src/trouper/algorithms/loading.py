@@ -61,11 +61,13 @@ class AlgorithmSpec:
     def config(self) -> AlgorithmConfig:
         code = self.code
         kind = code.object(_CONFIG) if _CONFIG in code.objects else config_class(find_algorithm(self.name, code))
-        keys = code.arguments({key: value for key, value in self.keys.items() if key != "name"})
-        config: AlgorithmConfig = kind.model_validate(keys | {"name": self.name})
+        names = {key: self.keys[key] for key in ("name", "symmetry") if key in self.keys and key in kind.model_fields}
+        keys = code.arguments({key: value for key, value in self.keys.items() if key not in names})
+        config: AlgorithmConfig = kind.model_validate(keys | names)
         return config
 
-    def build(self, model: Any, teacher: Any = None) -> Any:
+    def build(self, model: Any, **helpers: Any) -> Any:
+        """The `helpers` are what the job names for it, such as a `teacher`."""
         algorithm, config = find_algorithm(self.name, self.code), self.config()
         signature = inspect.signature(algorithm)
         arguments: dict[str, Any] = {"config": config}
@@ -73,10 +75,10 @@ class AlgorithmSpec:
             arguments = (config.model_extra or {}) | (
                 {"gamma": config.gamma} if "gamma" in signature.parameters else {}
             )
-        if teacher:
-            if "teacher" not in signature.parameters:
-                raise JobError(f"the job names a teacher, so the constructor of {self.name} must take `teacher`", KEY)
-            arguments["teacher"] = teacher
+        for name, helper in helpers.items():
+            if name not in signature.parameters:
+                raise JobError(f"the job names a {name}, so the constructor of {self.name} must take `{name}`", KEY)
+            arguments[name] = helper
         try:
             signature.bind(model, **arguments)
         except TypeError as error:

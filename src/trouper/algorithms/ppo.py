@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trouper import Metrics, Minibatch, Rollout, compiled, mean_metrics, mean_over_learners, scheduled
+from trouper import Metrics, Minibatch, Rollout, Symmetry, compiled, mean_metrics, mean_over_learners, scheduled
 from trouper.algorithms import PpoConfig
 from trouper.losses import approximate_kl, bounds_loss, clipped_value_loss, gae
 from trouper.networks import ActorCritic, PolicyAverage
@@ -13,8 +13,8 @@ from trouper.optim import Adam
 
 
 class Ppo:
-    def __init__(self, model: ActorCritic, config: PpoConfig) -> None:
-        self.model, self.config = model, config
+    def __init__(self, model: ActorCritic, config: PpoConfig, symmetry: Symmetry | None = None) -> None:
+        self.model, self.config, self.symmetry = model, config, symmetry
         self.adaptive_lr = torch.full((), config.lr.start, device=model.device)
         lr = self.adaptive_lr if config.adaptive_kl else config.lr
         self.optimizer = Adam(model, lr, {model.critic: config.critic_lr}, **config.adam)
@@ -40,7 +40,9 @@ class Ppo:
 
         self.steps_taken.zero_()
         self.stopped.zero_()
-        columns = {"advantages": advantages, "targets": targets, "old_values": old_values}
+        columns: dict[str, Any] = {"advantages": advantages, "targets": targets, "old_values": old_values}
+        if self.symmetry:
+            columns |= self.symmetry.columns(rollout)
         steps, counted = list[Metrics](), list[Tensor]()
         for _ in range(config.epochs):
             first = len(steps)
@@ -96,6 +98,18 @@ class Ppo:
             loss = loss + config.magnet_weight * metrics["magnet_kl"]
         return loss, metrics
 
+    def symmetric_loss(self, batch: Minibatch, symmetry: Symmetry) -> tuple[Tensor, dict[str, Any]]:
+        """Gives the loss with the steps' mirror images."""
+        loss, metrics = self.loss(symmetry.augmented(batch) if self.config.augment else batch)
+        if self.config.augment:
+            with torch.no_grad():  # No actor played the mirror images, so their ratios don't show how far it has moved.
+                log_ratios = self.model.distribution(batch.inputs).log_prob(batch.actions) - batch.log_probs
+                metrics["kl"] = batch.mean(approximate_kl(log_ratios))
+        if self.config.mirror_weight:
+            metrics["mirror_loss"] = symmetry.loss(batch)
+            loss = loss + self.config.mirror_weight * metrics["mirror_loss"]
+        return loss, metrics
+
     def perturbed(self, actions: Tensor) -> Tensor:
         """Applies RPO (Rahman and Xue, 2022, arXiv:2212.07536). Noise on a Box action is noise on its mean."""
         choices = len(self.model.spaces.action.sizes)
@@ -107,7 +121,7 @@ class Ppo:
     @compiled
     def step(self, batch: Minibatch) -> dict[str, Any]:
         """Takes one gradient step, unless the round has stopped early."""
-        loss, metrics = self.loss(batch)
+        loss, metrics = self.symmetric_loss(batch, self.symmetry) if self.symmetry else self.loss(batch)
         if self.config.target_kl:
             # The first step always counts, or a lagging actor could stop all learning.
             self.stopped |= (mean_over_learners(metrics["kl"]) > self.config.target_kl) & (self.steps_taken > 0)

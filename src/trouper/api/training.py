@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trouper.api.policy import current_policy
 from trouper.api.watchers import Watchers, require_trackers
@@ -36,7 +36,7 @@ from trouper.training.configuring import configured, configured_like
 from trouper.training.continuing import continuing_plan, take_over
 from trouper.training.counters import Counters
 from trouper.training.examining import examined, start_examining
-from trouper.training.hardware import Capacity, asks_for_cuda
+from trouper.training.hardware import Capacity, asks_for_cuda, may_use_a_gpu
 from trouper.training.memory import require_memory
 from trouper.training.placement import Placement, is_too_short_for_ray, place
 from trouper.training.plan import Plan, make_plan
@@ -46,6 +46,9 @@ from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
 from trouper.training.warm_start import warm_plan
+
+if TYPE_CHECKING:
+    from trouper.runtime.cluster import RayRuntime
 
 __all__ = ["Launch", "Result", "check", "rehearse", "resume", "resume_folder", "train", "train_draft"]
 
@@ -251,13 +254,7 @@ def prepare(
             plan.sources.evaluated.require_portable()
         return _in_one_process(exits, plan, capacity)
     cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
-    if cluster:
-        gpus = (
-            cluster.gpus(usable=not asks_for_cuda(job)) if job.resources.device == "auto" or asks_for_cuda(job) else 0
-        )
-        capacity = Capacity(cluster.cpus(), gpus, cluster=True)
-    else:
-        capacity = Capacity.here(job)
+    capacity = _capacity_of(cluster, job) if cluster else Capacity.here(job)
     capacity = replace(capacity, most_actors=launch.most_cpus or capacity.most_actors)
     plan = planned("elsewhere", capacity)
     for source in plan.sources.distinct:
@@ -273,6 +270,13 @@ def prepare(
     workers = placement.actors + job.resources.learners + len(plan.replay_shards) + bool(plan.inference) + 1
     runtime = cluster or exits.enter_context(embedded_runtime(workers, capacity.gpus, plan.bytes_in_flight))
     return finish_examining(plan), placement, runtime
+
+
+def _capacity_of(cluster: "RayRuntime", job: Job) -> Capacity:
+    """A job that asks for CUDA is given the declared GPUs, and its workers say why if they can't use them."""
+    unusable = cluster.why_no_gpu() if job.resources.device == "auto" and not asks_for_cuda(job) else ""
+    gpus = cluster.gpus() if may_use_a_gpu(job) and not unusable else 0
+    return Capacity(cluster.cpus(), gpus, cluster=True, unusable=unusable)
 
 
 def _in_one_process(exits: ExitStack, plan: Plan, capacity: Capacity) -> tuple[Plan, Placement, Runtime]:

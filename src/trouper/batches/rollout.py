@@ -1,5 +1,6 @@
 """What an on-policy algorithm learns from: a round's steps, and minibatches of them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -12,12 +13,14 @@ from trouper.batches.sampler import sample_envs, sample_steps
 from trouper.batches.trajectories import Trajectories
 from trouper.devices.context import current, mean_over_learners
 from trouper.devices.recording import Unread
+from trouper.devices.tensors import LARGE_BYTES
 from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.encoder import Inputs
 from trouper.networks.memory import Lockstep, Sequences, Unrolling
 from trouper.networks.model import Model
 
 _ROWS_AT_ONCE = 4096  # on a CPU, which bounds the memory of a wide critic's hidden layers
+_PARTS = 8  # of a large round
 
 
 class Evaluation(NamedTuple):
@@ -113,11 +116,8 @@ class Rollout(Trajectories):
     @torch.no_grad()
     def values(self) -> tuple[Tensor, Tensor]:
         """Gives the critic's values before and after each step, without gradients."""
-        model, inputs = self._actor_critic(), self._all_inputs()
-        features = model.features(inputs)
-        size = _ROWS_AT_ONCE if features.is_cpu else len(features)
-        parts = (slice(first, first + size) for first in range(0, len(features), size))
-        predictions = torch.cat([model.predict_values(features[own], inputs.rows(own)) for own in parts])
+        model = self._actor_critic()
+        predictions = torch.cat([self._predictions(inputs) for inputs in self._all_inputs_in_parts()])
         return self._around_steps(model.denormalize_values(predictions))
 
     @torch.no_grad()
@@ -147,7 +147,7 @@ class Rollout(Trajectories):
         self._require_enough(count, envs if self.model.memory else envs * length)
         given = {"actions": self.actions, "log_probs": self.log_probs, "weights": self.weights * count, **columns}
         flat = {name: self._flattened(name, column) for name, column in given.items()}
-        inputs = self._step_inputs()
+        inputs = None if self._is_large else self._step_inputs()
         if self.model.memory:
             steps = torch.arange(length, device=place)[:, None] * envs
             groups = sample_envs(self.envs, self.all_envs, count, place)
@@ -159,7 +159,12 @@ class Rollout(Trajectories):
                 name: column.rows(rows) if isinstance(column, Inputs) else column.index_select(0, rows)
                 for name, column in flat.items()
             }
-            yield Minibatch(inputs=inputs.rows(rows, sequences), **picked)
+            seen = (
+                self._step_inputs(rows)._replace(sequences=sequences)
+                if inputs is None
+                else inputs.rows(rows, sequences)
+            )
+            yield Minibatch(inputs=seen, **picked)
 
     def split(self, count: int) -> Iterator["Rollout"]:
         """Gives rollouts of whole trajectories. The envs go to them in turn, so every learner has some of each."""
@@ -170,8 +175,31 @@ class Rollout(Trajectories):
             part = part if count == 1 else replace(part, envs=range(envs), all_envs=envs, weights=_weights(part.valid))
             yield part.padded(0) if self.valid.is_cpu and not isinstance(part.sequences, Sequences) else part
 
-    def _step_inputs(self) -> Inputs:
-        return self.model.normalize({name: values[:-1].flatten(0, 1) for name, values in self.observations.items()})
+    @property
+    def _is_large(self) -> bool:
+        return sum(values.nbytes for values in self.observations.values()) > LARGE_BYTES
+
+    def _step_inputs(self, rows: Tensor | None = None) -> Inputs:
+        flat = {name: values[:-1].flatten(0, 1) for name, values in self.observations.items()}
+        return self.model.normalize(
+            flat if rows is None else {name: x.index_select(0, rows) for name, x in flat.items()}
+        )
+
+    def _predictions(self, inputs: Inputs) -> Tensor:
+        model = self._actor_critic()
+        features = model.features(inputs)
+        size = _ROWS_AT_ONCE if features.is_cpu else len(features)
+        parts = (slice(first, first + size) for first in range(0, len(features), size))
+        return torch.cat([model.predict_values(features[own], inputs.rows(own)) for own in parts])
+
+    def _all_inputs_in_parts(self) -> Iterator[Inputs]:
+        if self.model.memory or not self._is_large:
+            yield self._all_inputs()
+            return
+        size = math.ceil(self.valid.numel() / _PARTS)
+        for rows in ({name: x.flatten(0, 1) for name, x in self.observations.items()}, self.final_observations):
+            for first in range(0, len(next(iter(rows.values()))), size):
+                yield self.model.normalize({name: values[first : first + size] for name, values in rows.items()})
 
     def _all_inputs(self) -> Inputs:
         return self.model.normalize(self.all_observations())._replace(sequences=self.sequences)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trouper.devices.base import Device
+from trouper.devices.tensors import nth_true
 from trouper.experience import Fragment
 
 _FINALS_GROWTH, _LEAST_FINALS_ON_A_GPU = 4, 16
@@ -36,9 +37,14 @@ class Trajectories:
         """Uploads all of the observation, or only some `leaves`. Pass it through `join` before any arithmetic."""
         names = [name for name in fragment.observations if leaves is None or name in leaves]
         ended: Any = fragment.terminated | fragment.truncated
+        if isinstance(ended, Tensor):
+            count = len(next(iter(fragment.final_observations.values())))
+            final_at: Any = nth_true(ended, torch.arange(count, device=ended.device))
+        else:
+            final_at = np.argwhere(ended)
         arrays = {field.name: getattr(fragment, field.name, None) for field in fields(Trajectories)} | {
             "observations": {name: fragment.observations[name] for name in names},
-            "final_at": torch.argwhere(ended) if isinstance(ended, Tensor) else np.argwhere(ended),
+            "final_at": final_at,
             "final_observations": {name: fragment.final_observations[name] for name in names},
         }
         return Trajectories(**device.upload(arrays))

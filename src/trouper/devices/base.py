@@ -22,6 +22,10 @@ class Device:
         """With a tensor in place of each array. Here they are `borrowed`, so copy them before any arithmetic."""
         return mapped(lambda x: borrowed(x) if isinstance(x, np.ndarray) else x, nest)
 
+    def download(self, nest: Any) -> Any:
+        """With an array in place of each tensor, after one wait for the device. Here they are views."""
+        return mapped(lambda x: x.detach().numpy() if isinstance(x, Tensor) else x, nest)
+
     def restore(self, nest: Any) -> Any:
         """Undoes `on_host`. It keeps every dtype, and is not meant to be quick."""
         return mapped(lambda x: torch.from_numpy(x.copy()).to(self.place) if isinstance(x, np.ndarray) else x, nest)
@@ -60,6 +64,10 @@ class Device:
     def graphed(self, function: F) -> F:
         """`function`, made quick to launch. `devices/graphs.py` says what it may do."""
         return function
+
+    def can_capture(self, function: Callable[[], object]) -> bool:
+        """Calls it once, and says whether it could be part of a graph."""
+        return False
 
     def busy(self) -> bool:
         """Whether work that has been launched is still running."""

@@ -1,12 +1,14 @@
 """An NVIDIA GPU. Each process uses the first one that it can see, which on Ray is the one that it was given."""
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trouper.arrays import ALIGNMENT, Array, mapped
 from trouper.devices.base import Device, F
@@ -56,6 +58,11 @@ class Cuda(Device):
         tensors = views(uploaded)
         return mapped(lambda x: next(tensors) if isinstance(x, np.ndarray) else x, nest)
 
+    def download(self, nest: Any) -> Any:
+        pinned = mapped(lambda x: x.detach().to("cpu", non_blocking=True) if isinstance(x, Tensor) else x, nest)
+        torch.cuda.current_stream().synchronize()
+        return mapped(lambda x: x.numpy().copy() if isinstance(x, Tensor) else x, pinned)
+
     @contextmanager
     def computing(self) -> Iterator[None]:
         cudnn: Any = torch.backends.cudnn
@@ -68,7 +75,8 @@ class Cuda(Device):
         try:
             for setting in wanted:
                 setattr(*setting)
-            yield
+            with sdpa_kernel(SDPBackend.MATH):  # The fused kernels of attention add up their gradients in any order.
+                yield
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"{str(error).split('. ')[0]}; lower rollout.envs_per_shard, rollout.length or replay.capacity, or "
@@ -80,6 +88,19 @@ class Cuda(Device):
 
     def graphed(self, function: F) -> F:
         return cast(F, Graphed(function)) if self.has_graphs else function
+
+    def can_capture(self, function: Callable[[], object]) -> bool:
+        """What rules a capture out is a wait for the device, which torch can be told to refuse."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            function()
+        except RuntimeError:  # Any other cause will come again.
+            return False
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return True
 
     def busy(self) -> bool:
         return not torch.cuda.current_stream().query()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trouper.envs.batch import BadValue
 from trouper.envs.watchdog import Hang
-from trouper.errors import EnvFault, JobError, Key, RunError, WorkerLost
+from trouper.errors import EnvFault, JobError, Key, RunError, WorkerLost, gpu_failure
 from trouper.spaces import Mismatch
 
 _PACKAGE = Path(__file__).parents[1]
@@ -26,6 +26,8 @@ def failing_the_run(name: str, place: Callable[[], str], who: str = "the env", c
     except (BadValue, Mismatch, JobError, RunError) as error:
         raise RunError(f"{name}, {place()}: {error}") from None
     except (Exception, SystemExit, Hang) as error:
+        if failure := gpu_failure(error):
+            raise failure from error
         lines = [*traceback.format_list(_frames_outside(error)), *traceback.format_exception_only(error)]
         deed = "hung" if isinstance(error, Hang) else "raised an exception"
         message = f"{name}, {place()}: {who} {deed}\n{''.join(lines)}".rstrip()

@@ -21,7 +21,12 @@ from trouper.settings import (
 )
 
 # Each with the module of `trouper.envs` that has its `maker`.
-TENSOR_SOURCES = {"tensor": "tensor.classic", "brax": "tensor.jax_envs", "vmas": "tensor.vmas_envs"}
+TENSOR_SOURCES = {
+    "tensor": "tensor.classic",
+    "brax": "tensor.jax_envs",
+    "vmas": "tensor.vmas_envs",
+    "mjlab": "tensor.mjlab_envs",
+}
 SOURCES = {**TENSOR_SOURCES, "pettingzoo": "games.zoo", "openspiel": "games.spiel", "minari": "playback"}
 
 
@@ -56,7 +61,7 @@ class WrapperSettings(NamedSection):
 
 
 Source = Annotated[
-    Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas", "minari"], AnyCase
+    Literal["gymnasium", "envpool", "pettingzoo", "openspiel", "tensor", "brax", "vmas", "mjlab", "minari"], AnyCase
 ]
 Wrappers = Annotated[tuple[WrapperSettings, ...], BeforeValidator(as_list), Field(max_length=64)]
 
@@ -152,6 +157,10 @@ class EnvSettings(Section):
     def module(self) -> str:
         """The module to import first, or "" for an id that needs none."""
         return self.name.partition(":")[0] if ":" in self.name and not is_placeholder(self.name) else ""
+
+    @property
+    def may_give_tensors(self) -> bool:
+        return self.batched or self.source in TENSOR_SOURCES
 
     @property
     def names_modules(self) -> bool:

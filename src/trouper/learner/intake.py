@@ -1,9 +1,10 @@
 """Bringing a round's fragments to a learner's device, early where it can."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from trouper.arrays import is_tensor, mapped
 from trouper.batches.trajectories import Trajectories
 from trouper.devices.base import Device
 from trouper.experience import Elsewhere, Fragment, Kept, Part, Upcoming, overlapping, share_out
@@ -21,7 +22,10 @@ class Portion:
     counted: list[Fragment]  # those that begin among its envs, which it reports on
 
     def steps(self) -> Trajectories:
-        return Trajectories.join([piece for _, piece in self.pieces]).some_envs(self.within.start, self.within.stop)
+        """Joins the pieces, and lets go of them, so that the round is in memory only once."""
+        joined = Trajectories.join([piece for _, piece in self.pieces])
+        self.pieces.clear()
+        return joined.some_envs(self.within.start, self.within.stop)
 
 
 class Intake:
@@ -32,7 +36,7 @@ class Intake:
 
     def stage(self, fragment: Fragment) -> Kept:
         if (name := Kept(fragment.shard, fragment.number)) not in self._staged:
-            self._staged[name] = fragment, Trajectories.of(fragment, self._device, self._leaves)
+            self._staged[name] = _outline(fragment), Trajectories.of(fragment, self._device, self._leaves)
         return name
 
     def stage_while_busy(self, upcoming: Sequence[Upcoming]) -> None:
@@ -62,3 +66,9 @@ class Intake:
             else:
                 skipped = envs.start - first
         return Portion(pieces, range(skipped, skipped + len(envs)), envs, sum(sizes), counted)
+
+
+def _outline(fragment: Fragment) -> Fragment:
+    """Of a resident shard's observations it keeps the first row, which is all that is read from the fragment later."""
+    first = mapped(lambda x: x[:1].clone() if is_tensor(x) else x, fragment.observations)
+    return replace(fragment, observations=first, final_observations={})

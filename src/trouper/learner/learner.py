@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
-from trouper.arrays import State, Tree, on_host
-from trouper.batches.metrics import Metrics
+from trouper.arrays import State, Tree
+from trouper.batches.symmetry import Symmetry
 from trouper.devices.base import Device
 from trouper.devices.context import UpdateContext
 from trouper.devices.opening import open_device
@@ -83,6 +83,7 @@ class Learner(TeamMember):
 
     def keep(self, index: int, weights: Weights, learned: int, calls: Sequence[EnvCall]) -> tuple[Kept, None]:
         """Does what `Actor.deliver` does, for a resident shard, whose fragment and snapshots stay here."""
+        self.residents.lent = self._tensors if weights.version == self._version else None
         fragment = self.residents.collect(index, learned, weights, calls)
         assert isinstance(fragment, Fragment)
         return self._intake.stage(fragment), None
@@ -106,7 +107,7 @@ class Learner(TeamMember):
                 self._tensors = self._named_tensors()
                 self._probes = new_probes(self.model, self._device, next(iter(portion.counted), None), self._probes)
         self._intake.stage_while_busy(upcoming)
-        metrics, arrays = self._read(update.metrics), self._arrays()
+        update, metrics, arrays = self._read(update)
         self._env_steps += env_steps
         self._refuse_non_finite(metrics, arrays)
         lags = [self._version - fragment.version for fragment in portion.counted]
@@ -124,13 +125,21 @@ class Learner(TeamMember):
             totals=totals,
             most_lag=max(lags, default=0),
             collect_seconds=[(fragment.shard, fragment.seconds) for fragment in portion.counted],
-            replay=self._source.report(int(update.gradient_steps)),
+            replay=self._source.report(update),
             learn_seconds=time.perf_counter() - started,
         ), weights
 
     def feedback(self) -> Feedback | None:
         """Gives the last round's priorities, once."""
         return self._source.feedback()
+
+    def seal_replay(self) -> tuple[Tree | None, int]:
+        assert isinstance(self._source, DeviceReplaySource)
+        return self._source.store.seal()
+
+    def load_segment(self, segment: Tree) -> None:
+        assert isinstance(self._source, DeviceReplaySource)
+        self._source.store.load_segment(segment)
 
     def weights(self) -> Weights:
         return Weights.pack(self._version, self._arrays())
@@ -191,14 +200,17 @@ class Learner(TeamMember):
 
     def _arrays(self) -> Tree:
         """They may be views of the model."""
-        return {name: x.numpy() if x.is_cpu else on_host(x) for name, x in self._tensors.items()}
+        arrays: Tree = self._device.download(self._tensors)
+        return arrays
 
-    def _read(self, metrics: Metrics) -> dict[str, float]:
-        """Gives the means over the learners, in one transfer."""
-        place = self._device.place
+    def _read(self, update: Update) -> tuple[Update, dict[str, float], Tree]:
+        """Gives the update's counts, its metrics' means over the learners, and the model's arrays, after one wait."""
+        place, metrics = self._device.place, update.metrics
         tensors = {name: x.float() for name, x in metrics.items() if isinstance(x, Tensor) and x.device == place}
-        means = self._team.mean(torch.stack(list(tensors.values()))).cpu().tolist() if tensors else []
-        return {name: float(value) for name, value in (metrics | dict(zip(tensors, means, strict=True))).items()}
+        means: Any = self._team.mean(torch.stack(list(tensors.values()))) if tensors else []
+        counts, means, arrays = self._device.download((update._replace(metrics={}), means, self._tensors))
+        found = metrics | dict(zip(tensors, means, strict=True))
+        return counts, {name: float(value) for name, value in found.items()}, arrays
 
     def _refuse_non_finite(self, metrics: dict[str, float], arrays: Tree) -> None:
         broken = [name for name, value in metrics.items() if not math.isfinite(value)]
@@ -211,7 +223,10 @@ class Learner(TeamMember):
 
 
 def new_algorithm(plan: LearnerPlan, model: AnyModel) -> Any:
-    return plan.algorithm.build(model, Teacher(plan.teacher, model.device) if plan.teacher else None)
+    helpers: dict[str, Any] = {"teacher": Teacher(plan.teacher, model.device)} if plan.teacher else {}
+    if (name := plan.algorithm.config().named_symmetry) and isinstance(model, ActorCritic):
+        helpers["symmetry"] = Symmetry(plan.algorithm.code.find(name, ("algorithm", "symmetry"))(), model)
+    return plan.algorithm.build(model, **helpers)
 
 
 def _new_source(plan: LearnerPlan, device: Device) -> Source:

@@ -36,6 +36,7 @@ class LearnerPlan:
     def own_code(self) -> str:
         """The names of the user's algorithm and networks, for a message."""
         names = [self.algorithm.name, *(own.name for own in self.setup.model_config.network.own_modules)]
+        names.append(self.algorithm.config().named_symmetry or "")
         return " with ".join(dict.fromkeys(name for name in names if ":" in name))
 
     def by_owner(self) -> dict[Owner, "LearnerPlan"]:

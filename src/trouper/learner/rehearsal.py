@@ -3,6 +3,7 @@
 import logging
 import pickle
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from trouper.learner.algorithm_state import AlgorithmState
 from trouper.learner.learner import new_algorithm
 from trouper.learner.models import AnyModel, new_trained_model, policies_of
 from trouper.learner.plan import LearnerPlan
+from trouper.learner.repeatability import unrepeatable_operations
 from trouper.learner.state_encoding import GENERATORS, state_of
 from trouper.networks.bodies import BatchNorm
 from trouper.networks.encoder import Inputs
@@ -48,6 +50,7 @@ def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
                 if fault := _impurity(stage, policy, new_model(config)):
                     raise JobError(f"{own.name} would differ between the learner and actors: {fault}", own.key)
             _require_one_recurrence(policy)
+            unrepeatable = list(_unrepeatable_modules(policy)) if plan.device.name == "cuda" else []
         with refusing_the_job(plan.algorithm.name, "start", ("algorithm", "name")):
             shapes = _policy_shapes(policy)
             algorithm = new_algorithm(plan, model)
@@ -62,7 +65,15 @@ def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
     _warn_of_untrained_parameters(plan.algorithm.name, algorithm, model, state)
     if plan.learners > 1:
         _require_shared_steps(plan.algorithm.name, algorithm)
-    return sum(array.nbytes for array in _arrays(policy).values()), unseeded
+    return sum(array.nbytes for array in _arrays(policy).values()), unseeded + unrepeatable
+
+
+def _unrepeatable_modules(model: Model) -> Iterator[str]:
+    for own, stage in _stages(model):
+        if found := unrepeatable_operations(partial(stage, model, slice(None)), list(model.parameters())):
+            reason = f"{own.name} uses {', '.join(found)}, whose sums don't repeat on a GPU"
+            log.warning(f"the run will not be reproducible: {reason}. Use other layers, or resources.device=cpu")
+            yield reason
 
 
 def _generators(state: AlgorithmState) -> dict[str, bytes]:

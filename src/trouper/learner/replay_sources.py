@@ -116,36 +116,35 @@ class DeviceReplaySource(_TransitionSource):
     def __init__(self, plan: LearnerPlan, config: OffPolicyConfig, device: Device) -> None:
         super().__init__(plan, config, device)
         with device.computing():  # which explains a lack of memory
-            self._store = DeviceReplay(plan.setup.spaces, self._replay, plan.shard_sizes, config.gamma, device)
+            self.store = DeviceReplay(plan.setup.spaces, self._replay, plan.shard_sizes, config.gamma, device)
         self._rate_limiter = RateLimiter(config.warmup_steps, config.updates_per_step)
 
     def learn(
         self, model: AnyModel, update: UpdateMethod, portion: Portion, new_steps: int, given: Sequence[FromReplay]
     ) -> Update:
-        fit_normalisers(model, portion.steps(), self._config.gamma)
         for shard, piece in portion.pieces:
-            self._store.add(shard, piece)
+            self.store.add(shard, piece)
+        fit_normalisers(model, portion.steps(), self._config.gamma)
         count = self._rate_limiter.owed(new_steps)
         self._rate_limiter = self._rate_limiter.after(new_steps, count)
         if not count:
-            return Update(0, {})
-        rows = self._store.draw(count * self._config.batch_size)
-        done, errors = self._learn_from(model, update, lambda at: self._store.samples(rows[at.start : at.stop]), count)
+            return Update(0, {}, self.store.size())
+        rows = self.store.draw(count * self._config.batch_size)
+        done, errors = self._learn_from(model, update, lambda at: self.store.samples(rows[at.start : at.stop]), count)
         if errors is not None:
-            self._store.prioritise(rows, errors)
-        return done
+            self.store.prioritise(rows, errors)
+        return done._replace(replay_size=self.store.size())
 
-    def report(self, updates: int) -> ReplayReport:
-        return ReplayReport(self._store.size(), updates * self._config.batch_size, 0.0)
+    def report(self, update: Update) -> ReplayReport:
+        return ReplayReport(int(update.replay_size), int(update.gradient_steps) * self._config.batch_size, 0.0)
 
     def state(self) -> State:
-        saved = {"rows": self._store.state(), "pace": asdict(self._rate_limiter)} if self._replay.save else None
+        saved = {"rows": self.store.state(), "pace": asdict(self._rate_limiter)} if self._replay.save else None
         return {**super().state(), "replay": saved}
 
     def load(self, state: State) -> None:
         super().load(state)
-        if saved := state["replay"]:
-            self._store.load(saved["rows"])
+        if (saved := state["replay"]) and self.store.load(saved["rows"]):
             self._rate_limiter = RateLimiter(**saved["pace"])
 
 

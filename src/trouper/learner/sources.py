@@ -36,6 +36,7 @@ class Update(NamedTuple):
 
     gradient_steps: Tensor | float
     metrics: Metrics
+    replay_size: Tensor | int = 0  # of one on the device
 
 
 class Source(ABC):
@@ -54,7 +55,7 @@ class Source(ABC):
         """Gives the last round's priorities for the replay service, if there are any."""
         return None
 
-    def report(self, updates: int) -> ReplayReport | None:
+    def report(self, update: Update) -> ReplayReport | None:
         """Describes a replay buffer that the learner holds itself."""
         return None
 

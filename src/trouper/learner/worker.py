@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from trouper.arrays import State
+from trouper.arrays import State, Tree
 from trouper.devices.settings import Place
 from trouper.envs.calls import EnvCall
 from trouper.experience import Kept, Report, Upcoming
@@ -35,11 +35,15 @@ class LearnerWorker(Protocol):
 
 
 class SingleAgentWorker(LearnerWorker, Protocol):
-    """What only the learner of a single agent does: it can host shards."""
+    """What only the learner of a single agent does: it can host shards, and a replay on its device."""
 
     def keep(self, index: int, weights: Weights, learned: int, calls: Sequence[EnvCall]) -> tuple[Kept, None]: ...
 
     def call_residents(self, method: Callable[..., Any], *args: Any) -> Any: ...
+
+    def seal_replay(self) -> tuple[Tree | None, int]: ...
+
+    def load_segment(self, segment: Tree) -> None: ...
 
 
 def new_learner(plan: LearnerPlan) -> LearnerWorker:

@@ -1,6 +1,8 @@
 """What actors, evaluation and `load_policy` ask of a policy."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +34,13 @@ class ActingPolicy(ABC):
         self._head = self.head()
         if probe := weights.probes.get(""):
             self._require_agreement(probe)
+
+    def load_from_device(self, weights: Weights, tensors: Mapping[str, Any]) -> None:
+        """Does what `load` does. A policy on a GPU copies these tensors, which hold those same weights there."""
+        self.load(weights)
+
+    def use_graphs(self) -> None:  # noqa: B027 (Only a policy on a GPU has any.)
+        """Makes `step` a CUDA graph, for a caller whose batches have only a few sizes."""
 
     def perturb(self, generator: np.random.Generator) -> None:
         """Draws new weights for its noisy layers. Until then it has their means, as evaluation needs."""

@@ -56,6 +56,8 @@ class GatedCore(nn.Module):
         input_bias.data[size : 2 * size] = 1  # the gate that keeps the old state, in both kinds
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if not x.is_cpu:
+            return self._fused_step(x, state)
         input_weight, own_weight, input_bias, own_bias = self.cell.parameters()
         output = state[:, : self.cell.hidden_size]
         given = nn.functional.linear(x, input_weight, input_bias)
@@ -75,6 +77,16 @@ class GatedCore(nn.Module):
         first = tuple(half.contiguous() for half in state[None].chunk(2, 2)) if self._lstm else state[None]
         outputs: Tensor = self.cell(x, first)[0]
         return outputs
+
+    def _fused_step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """On a GPU, torch's cells are two products and one kernel, where the gates above would be a dozen."""
+        if self._lstm:
+            halves = [half.contiguous() for half in state.chunk(2, 1)]
+            output, cell = torch.lstm_cell(x, halves, *self.cell.parameters())
+            state = torch.cat([output, cell], 1)
+        else:
+            state = output = torch.gru_cell(x, state, *self.cell.parameters())
+        return torch.cat([x, output], 1), state
 
 
 class OwnCore(Wrapper):

@@ -99,6 +99,9 @@ class Windows(NamedTuple):
         with torch.no_grad():
             _, state = self._run(core, encode, state, range(self.burn_in))
         features, _ = self._run(core, encode, state, range(self.burn_in, self.reach))
+        if not state.is_cpu:  # Rows may be picked twice, and a GPU would add up their gradients in any order.
+            is_picked = self.picks[:, :, None] == torch.arange(self.burn_in, self.reach, device=state.device)
+            return (is_picked.float() @ torch.stack(features, 1)).flatten(0, 1)
         places = (self.picks - self.burn_in) * count + torch.arange(count, device=state.device)[:, None]
         return torch.cat(features).index_select(0, places.flatten())
 

@@ -1,5 +1,6 @@
 """What the learner broadcasts: a policy, and every normaliser that it depends on."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trouper.actions import option_table
-from trouper.arrays import Tree
+from trouper.arrays import Array
 from trouper.devices.tensors import borrowed
 from trouper.distributions import (
     ActionValues,
@@ -199,7 +200,7 @@ class Model(nn.Module):
         running = [module for name, module in self.named_children() if name in _STATISTICS]
         return [self.config, *running, *self.buffers(recurse=False)]
 
-    def take(self, arrays: Tree) -> None:
+    def take(self, arrays: Mapping[str, Array | Tensor]) -> None:
         """Copies in the arrays of a `Weights`. It ignores any part that an algorithm has added to the model."""
         own = self.state_dict()
         for name in sorted(own.keys() | {name for name in arrays if name.partition(".")[0] in _LEARNED}):
@@ -209,7 +210,9 @@ class Model(nn.Module):
                     f"the saved weights don't fit the network: {name} was {given}, and is now {wanted}. "
                     "Restore your module's code to what it was trained with"
                 )
-            own[name].copy_(borrowed(arrays[name]))
+        sources = (arrays[name] for name in own)
+        tensors = [x if isinstance(x, Tensor) else borrowed(x).to(self.device) for x in sources]
+        torch._foreach_copy_(list(own.values()), tensors)
         for moments in self._moments.values():
             moments.refresh()
 

@@ -1,12 +1,16 @@
 """A running mean and variance."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from trouper.devices.context import current
+from trouper.devices.tensors import LARGE_BYTES
 from trouper.networks.settings import VARIANCE_FLOOR
 
 _COLUMNS_AT_ONCE = 512  # A round of pictures would take gigabytes in float64.
+_PARTS = 8  # at least, of a large round
 
 
 class Moments(nn.Module):
@@ -32,9 +36,12 @@ class Moments(nn.Module):
         team, weights = current().team, valid.to(torch.float64)
         count = team.sum(weights.sum())
         fractions = weights / count.clamp(min=1)
-        parts = samples.split(_COLUMNS_AT_ONCE, 1) if samples.dim() > 1 else (samples,)
+        columns = _COLUMNS_AT_ONCE
+        if samples.dim() > 1 and samples.nbytes > LARGE_BYTES / 2:
+            columns = min(columns, math.ceil(samples.shape[1] / _PARTS))
+        parts = samples.split(columns, 1) if samples.dim() > 1 else (samples,)
         mean = team.sum(torch.hstack([fractions @ part.double() for part in parts]))
-        squares = ((part - own).square_() for part, own in zip(parts, mean.split(_COLUMNS_AT_ONCE), strict=True))
+        squares = ((part - own).square_() for part, own in zip(parts, mean.split(columns), strict=True))
         variance = team.sum(torch.hstack([fractions @ part for part in squares])).view_as(self.mean)
         self.count.add_(count)
         share = count / self.count.clamp(min=1)

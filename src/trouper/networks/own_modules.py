@@ -23,6 +23,10 @@ class Wrapper(nn.Module):
         if not isinstance(module, nn.Module):
             raise JobError(f"{own.name} must give a torch.nn.Module, not {type(module).__name__}", own.key)
         self.module = module.eval()
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):
+                # cuDNN has a backward pass only in training mode. Without dropout, the two modes compute the same.
+                layer.train().dropout = 0.0
 
     def train(self, mode: bool = True) -> Self:
         return self

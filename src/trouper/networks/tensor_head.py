@@ -32,9 +32,9 @@ class TensorHead:
 
     def put_normals(self, noise: Tensor, normals: Array) -> None:
         """Makes the `noise` of the Box dimensions follow from these standard normal numbers [..., dimensions]."""
-        noise[..., self._options : self._size] = self._device.restore(normals)
+        noise[..., self._options : self._size] = self._device.upload(normals)
         if self._epsilon is not None:
-            noise[..., -self._size :] = self._device.restore(nearly_uniform(normals))
+            noise[..., -self._size :] = self._device.upload(nearly_uniform(normals))
 
     def sample(self, outputs: Tensor, mask: Tensor | None, noise: Tensor) -> Tensor:
         distribution, size = self._model.to_distribution(outputs, mask), self._size

@@ -1,6 +1,8 @@
 """Acting with the learner's own modules, for what NumPy can't do or does slowly."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from trouper.networks.actor_critic import ActorCritic
 from trouper.networks.heads import Head, make_head
 from trouper.networks.model import Model
 from trouper.networks.model_config import ModelConfig
+from trouper.networks.own_modules import TRIAL_ROWS
 from trouper.networks.policy_model import PolicyModel
 from trouper.randomness import GlobalGenerators
 from trouper.weights import Probe, Weights
@@ -59,14 +62,36 @@ class TorchPolicy(ActingPolicy):
             GlobalGenerators(0, "acting").active(),
         ):  # so that the caller's generators stay as they are
             self.model = new_model(config).requires_grad_(False).to(self._device.place)
+        self._lent: Mapping[str, Tensor] | None = None
+        self._forward = self._advance
         super().__init__(config, weights, self.model.memory.width if self.model.memory else 0)
 
     def head(self, epsilon_power: float = 1.0) -> Head:
         own = None if self.model.head is None else _OwnHeadOnArrays(self.model, self._device, self._arrays)
         return make_head(self._config.head, self._arrays, epsilon_power, own)
 
+    def load_from_device(self, weights: Weights, tensors: Mapping[str, Tensor]) -> None:
+        self._lent = tensors
+        self.load(weights)
+
+    def use_graphs(self) -> None:
+        self._forward = self._device.graphed(self._advance) if self.can_be_captured else self._advance
+
+    @cached_property
+    def can_be_captured(self) -> bool:
+        """The built-in networks can. The user's are tried, and their head draws its samples in ways that can't."""
+        config = self._config
+        if not (config.network.own_modules and self._device.has_graphs):
+            return True
+        blank = {name: np.zeros_like(values) for name, values in config.spaces.allocate(TRIAL_ROWS).items()}
+        arguments = self._copies(blank, self.blank_memory(TRIAL_ROWS))
+        with torch.no_grad():
+            self._advance(*arguments)  # which may fill a cache
+            return not config.network.head and self._device.can_capture(lambda: self._advance(*arguments))
+
     def _take_arrays(self) -> None:
-        self.model.take(self._arrays)
+        tensors, self._lent = self._lent, None
+        self.model.take(tensors or self._device.upload(self._arrays))
 
     def _probe_outputs(self, probe: Probe) -> Array:
         with self._device.computing(), self._device.keeping_generators():
@@ -74,11 +99,14 @@ class TorchPolicy(ActingPolicy):
 
     @torch.no_grad()
     def _outputs(self, observations: Tree, memory: Array) -> tuple[Array, Array]:
-        model = self.model
-        tensors, before = self._copies({leaf.name: observations[leaf.name] for leaf in model.spaces.visible}, memory)
+        visible = {leaf.name: observations[leaf.name] for leaf in self.model.spaces.visible}
+        outputs: tuple[Array, Array] = self._device.download(self._forward(*self._copies(visible, memory)))
+        return outputs
+
+    def _advance(self, observations: dict[str, Tensor], memory: Tensor) -> tuple[Tensor, Tensor]:
         with self._device.computing():
-            features, after = model.advance(model.normalize(tensors), before)
-            return model.policy(features).cpu().numpy(), after.cpu().numpy()
+            features, memory = self.model.advance(self.model.normalize(observations), memory)
+            return self.model.policy(features), memory
 
     @torch.no_grad()
     def _predictions(self, observations: Tree, memory: Array) -> Array:

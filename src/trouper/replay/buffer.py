@@ -26,13 +26,13 @@ class ReplayBuffer:
 
     def __init__(self, model: Model, capacity: int, gamma: float = 0.99, n_step: int = 1, alpha: float = 0.0) -> None:
         self._model, self._gamma = model, gamma
-        self._settings = ReplaySettings(capacity=capacity, n_step=n_step, alpha=alpha)
+        self._settings = ReplaySettings(capacity=capacity, n_step=n_step, alpha=alpha, prioritized=True)
         self._store: DeviceReplay | None = None
         self._envs = 0
         self._sampled: Tensor | None = None  # the rows of the last minibatch
 
     def __len__(self) -> int:
-        return self._store.size() if self._store else 0
+        return int(self._store.size()) if self._store else 0
 
     def add(self, rollout: Rollout) -> None:
         """Stores a rollout's valid steps. Every rollout must have the same envs, and should follow the last."""

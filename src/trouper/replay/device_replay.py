@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trouper.arrays import State, on_host
+from trouper.arrays import State, Tree, on_host
 from trouper.batches.trajectories import Trajectories
 from trouper.batches.transitions import Samples
 from trouper.devices.base import Device
 from trouper.devices.tensors import torch_dtype
 from trouper.replay.priorities import LEAST_ERROR
 from trouper.replay.settings import ReplaySettings
+from trouper.replay.shard import SEGMENT_BYTES
 from trouper.spaces import MASK, Spaces
 
 _UNIT = 2**20  # Priorities are whole numbers of its reciprocal: a GPU's running sums of floats don't repeat.
+_PLACES = "places"  # of saved rows. Without it, they are a shard's first ones.
 
 
 class DeviceReplay:
@@ -31,6 +34,8 @@ class DeviceReplay:
         self._slots = settings.capacity // sum(sizes)
         self._first_rows = [self._slots * first for first in accumulate(sizes, initial=0)]
         self._written = [0] * len(sizes)
+        self._sealed: list[list[int]] = []  # for each saved segment that is in use, where each shard had got to
+        self._segments_loaded = 0
         self._names, discrete = [leaf.name for leaf in spaces.leaves], spaces.action.kind == "discrete"
         shapes = {
             **{
@@ -112,30 +117,72 @@ class DeviceReplay:
         self._columns["priority"].scatter_reduce_(0, rows, priorities, "amax", include_self=False)
         self._new_priority, self._totals = priorities.max(), None
 
-    def size(self) -> int:
-        """How many steps can be sampled. It waits for the device."""
-        return int(self._columns["priority"].count_nonzero())
+    def size(self) -> Tensor:
+        """How many steps can be sampled."""
+        return (self._columns["priority"] > 0).sum()
+
+    def seal(self) -> tuple[Tree | None, int]:
+        """Gives the rows since the last segment as a new one, if they are enough, and how many segments are in use."""
+        starts, segment = self._unsealed_from(), None
+        rows = sum((end - start) * size for start, end, size in zip(starts, self._written, self._sizes, strict=True))
+        if rows * sum(column[0].nbytes for column in self._columns.values()) >= SEGMENT_BYTES:
+            parts = enumerate(self._unsealed())
+            segment = {f"{shard}/{name}": values for shard, part in parts for name, values in part.items()}
+            self._sealed.append(list(self._written))
+        while self._sealed and all(
+            end <= written - self._slots for end, written in zip(self._sealed[0], self._written, strict=True)
+        ):
+            del self._sealed[0]
+        return segment, len(self._sealed)
 
     def state(self) -> State:
-        parts = [{name: column[used] for name, column in self._columns.items()} for used in self._used()]
+        """Gives all that is in no segment."""
         state = {
             "written": self._written,
-            "rows": parts,
+            "sealed": self._sealed,
+            "rows": self._unsealed(),
+            "priorities": self._columns["priority"] if self._settings.prioritized else None,
             "under_way": self._under_way,
             "new_priority": self._new_priority,
         }
         return dict(on_host(state))
 
-    def load(self, state: State) -> None:
-        self._written, self._totals = list(state["written"]), None
-        self._under_way, self._new_priority = self._device.restore((state["under_way"], state["new_priority"]))
-        for used, part in zip(self._used(), state["rows"], strict=True):
-            for name, array in part.items():
-                self._columns[name][used].copy_(torch.tensor(array))
+    def load_segment(self, segment: Tree) -> None:
+        """Takes the segments oldest first, and before `load`."""
+        for shard in range(len(self._sizes)):
+            self._put({name: segment[f"{shard}/{name}"] for name in (_PLACES, *self._columns)})
+        self._segments_loaded += 1
 
-    def _used(self) -> list[slice]:
-        shards = zip(self._first_rows, self._written, self._sizes, strict=False)
-        return [slice(first, first + min(written, self._slots) * size) for first, written, size in shards]
+    def load(self, state: State) -> bool:
+        """It stays empty, and gives False, if it has not been given the segments."""
+        if self._segments_loaded < len(sealed := state.get("sealed", [])):
+            return False
+        self._written, self._sealed, self._totals = list(state["written"]), [list(ends) for ends in sealed], None
+        self._under_way, self._new_priority = self._device.restore((state["under_way"], state["new_priority"]))
+        for shard, part in enumerate(state["rows"]):
+            self._put({_PLACES: self._first_rows[shard] + np.arange(len(part["reward"]))} | part)
+        if (priorities := state.get("priorities")) is not None:
+            self._columns["priority"].copy_(self._device.restore(priorities))
+        return True
+
+    def _put(self, part: Tree) -> None:
+        places = self._device.restore(part[_PLACES])
+        for name, column in self._columns.items():
+            column.index_copy_(0, places, self._device.restore(part[name]))
+
+    def _unsealed_from(self) -> list[int]:
+        """Gives each shard's position. The last sealed step is among them, since its `later` has changed since."""
+        ends = self._sealed[-1] if self._sealed else [0] * len(self._sizes)
+        return [max(0, end - 1, written - self._slots) for end, written in zip(ends, self._written, strict=True)]
+
+    def _unsealed(self) -> list[Tree]:
+        """The rows come to the host a column at a time, so that the device needs no room for a copy of them all."""
+        parts = []
+        for shard, start in enumerate(self._unsealed_from()):
+            places = self._rows(shard, start, self._written[shard] - start).flatten()
+            part = {name: on_host(own.index_select(0, places)) for name, own in self._columns.items()}
+            parts.append(part | {_PLACES: on_host(places)})
+        return parts
 
     def _rows(self, shard: int, position: int, count: int) -> Tensor:
         """[count, B]: those of a shard's envs, from a position in their history."""

@@ -5,7 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from trouper.arrays import State, is_tensor, mapped, on_host
+from trouper.arrays import State, on_host
+from trouper.devices.opening import open_device
 from trouper.devices.settings import DeviceSettings
 from trouper.envs.calls import EnvCall, problem_with
 from trouper.envs.forms import Form
@@ -38,6 +39,7 @@ class Actor:
         self._policies: dict[DeviceSettings | None, ActingPolicy | PolicyCache] = {}
         self._delivered: set[int] = set()
         self._failure: RunError | None = None
+        self.lent: Mapping[str, Any] | None = None  # a learner's own tensors, if they hold the weights that are given
         self._client: InferenceClient | None = None
         use_one_thread()
 
@@ -144,11 +146,15 @@ class Actor:
         device, agent_spec, model_config = self._plans[index].acts_on, self._setup.agent_spec, self._setup.model_config
         if (policy := self._policies.get(device)) is None:
             policy = self._policies[device] = (
-                PolicyCache(agent_spec, model_config.code, weights)
+                PolicyCache(agent_spec, model_config.code, weights, device)
                 if agent_spec
                 else acting_policy(model_config, weights, device)
             )
+            if isinstance(policy, ActingPolicy):
+                policy.use_graphs()
             use_one_thread()
+        elif policy.version != weights.version and self.lent and isinstance(policy, ActingPolicy):
+            policy.load_from_device(weights, self.lent)
         elif policy.version != weights.version:
             policy.load(weights)
         if model_config.head.noisy:
@@ -157,7 +163,7 @@ class Actor:
 
     def _for_sending(self, fragment: Fragment | Play, plan: ShardPlan) -> Fragment | Play:
         if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
-            return replace(fragment, **mapped(lambda x: x.cpu().numpy() if is_tensor(x) else x, vars(fragment)))
+            return replace(fragment, **open_device(plan.source.device).download(vars(fragment)))
         return fragment
 
     def _forget(self, index: int, learned: int) -> None:

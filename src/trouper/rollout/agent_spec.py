@@ -10,6 +10,7 @@ import numpy as np
 
 from trouper.agents import Agents, prefix
 from trouper.arrays import Array, Tree
+from trouper.devices.settings import DeviceSettings
 from trouper.experience import Owner
 from trouper.league.league import learning_players
 from trouper.league.lineup import KEY, Lineup
@@ -100,7 +101,10 @@ Team = dict[int, ActingPolicy | Scripted]
 class PolicyCache:
     """An actor's networks: those of one version of the weights, and of the snapshots that were last asked for."""
 
-    def __init__(self, agent_spec: AgentSpec, code: UserCode, weights: Weights) -> None:
+    def __init__(
+        self, agent_spec: AgentSpec, code: UserCode, weights: Weights, device: DeviceSettings | None = None
+    ) -> None:
+        self._device = device if device and device.name == "cuda" else None  # On a CPU, NumPy is quicker than torch.
         self._agent_spec, self._live, self._snapshots = agent_spec, dict[str, Team](), OrderedDict[str, Team]()
         self._scripts: Team = {
             i: Scripted(r.script, r.kwargs, code) for i, r in enumerate(agent_spec.roles) if r.script
@@ -139,5 +143,7 @@ class PolicyCache:
     def _team(self, weights: Weights) -> Team:
         roles = enumerate(self._agent_spec.roles)
         return self._scripts | {
-            i: acting_policy(r.model_config, weights.part(f"{r.name}/")) for i, r in roles if r.model_config
+            i: acting_policy(r.model_config, weights.part(f"{r.name}/"), self._device)
+            for i, r in roles
+            if r.model_config
         }

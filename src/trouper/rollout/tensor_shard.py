@@ -1,17 +1,18 @@
 """A shard of tensor envs. Its whole rollout stays on its device, and is one graph where the env allows."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from trouper.arrays import Array, State, mapped, on_host
+from trouper.arrays import Array, State, on_host
 from trouper.devices.opening import open_device
+from trouper.devices.tensors import LARGE_BYTES
 from trouper.envs.action_log import MOST_BYTES, MOST_STEPS
 from trouper.envs.batch import SEED_LIMIT, Outcome, check_step
 from trouper.envs.calls import EnvCall, make_call
@@ -19,8 +20,8 @@ from trouper.envs.faults import blaming_a_shard
 from trouper.envs.quirks import refuse_unforeseen
 from trouper.envs.replaying import replayed
 from trouper.envs.tensor import meter
-from trouper.envs.tensor.driver import Moment, Step, TensorEnvs, Tensors
-from trouper.experience import MEMORY, RECENT_EPISODES, Episodes, Fragment
+from trouper.envs.tensor.driver import Moment, TensorEnvs, Tensors
+from trouper.experience import MEMORY, Fragment
 from trouper.machine import use_one_thread
 from trouper.networks.acting import ActingPolicy
 from trouper.networks.tensor_head import TensorHead
@@ -28,7 +29,10 @@ from trouper.networks.torch_policy import TorchPolicy
 from trouper.randomness import GlobalGenerators, derive_seed
 from trouper.rollout.correlated_noise import correlated_normals
 from trouper.rollout.setup import Setup, ShardPlan
-from trouper.spaces import MASK, Spaces
+from trouper.rollout.tensor_rollouts import PARTIAL, Steps, final_observations, joined, stacked, summarise
+from trouper.spaces import MASK
+
+_PARTS = 16  # of a large fragment, since a graph keeps its results in memory of its own
 
 
 class _Carry(NamedTuple):
@@ -39,16 +43,7 @@ class _Carry(NamedTuple):
     sums: Tensor  # [3, B]: each open episode's return, length and discounted return
 
 
-class _Rollout(NamedTuple):
-    moments: Moment  # [T + 1, B, ...]
-    steps: Step  # [T, B, ...], like the next three
-    actions: Tensor
-    log_probs: Tensor
-    rewards: Tensor  # to learn from
-    sums: Tensor  # [T, 3, B], with each step counted
-    readings: list[meter.Readings]
-    extras: Tensors
-    carry: _Carry
+_Launch = Callable[[_Carry, Tensor], tuple[Steps, list[meter.Readings], _Carry]]
 
 
 class TensorShard:
@@ -64,6 +59,7 @@ class TensorShard:
         self._step = self.fragments * plan.length
         self.inexact = ""
         self._last_normals: Array | None = snapshot.get("normals") if snapshot else None
+        self._staggers: bool = snapshot.get("staggers", False) if snapshot else True
         self._past_calls = deque(plan.calls)
         with self._blame():
             self._envs = TensorEnvs(
@@ -74,8 +70,7 @@ class TensorShard:
                 self._begin(0)
             else:
                 self._restore(snapshot)
-        self._choose = self._act if self._envs.capturable else self._device.graphed(self._act)
-        self._launch = self._new_launch()
+        self._launch: _Launch | None = None
 
     def collect(self, policy: ActingPolicy) -> Fragment:
         """Its arrays are tensors. `policy` must be the same object each time, since a graph holds its addresses."""
@@ -92,12 +87,13 @@ class TensorShard:
             self._last_normals = normals[-1].copy()
         with self._blame():
             with self._stepping("steps", self.fragments):
-                rollout = self._launch(carry, noise)
+                self._launch, readings = self._launch or self._new_launch(policy), list[meter.Readings]()
+                steps = joined(self._parts(self._launch, carry, noise, readings), plan.length)
             refuse_unforeseen(self._envs.quirks, plan.source.known_quirks)
-            fragment = self._sum_up(rollout, carry.memory, policy.version, started)
-        self._carry, self.fragments = rollout.carry, self.fragments + 1
+            fragment = self._fragment(steps, readings, carry.memory, policy.version, started)
+        self.fragments += 1
         self._step = self.fragments * plan.length
-        self._remember(rollout.actions)
+        self._remember(steps.actions)
         return fragment
 
     @property
@@ -107,7 +103,7 @@ class TensorShard:
     def call(self, call: EnvCall) -> None:
         with self._blame():
             self._call(self.fragments, call)
-        self._launch = self._new_launch()  # A graph holds the env's Python values as they were at its capture.
+        self._launch = None  # A graph holds the env's Python values as they were at its capture.
 
     def snapshot(self) -> State:
         """Its tensors are still on the device."""
@@ -121,14 +117,28 @@ class TensorShard:
             "env": state,
             "normals": self._last_normals,
             "began": self._began,
+            "staggers": self._staggers,
             "history": self._history,
         }
 
     def close(self) -> None:
         self._envs.close()
 
-    def _new_launch(self) -> Callable[[_Carry, Tensor], _Rollout]:
-        return self._device.graphed(self._roll_out) if self._envs.capturable else self._roll_out
+    def _new_launch(self, policy: TorchPolicy) -> _Launch:
+        """The graph is the whole rollout if it can be, or else the policy's part of a step."""
+        is_whole = self._envs.capturable and policy.can_be_captured
+        self._choose = self._device.graphed(self._act) if policy.can_be_captured and not is_whole else self._act
+        return self._device.graphed(self._roll_out) if is_whole else self._roll_out
+
+    def _parts(self, launch: _Launch, carry: _Carry, noise: Tensor, readings: list[meter.Readings]) -> Iterator[Steps]:
+        """Takes the fragment's steps, and adds to the `readings`."""
+        is_large = len(noise) * self._plan.source.copies * self._setup.spaces.observation_bytes >= LARGE_BYTES
+        self._carry = carry
+        for some in noise.split(math.ceil(len(noise) / _PARTS) if is_large else len(noise)):
+            steps, more, self._carry = launch(self._carry, some)
+            readings += more
+            yield steps
+            del steps
 
     def _call(self, fragment: int, call: EnvCall) -> None:
         with self._stepping("call", fragment):
@@ -139,7 +149,7 @@ class TensorShard:
         while self._past_calls and self._past_calls[0][0] <= last_fragment:
             self._call(*self._past_calls.popleft())
 
-    def _roll_out(self, carry: _Carry, noise: Tensor) -> _Rollout:
+    def _roll_out(self, carry: _Carry, noise: Tensor) -> tuple[Steps, list[meter.Readings], _Carry]:
         (now, memory, _), plan = carry, self._plan
         moments, steps, scores, actions, readings, memories = [now], [], [], [], [], []
         for row in noise:
@@ -155,7 +165,9 @@ class TensorShard:
             scores.append(score)
             actions.append(action)
             readings.append(meter.read(info, plan.info_keys, plan.envs))
-        seen, taken, chosen = _stacked(moments), _stacked(steps), torch.stack(actions)
+        seen = stacked(moments)
+        moments.clear()  # before the final observations take as much memory again
+        taken, chosen = stacked(steps), torch.stack(actions)
         masks = seen.observations[MASK][:-1].flatten(0, 1) if MASK in seen.observations else None
         log_probs = self._head.log_probs(torch.cat(scores), masks, chosen.flatten(0, 1)).view_as(taken.rewards)
         rewards = taken.rewards.clamp(-plan.reward_clip, plan.reward_clip) if plan.reward_clip else taken.rewards
@@ -167,7 +179,7 @@ class TensorShard:
             row.addcmul_(before, factor)
         after = _Carry(now, memory, sums[-1] * factors[-1])
         extras = {MEMORY: torch.stack(memories)} if memories else {}
-        return _Rollout(seen, taken, chosen, log_probs, rewards.float(), sums, readings, extras, after)
+        return Steps(seen, taken, chosen, log_probs, rewards.float(), sums, extras), readings, after
 
     def _act(self, observations: Tensors, memory: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         model = self._model
@@ -177,43 +189,39 @@ class TensorShard:
             scores = model.policy(features)
         return self._head.sample(scores, observations.get(MASK), noise), scores, memory
 
-    def _sum_up(self, rollout: _Rollout, memory: Tensor, version: int, started: float) -> Fragment:
-        """Waits for the device. Only counts, the latest episodes and `info` come to the host."""
-        (observations, live), steps, sums = rollout.moments, rollout.steps, rollout.sums
-        valid, ended = live[:-1], steps.terminated | steps.truncated
-        times, envs = ended.nonzero().unbind(1)
-        finals = {name: values[times, envs] for name, values in steps.finals.items()}
-        if not _looks_sound(self._setup.spaces, rollout, finals):
-            self._find_fault(rollout)
-        latest = times[-RECENT_EPISODES:], envs[-RECENT_EPISODES:]
-        returns, lengths = on_host(sums[latest[0], :2, latest[1]]).T
+    def _fragment(
+        self, steps: Steps, readings: list[meter.Readings], memory: Tensor, version: int, started: float
+    ) -> Fragment:
+        summary = summarise(steps, readings, self._setup.spaces, self._device)
+        if not summary.is_sound:
+            self._find_fault(steps)
         arrays: dict[str, Any] = {
-            "observations": observations,
-            "actions": rollout.actions,
-            "log_probs": rollout.log_probs,
-            "rewards": rollout.rewards,
-            "terminated": steps.terminated,
-            "truncated": steps.truncated,
-            "valid": valid,
-            "running_returns": sums[: 0 if self._plan.return_gamma is None else None, 2].clone(),
+            "observations": steps.moments.observations,
+            "actions": steps.actions,
+            "log_probs": steps.log_probs,
+            "rewards": steps.rewards,
+            "terminated": steps.outcomes.terminated,
+            "truncated": steps.outcomes.truncated,
+            "valid": steps.moments.live[:-1],
+            "running_returns": steps.sums[: 0 if self._plan.return_gamma is None else None, 2].clone(),
             "memory": memory,
-            "final_observations": finals,
-            "extras": rollout.extras,
+            "final_observations": final_observations(steps, summary.endings),
+            "extras": steps.extras,
         }
         return Fragment(
             shard=self._plan.index,
             number=self.fragments,
             version=version,
-            steps=int(valid.sum()),
-            episodes=Episodes(on_host(latest[0]), returns, lengths.astype(np.int64), len(times) - len(returns)),
-            info=meter.totals(rollout.readings, valid, ended),
+            steps=summary.valid_steps,
+            episodes=summary.episodes,
+            info=summary.info,
             seconds=time.perf_counter() - started,
             **arrays,
         )
 
-    def _find_fault(self, rollout: _Rollout) -> None:
+    def _find_fault(self, steps: Steps) -> None:
         """Goes through the fragment on the host, to name the first bad value's env and step."""
-        (observations, live), (rewards, terminated, truncated, finals) = on_host((rollout.moments, rollout.steps))
+        (observations, live), (rewards, terminated, truncated, finals) = on_host((steps.moments, steps.outcomes))
         for t in range(len(live)):
             self._step, outcome = self.fragments * self._plan.length + t, None
             if t:
@@ -226,7 +234,9 @@ class TensorShard:
         """Starts new episodes, as if before this fragment."""
         with self._stepping("reset", fragment) as seed:
             now = self._envs.reset(seed % SEED_LIMIT)
-        sums = now.live.new_zeros(3, self._plan.envs, dtype=torch.float64)
+            sums = now.live.new_zeros(3, self._plan.envs, dtype=torch.float64)
+            if self._staggers and (is_partial := self._envs.stagger()) is not None:
+                sums[1].masked_fill_(is_partial, PARTIAL)
         self._carry = _Carry(now, now.live.new_zeros(self._plan.envs, 0, dtype=torch.float32), sums)
         self._began = fragment
         self._history: list[Tensor] | None = None if self._envs.has_state else []  # each fragment's actions since
@@ -275,29 +285,3 @@ class TensorShard:
 
     def _blame(self) -> AbstractContextManager[None]:
         return blaming_a_shard(self._plan.source.settings.name, self._setup.seed, self._plan.index, lambda: self._step)
-
-
-def _stacked(rows: list[Any]) -> Any:
-    """From a list of like nests to one nest of tensors [len(rows), ...]."""
-    columns: list[list[Tensor]] = [[] for _ in rows]
-    for column, row in zip(columns, rows, strict=True):
-        mapped(column.append, row)
-    stacks = map(torch.stack, zip(*columns, strict=True))
-    return mapped(lambda _: next(stacks), rows[0])
-
-
-def _looks_sound(spaces: Spaces, rollout: _Rollout, finals: Tensors) -> bool:
-    """A quick test on the device, which may raise a false alarm."""
-    observations, live = rollout.moments
-    checks = [rollout.steps.rewards.float().sum().isfinite()]
-    for leaf in spaces.inputs:
-        for values in (observations[leaf.name], finals[leaf.name]):
-            if leaf.kind == "category":
-                starts, sizes = torch.tensor([leaf.starts, leaf.sizes]).to(values.device)
-                values = values.reshape(-1, leaf.size) - starts
-                checks.append(((values >= 0) & (values < sizes)).all())
-            elif values.is_floating_point():
-                checks.append(values.sum().isfinite())
-    if MASK in observations:
-        checks += [(options.any(2) | ~live).all() for options in observations[MASK].split(list(spaces.action.sizes), 2)]
-    return bool(torch.stack(checks).all())

@@ -28,9 +28,9 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from trouper.devices.settings import usable_gpus
+from trouper.devices.settings import why_no_gpu
 from trouper.envs.watchdog import exit_if_stuck
-from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RetryableError, RunError, WorkerLost
+from trouper.errors import ClusterLost, EnvFault, JobError, NoCluster, RetryableError, RunError, WorkerLost, gpu_failure
 from trouper.machine import collect_garbage_seldom
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Node, Process, Worker
 from trouper.runtime.monitor import Monitor, WatchedWorker
@@ -60,7 +60,12 @@ class Host:
         return Process.current(ray.util.get_node_ip_address(), context.get_temp_dir(), context.get_node_id())
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._worker, method)(*args, **kwargs)
+        try:
+            return getattr(self._worker, method)(*args, **kwargs)
+        except RuntimeError as error:
+            if failure := gpu_failure(error):
+                raise failure from None
+            raise
 
 
 class _RayWorker:
@@ -144,15 +149,19 @@ class RayRuntime:
         self._most_cpus = max(self._most_cpus, int(sum(cpus.values())))
         return [Node(name, count, free.get(name, {}).get("CPU", 0)) for name, count in cpus.items() if count]
 
-    def gpus(self, usable: bool) -> int:
-        """A node may declare GPUs that torch can't use. If they must be `usable`, one such node is asked."""
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
-        if nodes and usable:
-            there = NodeAffinitySchedulingStrategy(nodes[0]["NodeID"], soft=False)
-            task: Any = ray.remote(max_calls=1)(usable_gpus)
-            if not self.get(task.options(num_cpus=0, scheduling_strategy=there).remote()):
-                return 0
-        return int(sum(node["Resources"]["GPU"] for node in nodes))
+    def gpus(self) -> int:
+        """How many its nodes declare."""
+        return int(sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
+
+    def why_no_gpu(self) -> str:
+        """A node may declare GPUs that torch can't use. It asks one such node, and gives "" if torch can."""
+        for node in ray.nodes():
+            if node["Alive"] and node["Resources"].get("GPU"):
+                there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                task: Any = ray.remote(max_calls=1)(why_no_gpu)
+                why = self.get(task.options(num_cpus=0, scheduling_strategy=there).remote())
+                return why and f"on the node {node['NodeManagerHostname']}, {why}"
+        return ""
 
     def memories(self) -> list[int]:
         """The bytes that each node has for workers."""

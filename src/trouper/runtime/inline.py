@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from trouper.errors import RunError
+from trouper.errors import RunError, gpu_failure
 from trouper.machine import one_thread, usable_cpus
 from trouper.runtime.base import ANY_NODE, Future, Node, Process, Worker
 
@@ -38,6 +38,10 @@ class _InlineWorker:
             return _Done(getattr(self._instance, method.__name__)(*values, **kwargs))
         except RunError as error:
             return _Done(error=error)
+        except RuntimeError as error:
+            if failure := gpu_failure(error):
+                return _Done(error=failure)
+            raise
 
     def call_for_two(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[_Done, _Done]:
         first, second = self.call_for_many(2, method, *args, **kwargs)

@@ -185,6 +185,13 @@ class CheckpointSettings(Section):
     """The number of newest checkpoints to keep, besides the best."""
 
 
+def _graphs(given: Any) -> Any:
+    try:
+        return given if given == "rollouts" else TypeAdapter(BoolOrAuto).validate_python(given)
+    except ValidationError:
+        raise ValueError("must be true, false, auto or rollouts") from None
+
+
 class ResourceSettings(Section):
     actors: WholeOrAuto = "auto"
     """The number of processes that step envs. `auto` is one for each CPU, within a container's quota and the number of
@@ -193,13 +200,17 @@ class ResourceSettings(Section):
     learners: Annotated[Count, Field(le=256)] = 1
     """The number of [data-parallel learners](gpus.md#several-learners)."""
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    """The learner's device. `auto` is `cuda` where this machine or the cluster has a GPU that torch can use."""
+    """The learner's device. `auto` is `cuda` where there is a GPU that torch can use, and the job is [large enough to
+    gain from it](gpus.md#which-jobs-get-a-gpu)."""
+    gpu_share: ShareOrAuto = "auto"
+    """The fraction of a GPU that a job books, if its one learner is all that uses a GPU. `auto` is 0.25 for [a small
+    one](gpus.md#which-jobs-get-a-gpu), and otherwise 1."""
     precision: Annotated[Literal["auto", "fp32", "tf32", "bf16"], AnyCase] = "auto"
     """The precision of the networks' arithmetic. `auto` is `tf32` on a GPU and `fp32` on a CPU. `bf16`, on either, is
     for encoders and hidden layers; weights, last layers and recurrent cores stay float32."""
-    graphs: BoolOrAuto = "auto"
-    """CUDA graphs for updates and rollouts. `auto` is off with several learners or agents, or with a network of your
-    own."""
+    graphs: Annotated[BoolOrAuto | Literal["rollouts"], PlainValidator(_graphs)] = "auto"
+    """CUDA graphs for updates and rollouts, or only for `rollouts`. `auto` is the latter with several learners or a
+    network of your own, and off with several agents."""
     kernels: bool = True
     """Whether a CPU runs networks and updates as [compiled kernels](algorithms.md#speed). `false` is plain PyTorch and
     NumPy, which are slower, round differently, and need no executable memory."""
@@ -350,7 +361,7 @@ class Job(Section):
 
     @property
     def has_own_learner_code(self) -> bool:
-        return bool(self.network.own_modules) or kind_of(self.algorithm) == OWN
+        return bool(self.network.own_modules or self.algorithm.named_symmetry) or kind_of(self.algorithm) == OWN
 
     @property
     def names_modules(self) -> bool:

@@ -48,6 +48,7 @@ def from_caller(job: Job) -> Iterator[tuple[Key, str]]:
 def _code(job: Job) -> Iterator[tuple[Key, str]]:
     named: list[tuple[Key, str | None]] = [
         (("algorithm", "name"), job.algorithm.name),
+        (("algorithm", "symmetry"), job.algorithm.named_symmetry),
         *((own.key, own.name) for own in job.network.own_modules),
         (("evaluation", "opponent"), job.evaluation.opponent if job.evaluation else None),
         *((("policies", name, "scripted"), policy.scripted) for name, policy in _policies(job).items()),

@@ -13,11 +13,11 @@ from typing import IO, Any
 from trouper.algorithms.configs import OWN, kind_of
 from trouper.devices.settings import usable_gpus
 from trouper.machine import usable_cpus, usable_memory
-from trouper.service.jobs.pool import demand_of
+from trouper.service.jobs.pool import demand_of, gpus_with_room
+from trouper.service.jobs.record import Demand, Grant
 from trouper.service.jobs.server_context import python
 from trouper.service.jobs.subprocesses import ending, kill_group
 from trouper.spec.draft import Draft
-from trouper.spec.job import Job
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.executor import Ending
 from trouper.sweep.state import Trial
@@ -30,37 +30,38 @@ _SECONDS_TO_MEASURE, _LONGEST_REASON = 120, 2000
 @dataclass
 class _Run:
     process: "subprocess.Popen[bytes]"
-    cpus: int
-    memory: int
-    gpus: list[int]
+    grant: Grant
 
 
 class LocalExecutor:
     def __init__(self, folder: Path, parallel: int | None) -> None:
         """With `parallel`, that many run at once, whether or not they fit."""
         self._folder, self._parallel, self._runs = folder, parallel, dict[str, _Run]()
-        self._gpus, self._measured = usable_gpus(), dict[str, int]()
+        self._gpus, self._measured = usable_gpus(), dict[str, Demand | None]()
 
     def has_room(self, draft: Draft) -> bool:
         if self._parallel or not self._runs:
             return len(self._runs) < (self._parallel or 1)
-        job, runs = _settled(draft).job(), self._runs.values()
+        demand, grants = self._demand(draft), [run.grant for run in self._runs.values()]
         return (
-            demand_of(job).cpus + sum(run.cpus for run in runs) <= usable_cpus()
-            and self._gpus_for(job) + sum(len(run.gpus) for run in runs) <= self._gpus
-            and self._memory(draft) + sum(run.memory for run in runs) <= _MEMORY_SHARE * usable_memory()
+            demand.cpus + sum(grant.cpus for grant in grants) <= usable_cpus()
+            and demand.gpus <= len(gpus_with_room(self._gpus, demand.gpu_share, grants))
+            and demand.memory + sum(grant.memory for grant in grants) <= _MEMORY_SHARE * usable_memory()
         )
 
     def start(self, trial: Trial, draft: Draft, parent: Trial | None) -> None:
-        job, memory = _settled(draft).job(), 0 if self._parallel else self._memory(draft)
+        demand, grants = self._demand(draft), [run.grant for run in self._runs.values()]
         if parent:
             draft.override({"continue_from": {"run": str(self._folder / parent.name), "checkpoint": parent.env_steps}})
-        busy = [gpu for run in self._runs.values() for gpu in run.gpus]
-        gpus = sorted(range(self._gpus), key=busy.count)[: self._gpus_for(job)]
+        busy = [gpu for grant in grants for gpu in grant.gpus]
+        # With `parallel`, a run starts even if no GPU has room.
+        best_first = [*gpus_with_room(self._gpus, demand.gpu_share, grants), *sorted(range(self._gpus), key=busy.count)]
+        gpus = tuple(dict.fromkeys(best_first))[: demand.gpus]
         self._log(trial).parent.mkdir(exist_ok=True)
         with self._log(trial).open("ab") as log:
             process = _launch(draft, self._folder / trial.name, log, gpus)
-        self._runs[trial.name] = _Run(process, demand_of(job).cpus, memory, gpus)
+        grant = Grant(pool="", cpus=demand.cpus, gpus=gpus, gpu_share=demand.gpu_share, memory=demand.memory)
+        self._runs[trial.name] = _Run(process, grant)
 
     def ending(self, trial: Trial) -> Ending | None:
         if (status := self._runs[trial.name].process.poll()) is None:
@@ -94,27 +95,37 @@ class LocalExecutor:
             while self._runs:
                 _reap(self._runs.popitem()[1].process)
 
-    def _gpus_for(self, job: Job) -> int:
-        return min(self._gpus, demand_of(job).gpus)
-
-    def _memory(self, draft: Draft) -> int:
-        """A replay's size follows from the env, which only another process may build: it could hang or exit."""
-        job = draft.job()
-        kind = job.model_dump_json(include={"env", "replay", "rollout", "dataset", "steps"}) + job.algorithm.name
-        if (job.replay or kind_of(job.algorithm) in (OWN, "auto")) and kind not in self._measured:
-            self._measured[kind] = 0
-            with tempfile.TemporaryFile() as output, suppress(subprocess.TimeoutExpired, ValueError, IndexError):
-                process = _launch(draft, None, output, [])
-                try:
-                    process.wait(_SECONDS_TO_MEASURE)
-                finally:
-                    _reap(process)
-                output.seek(0)
-                self._measured[kind] = 0 if process.returncode else int(output.read().split()[-1])
-        return self._measured.get(kind, 0) + _PROCESS_BYTES * demand_of(job).cpus
+    def _demand(self, draft: Draft) -> Demand:
+        job = _settled(draft).job()
+        demand, sizes = demand_of(job), {"env", "replay", "rollout", "dataset", "steps"}
+        may_vary = job.replay or kind_of(job.algorithm) in (OWN, "auto")
+        if has_gpus := self._gpus and demand.gpus:
+            sizes |= {"network", "resources"}
+        if (may_vary or has_gpus) and not self._parallel:
+            keys = job.algorithm.model_dump_json(
+                include={"name", "batch_size", "minibatches"} if has_gpus else {"name"}
+            )
+            if (kind := job.model_dump_json(include=sizes) + keys) not in self._measured:
+                self._measured[kind] = _measure(draft)
+            if measured := self._measured[kind]:
+                demand = measured.but(cpus=demand.cpus)
+        return demand.but(gpus=min(self._gpus, demand.gpus), memory=demand.memory + _PROCESS_BYTES * demand.cpus)
 
     def _log(self, trial: Trial) -> Path:
         return self._folder / "logs" / f"{trial.name}.log"
+
+
+def _measure(draft: Draft) -> Demand | None:
+    """A replay's size and the need for a GPU follow from the env, which could hang or exit if it were built here."""
+    with tempfile.TemporaryFile() as output, suppress(subprocess.TimeoutExpired, ValueError, IndexError):
+        process = _launch(draft, None, output, ())
+        try:
+            process.wait(_SECONDS_TO_MEASURE)
+        finally:
+            _reap(process)
+        output.seek(0)
+        return None if process.returncode else Demand.model_validate_json(output.read().split()[-1])
+    return None
 
 
 def _settled(draft: Draft) -> Draft:
@@ -123,7 +134,7 @@ def _settled(draft: Draft) -> Draft:
     return draft.override({"resources.actors": 0} if resources.actors == "auto" and resources.learners == 1 else {})
 
 
-def _launch(draft: Draft, out: Path | None, output: IO[bytes], gpus: list[int]) -> "subprocess.Popen[bytes]":
+def _launch(draft: Draft, out: Path | None, output: IO[bytes], gpus: tuple[int, ...]) -> "subprocess.Popen[bytes]":
     environment, visible = dict(os.environ), os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] if any(visible) else str(gpu) for gpu in gpus)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from trouper.api.training import Launch, rehearse, resume_folder, train_draft
 from trouper.errors import JobError, RunError
+from trouper.service.jobs.pool import demand_of
 from trouper.spec import syntax
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder
@@ -29,11 +30,12 @@ def _stop_with_the_sweep() -> None:
 
 
 def _work(text: str, folder: str | None, out: str | None) -> None:
-    """With no `out`, it prints the bytes that the job's replay needs."""
+    """With no `out`, it prints the job's demand, with the bytes that its replay needs."""
     draft = Draft(syntax.parse(text, "the job").data, "", Path(folder) if folder else None)
     if out is None:
         plan = rehearse(draft.job(), draft.folder, "elsewhere")
-        print(f"\n{plan.bytes_in_flight + sum(shard.memory for shard in plan.replay_shards)}")
+        memory = plan.bytes_in_flight + sum(shard.memory for shard in plan.replay_shards)
+        print(f"\n{demand_of(plan.job).but(memory=memory).model_dump_json()}")
     elif (run := RunFolder(out)).job_file.exists():
         run.wait_until_free(_SECONDS_TO_SAVE)
         resume_folder(run, (), Launch(), draft.folder)

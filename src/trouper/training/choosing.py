@@ -10,7 +10,6 @@ from trouper.algorithms.configs.base import AlgorithmConfig
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.algorithms.configs.on_policy import AutoConfig
 from trouper.envs.probe import Purpose
-from trouper.envs.settings import TENSOR_SOURCES
 from trouper.errors import JobError
 from trouper.machine import one_thread
 from trouper.spaces import Spaces
@@ -34,7 +33,7 @@ def with_chosen_algorithm(job: Job, folder: Path | None, purpose: Purpose, capac
     if job.dataset:
         return with_algorithm(job, _config(job, "iql"))
     # A simulator of tensors may be slow to build, or allow only one copy, so it isn't tried for nothing.
-    has_cheap_steps = job.env.source in TENSOR_SOURCES or job.env.batched
+    has_cheap_steps = job.env.may_give_tensors
     if job.replay or not (has_cheap_steps or job.league):
         spaces, has_agents = _spaces_of(with_module_paths(job, folder), purpose, capacity)
         if (job.replay or not has_agents) and (config := _first_fitting(job, spaces)):

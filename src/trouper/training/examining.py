@@ -25,6 +25,10 @@ from trouper.training.sources import Tried, with_findings
 log = logging.getLogger(__name__)
 
 _LEARNING: list[Key] = [("algorithm",), ("network",), ("policies",)]
+_ENGINES = {
+    **dict.fromkeys(("jax", "brax", "mujoco_playground"), "XLA or Warp"),
+    **dict.fromkeys(("warp", "mujoco_warp", "mjlab", "newton", "isaaclab", "isaaclab_tasks"), "Warp"),
+}
 
 
 def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
@@ -50,7 +54,7 @@ def start_examining(plan: Plan, exits: ExitStack) -> Callable[[Plan], Plan]:
                 verdict = examination.finish()
             except Mismatch as error:
                 raise JobError(f"{tried.source.settings.name}: {error}", tried.key) from None
-            flaws = _apply(tried, verdict)
+            flaws = _apply(tried, verdict) or _unrepeatable_kernels(tried.source, code)
             # Evaluation has no part in the weights, unless it ends the run.
             if tried.source in plan.sources.by_shard or job.stop.eval_return is not None:
                 inexact += flaws
@@ -110,3 +114,13 @@ def _apply(tried: Tried, verdict: Verdict) -> list[str]:
             source.isolated = True
             log.warning(f"copies of {name} in one process would disturb each other, so each gets a process of its own")
     return flaws
+
+
+def _unrepeatable_kernels(source: EnvSource, code: Dependencies) -> list[str]:
+    """A short trial can't show it, since their threads may add up contacts in the same order for many steps."""
+    used = {source.settings.source, *(name.partition(".")[0] for name in code.libraries)}
+    if not (source.tensors and source.on_gpu and (engines := {_ENGINES[name] for name in used & _ENGINES.keys()})):
+        return []
+    flaw = f"{label_of(source.settings.name)} runs on {min(engines)}, whose sums don't repeat on a GPU"
+    log.warning(f"the run will not be reproducible: {flaw}")
+    return [flaw]

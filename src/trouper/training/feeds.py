@@ -1,4 +1,4 @@
-"""The two ways in which fragments feed the learner: directly, or through the replay."""
+"""The ways in which fragments feed the learner: directly, or through a replay."""
 
 import logging
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, cast
 
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
-from trouper.arrays import State
+from trouper.arrays import State, Tree
 from trouper.errors import RunError
 from trouper.experience import Elsewhere, Fragment, Play, ReplayReport, Report
-from trouper.learner.worker import LearnerWorker
+from trouper.learner.worker import LearnerWorker, SingleAgentWorker
 from trouper.replay.messages import Feedback, SampleBatch, ShardStats
 from trouper.replay.rate_limiter import RateLimiter
 from trouper.replay.shard import ReplayShard
@@ -26,16 +26,14 @@ log = logging.getLogger(__name__)
 
 
 class DirectFeed:
-    """The learners take each round's own fragments. One with a replay on its device stores them there."""
+    """The learners take each round's own fragments."""
 
     def __init__(self, plan: Plan, runtime: Runtime, learners: Learners) -> None:
         self._plan, self._runtime, self._learners = plan, runtime, learners
         self.replays: list[Worker[ReplayShard]] = []
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
-        """Gives the reasons why the resume is inexact."""
-        if isinstance(algorithm := self._plan.job.algorithm, OffPolicyConfig):
-            return [] if checkpoint.state["learner"]["replay"] else [_refilling(algorithm.warmup_steps)]
+        """Comes before the learner's own state is loaded. Gives the reasons why the resume is inexact."""
         return []
 
     def learn(
@@ -61,6 +59,42 @@ class DirectFeed:
 
     def close(self) -> None:
         """It holds nothing but references."""
+
+
+class DeviceReplayFeed(DirectFeed):
+    """The learner stores the fragments in a replay on its device. A checkpoint writes only its new rows."""
+
+    def __init__(
+        self, plan: Plan, algorithm: OffPolicyConfig, runtime: Runtime, learners: Learners, checkpoints: Checkpoints
+    ) -> None:
+        super().__init__(plan, runtime, learners)
+        self._learner, self._checkpoints, self._warmup_steps = (
+            learners.single_agent[0],
+            checkpoints,
+            algorithm.warmup_steps,
+        )
+        self._writer = SegmentWriter(checkpoints, [[]])
+
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        saved = checkpoint.state["learner"]["replay"]
+        if not saved or (saved["rows"].get("sealed") and checkpoint.segments is None):
+            return [_refilling(self._warmup_steps)]
+        (names,) = checkpoint.segments or [[]]
+        for name in names:
+            self._runtime.get(self._learner.call(SingleAgentWorker.load_segment, _read(self._checkpoints, name)))
+        self._writer = SegmentWriter(self._checkpoints, [names])
+        return []
+
+    def state(self) -> tuple[State, list[list[str]] | None]:
+        if not (self._plan.job.replay and self._plan.job.replay.save):
+            return {}, None
+        segment, in_use = self._runtime.get(self._learner.call(SingleAgentWorker.seal_replay))
+        if segment:
+            self._writer.add(0, segment, in_use)
+        return {}, self._writer.names([in_use])
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 class ReplayFeed:
@@ -96,10 +130,7 @@ class ReplayFeed:
         state, get = checkpoint.state["replay"], self._runtime.get
         for shard, names, own in zip(self.replays, checkpoint.segments, state["shards"], strict=True):
             for name in names:
-                try:
-                    get(shard.call(ReplayShard.load_segment, self._checkpoints.segments.read(name)))
-                except Damaged as damage:
-                    raise RunError(f"the saved replay changed while it was being read: {damage}") from None
+                get(shard.call(ReplayShard.load_segment, _read(self._checkpoints, name)))
             get(shard.call(ReplayShard.load, own))
         self._writer = SegmentWriter(self._checkpoints, checkpoint.segments)
         self._rate_limiter = RateLimiter(**state["pace"])
@@ -183,11 +214,19 @@ class ReplayFeed:
         ]
 
 
+def _read(checkpoints: Checkpoints, name: str) -> Tree:
+    try:
+        return checkpoints.segments.read(name)
+    except Damaged as damage:
+        raise RunError(f"the saved replay changed while it was being read: {damage}") from None
+
+
 def _refilling(warmup_steps: int) -> str:
     return f"the checkpoint holds no replay, so it refills, and learning goes on after {warmup_steps:,} new steps"
 
 
 def start_feed(plan: Plan, runtime: Runtime, learners: Learners, checkpoints: Checkpoints) -> DirectFeed | ReplayFeed:
-    if isinstance(algorithm := plan.job.algorithm, OffPolicyConfig) and plan.replay_shards:
-        return ReplayFeed(plan, algorithm, runtime, learners, checkpoints)
+    if isinstance(algorithm := plan.job.algorithm, OffPolicyConfig):
+        kind = ReplayFeed if plan.replay_shards else DeviceReplayFeed
+        return kind(plan, algorithm, runtime, learners, checkpoints)
     return DirectFeed(plan, runtime, learners)

@@ -1,13 +1,20 @@
 """Resolving a job's devices and precision, which its result depends on."""
 
+import logging
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trouper.devices.settings import DeviceName, DeviceSettings, usable_gpus, why_no_gpu
+from trouper.devices.settings import DeviceName, DeviceSettings, has_gpu, usable_gpus, why_no_gpu
+from trouper.envs.source import EnvSource
 from trouper.errors import JobError, Key
 from trouper.machine import usable_cpus
-from trouper.spec.job import Job, changed
+from trouper.spaces import Spaces
+from trouper.spec.job import Job, ResourceSettings, changed
+from trouper.training.gpu_needs import gpu_share, has_few_tensor_envs, has_heavy_learner
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -18,10 +25,17 @@ class Capacity:
     gpus: int
     cluster: bool = False
     most_actors: int = sys.maxsize  # for `actors: auto`
+    unusable: str = ""  # why torch can't use the GPUs that it has, if it has any
 
     @staticmethod
     def here(job: Job) -> "Capacity":
-        return Capacity(usable_cpus(), usable_gpus() if job.resources.device == "auto" or asks_for_cuda(job) else 0)
+        if not may_use_a_gpu(job):
+            return Capacity(usable_cpus(), 0)
+        return Capacity(usable_cpus(), usable_gpus(), unusable=why_no_gpu() if has_gpu() else "")
+
+
+def may_use_a_gpu(job: Job) -> bool:
+    return job.resources.device == "auto" or bool(asks_for_cuda(job))
 
 
 def asks_for_cuda(job: Job) -> Key:
@@ -32,23 +46,47 @@ def asks_for_cuda(job: Job) -> Key:
 
 
 def with_devices(job: Job, capacity: Capacity) -> Job:
+    """Comes before the envs are built, since a tensor env needs its device. `with_fitting_gpu` follows."""
     resources = job.resources
     if (key := asks_for_cuda(job)) and not capacity.gpus:
         name, why = ".".join(map(str, key)), "the cluster has no GPU" if capacity.cluster else why_no_gpu()
         raise JobError(f"{name} is cuda, but {why}; set {name}=cpu", key)
-    device = resources.device if resources.device != "auto" else "cuda" if capacity.gpus else "cpu"
+    device = resources.device
+    if device == "auto":
+        is_small = not key and has_few_tensor_envs(job) and not has_heavy_learner(job)
+        device = "cuda" if capacity.gpus and not is_small else "cpu"
     cuda, precision, graphs = bool(key) or device == "cuda", resources.precision, resources.graphs
     if precision in ("auto", "tf32"):
         precision = "tf32" if cuda else "fp32"
     if graphs == "auto":  # The user's network may not be capturable, and a capture with NCCL in it is fragile.
-        graphs = resources.learners == 1 and not job.network.own_modules
-    return changed(job, "resources", device=device, precision=precision, graphs=graphs and cuda)
+        graphs = True if resources.learners == 1 and not job.network.own_modules else "rollouts"
+    return changed(job, "resources", device=device, precision=precision, graphs=graphs if cuda else False)
 
 
-def device_settings(job: Job, name: DeviceName | str) -> DeviceSettings:
+def with_fitting_gpu(
+    job: Job, asked: ResourceSettings, capacity: Capacity, sources: Sequence[EnvSource], spaces: Sequence[Spaces]
+) -> Job:
+    """Now that its envs are known, a small job that was `asked` to choose takes the CPU, or only a share of a GPU."""
+    has_gpu_shards = any(source.on_gpu for source in sources)
+    if asked.device == "auto":
+        has_simulator = any(source.tensors for source in sources) and not has_few_tensor_envs(job)
+        if not (has_gpu_shards or has_simulator or has_heavy_learner(job, spaces)):
+            return with_devices(changed(job, "resources", **dict(asked) | {"device": "cpu"}), capacity)
+        if capacity.unusable:
+            log.warning(
+                f"this job would gain from the GPU, but trains on the CPU, because {capacity.unusable}. "
+                "With resources.device=cpu, this is not said again"
+            )
+    if job.resources.device == "cuda" and job.resources.gpu_share == "auto":
+        return changed(job, "resources", gpu_share=gpu_share(job, spaces, has_gpu_shards))
+    return job
+
+
+def device_settings(job: Job, name: DeviceName | str, for_updates: bool = False) -> DeviceSettings:
     """For a resolved job."""
     resources: Any = job.resources
-    return DeviceSettings("cuda", resources.precision, resources.graphs) if name == "cuda" else DeviceSettings()
+    graphs = resources.graphs is True if for_updates else bool(resources.graphs)
+    return DeviceSettings("cuda", resources.precision, graphs) if name == "cuda" else DeviceSettings()
 
 
 def for_scoring(job: Job) -> Job:

@@ -138,7 +138,8 @@ def _shares(plan: Plan, actors: int, learners: int, gpus: int) -> tuple[float, f
     """Of a GPU, for each actor and each learner that needs one. Actors share the spare GPUs, or else the learners'."""
     wanted, spare = plan.job.resources.gpus_per_actor, gpus - learners
     if not actors:
-        return 0.0, float(bool(learners))
+        share = plan.job.resources.gpu_share
+        return 0.0, share if learners == 1 and share != "auto" else float(bool(learners))
     neighbours, room = math.ceil(actors / (spare or gpus)), 1.0 if spare else _BESIDE_A_LEARNER
     share = math.floor(1e4 * room / neighbours) / 1e4 if wanted == "auto" else wanted
     left = round(1 - neighbours * share, 4)

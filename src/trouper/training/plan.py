@@ -39,7 +39,7 @@ from trouper.storage.segment_writer import MOST_WAITING
 from trouper.training.callback import Callback, load_callbacks
 from trouper.training.choosing import with_chosen_algorithm
 from trouper.training.configuring import SHIPPED, configured, with_module_paths
-from trouper.training.hardware import Capacity, device_settings, for_scoring, with_devices
+from trouper.training.hardware import Capacity, device_settings, for_scoring, with_devices, with_fitting_gpu
 from trouper.training.offline import require_a_real_env, split_dataset, with_dataset
 from trouper.training.policy_mapping import PolicyMapping, cast, refuse_without_agents
 from trouper.training.provenance import Inputs
@@ -113,7 +113,7 @@ class Plan:
             algorithm=AlgorithmSpec.of(algorithm, code_of(job, ["algorithm"])),
             total_steps=job.steps,
             threads=int(resources.threads),
-            device=device_settings(job, resources.device),
+            device=device_settings(job, resources.device, for_updates=True),
             replay=job.replay,
             shard_sizes=job.rollout.sizes,
             learners=resources.learners,
@@ -337,7 +337,7 @@ def _plan_envs(
     origin_policy: SavedPolicy | None,
 ) -> Plan:
     """Tries the job's envs, and settles its devices, its spaces, and which policy plays each agent."""
-    graphs, job = job.resources.graphs, with_devices(job, capacity)
+    asked, job = job.resources, with_devices(job, capacity)
     if job.rollout.shards == "auto":
         job = changed(job, "rollout", shards=usable_cpus())
     with one_thread():
@@ -353,11 +353,14 @@ def _plan_envs(
     require_normalised_keys(job, sources.own.agents.spaces if sources.own.agents else [spaces])
     if sources.own.agents:
         # The number of a policy's moves varies from round to round, and each would need a graph.
-        job = changed(job, "resources", graphs=False) if graphs == "auto" else job
+        job = changed(job, "resources", graphs=False) if asked.graphs == "auto" else job
         job, policy_mapping = cast(job, sources.own, folder, trained, start)
         spaces = next(role.spaces for role in policy_mapping.saved.values() if not role.frozen_job)
         origin = Origin(Weights.pack(0, policy_mapping.frozen), None) if policy_mapping.frozen else None
     else:
         refuse_without_agents(job)
         spaces = route(spaces, job.network, start.spaces if start else None)
-    return Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping)
+    plan = Plan(job, sources, spaces, stacks, origin=origin, policy_mapping=policy_mapping)
+    if purpose == "score":
+        return plan
+    return replace(plan, job=with_fitting_gpu(job, asked, capacity, sources.by_shard, plan.trained_spaces))

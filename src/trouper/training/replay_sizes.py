@@ -1,11 +1,13 @@
 """Fitting the replay to a job, and refusing one that could make no progress."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 from trouper.actions import Action
 from trouper.algorithms.configs.off_policy import OffPolicyConfig
 from trouper.datasets.split import DatasetSplit
+from trouper.envs.source import EnvSource
 from trouper.errors import JobError
 from trouper.replay.layout import Layout
 from trouper.replay.rate_limiter import RateLimiter
@@ -16,6 +18,8 @@ log = logging.getLogger(__name__)
 
 _MOST_DEFAULT_BYTES = 4 * 2**30
 _LEAST_ROUNDS_HELD, _SHORT_LENGTH = 4, 25
+_MOST_ENVS_AT_FULL_PACE = 64  # More tensor envs share the updates that so many would get.
+_LEAST_UPDATES_BETWEEN_SAVES = 100_000  # Many envs refill a replay in a few rounds, and then a save writes all of it.
 
 
 def fit_replay(
@@ -23,11 +27,12 @@ def fit_replay(
     algorithm: OffPolicyConfig,
     action: Action,
     layouts: Sequence[Layout],
-    all_on_gpu: bool,
-    has_agents: bool,
+    sources: Sequence[EnvSource],
     dataset: DatasetSplit | None,
 ) -> Job:
     """A default gives way to the rest of the job. A number that the user chose doesn't."""
+    has_tensor_envs, has_agents = any(own.tensors for own in sources), any(own.agents for own in sources)
+    all_on_gpu = all(own.tensors and own.on_gpu for own in sources)
     replay = _fit_place(job, _fit_samples(job, algorithm, action), all_on_gpu, has_agents)
     job = _fit_length(job, replay, layouts[0])
     replay = _fit_storage(job, replay, algorithm.batch_size, layouts, dataset)
@@ -36,7 +41,13 @@ def fit_replay(
         log.warning("replay.alpha and replay.beta have no effect without replay.prioritized: true")
     if len(job.rollout.sizes) == 1 and algorithm.epsilon_power(1, 2) != 1:
         log.warning("algorithm.epsilon_spread has no effect with one env shard; raise rollout.shards")
-    return job.model_copy(update={"replay": replay, "algorithm": _fit_pace(job, algorithm, replay)})
+    if has_tensor_envs and (envs := sum(job.rollout.sizes)) > _MOST_ENVS_AT_FULL_PACE:
+        algorithm = algorithm.defaulting(updates_per_step=algorithm.updates_per_step * _MOST_ENVS_AT_FULL_PACE / envs)
+    algorithm, checkpoint = _fit_pace(job, algorithm, replay), job.checkpoint
+    if replay.on_device and replay.save and has_tensor_envs:
+        steps = math.ceil(_LEAST_UPDATES_BETWEEN_SAVES / algorithm.updates_per_step)
+        checkpoint = checkpoint.defaulting(every_steps=max(checkpoint.every_steps, steps))
+    return job.model_copy(update={"replay": replay, "algorithm": algorithm, "checkpoint": checkpoint})
 
 
 def _fit_samples(job: Job, algorithm: OffPolicyConfig, action: Action) -> ReplaySettings:

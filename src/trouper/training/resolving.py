@@ -72,8 +72,7 @@ def resolve(
         fitted = algorithm.fitted_to_round(_fewest_envs(job) // learners, job.rollout.length, job.network, learners)
         job = job.model_copy(update={"algorithm": fitted})
     if isinstance(algorithm, OffPolicyConfig):
-        all_on_gpu = all(own.tensors and own.on_gpu for own in sources.by_shard)
-        job = fit_replay(job, algorithm, spaces[0].action, layouts, all_on_gpu, bool(sources.own.agents), dataset)
+        job = fit_replay(job, algorithm, spaces[0].action, layouts, sources.by_shard, dataset)
     threads = usable_cpus() if job.resources.threads == "auto" else job.resources.threads
     if threads > usable_cpus():
         log.warning(f"the learner's {threads} threads outnumber the CPUs here, which is slow")

@@ -65,7 +65,7 @@ def refitted(before: Job, after: Job) -> Job:
     old, new = before.resources, after.resources
     return (
         changed(after, "resources", graphs="auto")
-        if old.graphs and new.graphs and old.learners < new.learners
+        if old.graphs and new.graphs is True and old.learners < new.learners
         else after
     )
 
@@ -80,7 +80,9 @@ def _as_data(job: Job) -> dict[str, Any]:
 
 def saved_stacks(checkpoint: Checkpoint | None) -> Stacks | None:
     """How the rows of the checkpoint's replay are laid out, if it has one."""
-    return Stacks(**checkpoint.state["replay"]["stacks"]) if checkpoint and checkpoint.segments else None
+    if not (checkpoint and checkpoint.segments and "replay" in checkpoint.state):
+        return None
+    return Stacks(**checkpoint.state["replay"]["stacks"])
 
 
 def carry_over(checkpoint: Checkpoint, before: Job, plan: Plan) -> None:

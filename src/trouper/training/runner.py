@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
-from trouper.errors import EvaluationFailed, RetryableError, RunError
+from trouper.errors import GPU, EvaluationFailed, RetryableError, RunError
 from trouper.experience import RECENT_EPISODES
 from trouper.runtime.base import Process, Runtime
 from trouper.secrecy import Secrets
@@ -116,6 +116,8 @@ class Runner:
                 return self._attempt(runtime)
             except RetryableError as failure:
                 self._stop.raise_if_made()  # A scheduler may have signalled the workers too.
+                if failure.culprit == GPU and not self._placement.is_on_ray:
+                    raise RunError(f"{failure}. Only a new process can use it again; run `trouper resume`") from None
                 self._incidents.record_retry(failure, "going back to the last checkpoint")
             self._roll_back(runtime)
 

@@ -6,6 +6,7 @@ from itertools import accumulate
 from trouper.devices.settings import usable_gpus
 from trouper.envs.playing import Place
 from trouper.envs.probe import Findings, Purpose, probe
+from trouper.envs.probing_apart import probe_apart
 from trouper.envs.quirks import GIVES_MASKS
 from trouper.envs.settings import TENSOR_SOURCES, EnvSettings
 from trouper.envs.source import EVALUATION, EnvSource
@@ -16,7 +17,7 @@ from trouper.spec.job import Job, ShardGroup, changed
 from trouper.spec.job_code import FOR_ENVS, code_of
 from trouper.training.hardware import device_settings
 
-_CRITICS_GROUPS = {"policy": "critic", "state": "privileged_state"}  # Isaac Lab's and MuJoCo Playground's
+_CRITICS_GROUPS = {"policy": "critic", "actor": "critic", "state": "privileged_state"}  # Isaac Lab, mjlab, Playground
 _ROUNDS_BETWEEN_PAUSES = 100
 
 
@@ -109,9 +110,13 @@ def _try(
     wanted = job.resources.device if group.device == "auto" else group.device
     if wanted == "cuda" and source.builder.batched and usable_gpus():  # The runner's node may have none.
         source.builder.device = device_settings(job, wanted)
+    seconds = job.rollout.timeout_s + SECONDS_TO_BUILD
     try:
-        with watchdog(job.rollout.timeout_s + SECONDS_TO_BUILD):
-            findings = probe(source, place, purpose, with_stacks)
+        if purpose == "elsewhere" and source.settings.batched and job.resources.actors != 0:
+            findings = probe_apart(source, place, with_stacks, seconds)
+        else:
+            with watchdog(seconds):
+                findings = probe(source, place, purpose, with_stacks)
     except JobError as error:
         error.key = (*key, *error.key[1:]) if error.key[:1] == ("env",) else error.key
         raise
@@ -141,7 +146,7 @@ def _difference(first: Spaces, second: Spaces) -> str:
 def _for_tensor_envs(job: Job, spaces: Spaces) -> Job:
     """A round may be longer than the usual time between checkpoints, and over in milliseconds."""
     keys, steps = {leaf.path[:1] for leaf in spaces.inputs}, sum(job.rollout.sizes) * job.rollout.length
-    hidden = tuple(critic for policy, critic in _CRITICS_GROUPS.items() if {(policy,), (critic,)} <= keys)
+    hidden = tuple(sorted({critic for policy, critic in _CRITICS_GROUPS.items() if {(policy,), (critic,)} <= keys}))
     update = {"network": job.network.defaulting(critic_only=hidden)} if hidden else {}
     for name in ("checkpoint", "evaluation"):
         if section := getattr(job, name):

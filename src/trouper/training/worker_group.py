@@ -83,12 +83,12 @@ class WorkerGroup:
             state, newest = checkpoint.state, checkpoint.policy.weights
             self.hosts.calls = CallLog(state.get("env_calls"))
             building = self.hosts.build(state["shards"], state["learned"])
+            self._incidents.rebuilt(self._feed.restore(checkpoint))
             self._incidents.rebuilt(self._learners.tell(LearnerWorker.load, state["learner"], newest)[0])
             for older in state["older_weights"]:
                 self._publish(older["version"], Weights.pack(older["version"], older["arrays"]))
             self._publish(newest.version, newest)
             self._runtime.get(self._server.call(ParameterServer.load_pool, state["pool"]))
-            self._incidents.rebuilt(self._feed.restore(checkpoint))
         self.hosts.built(building)
 
     def collect(self, shards: Sequence[int], version: int) -> list[Request]:
@@ -139,12 +139,12 @@ class WorkerGroup:
 
     def state(self) -> tuple[Weights, State, list[list[str]] | None]:
         """The newest weights, all else that `begin` needs, and the replay's segments. Call it between rounds."""
+        feed_state, segments = self._feed.state()  # which takes rows out of the state of a learner with a replay
         learner, versions = self._learners.first.call(LearnerWorker.state), self._server.call(ParameterServer.versions)
         shards = self.hosts.snapshots()
         *older, newest = self._runtime.get(versions)
         older = older if self._plan.job.rollout.order == "fixed" else []
         self._learners.compare()
-        feed_state, segments = self._feed.state()
         state = {
             "learner": self._runtime.get(learner),
             "older_weights": [{"version": weights.version, "arrays": weights.unpack()} for weights in older],

@@ -71,6 +71,12 @@ class AlgorithmConfig(Section):
         teacher = getattr(self, "teacher", None)
         return teacher if isinstance(teacher, InitSettings) else None
 
+    @property
+    def named_symmetry(self) -> str | None:
+        """The class that mirrors its steps, if its config declares a key `symmetry` that names one."""
+        symmetry = getattr(self, "symmetry", None) if "symmetry" in type(self).model_fields else None
+        return symmetry if isinstance(symmetry, str) else None
+
     def normalize_defaults(self) -> dict[str, Any]:
         """Gives the defaults of the job's `normalize` section that follow from this one's keys."""
         return {}

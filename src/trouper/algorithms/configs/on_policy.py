@@ -9,6 +9,7 @@ from trouper.actions import Action
 from trouper.algorithms.configs.base import AlgorithmConfig, Decay, OptimizerConfig, Retunable
 from trouper.errors import JobError
 from trouper.networks.settings import HeadSettings, NetworkSettings
+from trouper.objects import is_placeholder
 from trouper.settings import (
     Count,
     Fraction,
@@ -175,6 +176,20 @@ class PpoConfig(ActorCriticConfig):
     converge](leagues.md#mmd)."""
     magnet_steps: Count = 500_000
     """The number of env steps in which that average closes 63% of its gap to the policy."""
+    symmetry: str | None = None
+    """A class that [mirrors observations and actions](tensor-envs.md#symmetry), as `module:name`."""
+    augment: Retunable[bool] = True
+    """With `symmetry`, each minibatch also holds its steps' mirror images."""
+    mirror_weight: Retunable[NonNegative] = 0.0
+    """With `symmetry`, the weight of the squared gap between the policy's mean action and its mirror image's."""
+
+    @model_validator(mode="after")
+    def _symmetry_is_named(self) -> Self:
+        if self.symmetry and ":" not in self.symmetry and not is_placeholder(self.symmetry):
+            raise ValueError("symmetry must be a class, as module:name")
+        if self.mirror_weight and not self.symmetry:
+            raise ValueError("mirror_weight needs symmetry, which names the class that mirrors")
+        return self
 
     @model_validator(mode="after")
     def _one_rule_for_the_rate(self) -> Self:
@@ -188,9 +203,14 @@ class PpoConfig(ActorCriticConfig):
         for key in ("bounds_weight", "rpo_alpha"):
             if getattr(self, key) and sum(action.sizes) == action.size:
                 log.warning(f"algorithm.{key} has no effect without Box actions")
+        if self.mirror_weight and action.sizes:
+            raise JobError("algorithm.mirror_weight needs Box actions; remove it", ("algorithm", "mirror_weight"))
         return super().fitted(action)
 
     def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
+        if self.symmetry and network.memory != "none":
+            message = "algorithm.symmetry can't mirror a hidden state; remove it, or network.memory"
+            raise JobError(message, ("algorithm", "symmetry"))
         return super().defaults_for(network, picture_size) if picture_size > _LARGEST_GRID else {}
 
     def defaults_for_box_actions(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tensor envs with several agents, who all act at every step. Their values pass through the host."""
+"""Tensor envs with several agents, who all act at every step. Each step is copied to the host once, for the logs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -62,15 +62,17 @@ class TensorGames(Games):
         self._age += 1
         with self._device.seeded(derive_seed(self._seed, "step", self._age)):
             observations, rewards, terminated, truncated, info = unpack_step(
-                self._env.step(self._device.restore(given))
+                self._env.step(mapped(torch.clone, self._device.upload(given)))
             )
         if not isinstance(rewards, Mapping):
             raise Mismatch("step() must give its rewards as a dict, by agent")
-        turn.rewards[:] = np.stack(on_host([rewards[name] for name in agents.names]), 1).reshape(turn.rewards.shape)
-        turn.terminated[:], turn.truncated[:] = (on_host(flags).reshape(-1, 1) for flags in (terminated, truncated))
+        outcome = [rewards[name] for name in agents.names], terminated, truncated, info if self._meter else {}
+        observations, (each, terminated, truncated, info) = self._device.download((dict(observations), outcome))
+        turn.rewards[:] = np.stack(each, 1).reshape(turn.rewards.shape)
+        turn.terminated[:], turn.truncated[:] = terminated.reshape(-1, 1), truncated.reshape(-1, 1)
         turn.over[:] = turn.terminated[:, 0] | turn.truncated[:, 0]
         if self._meter:
-            self._meter.add_batch(on_host(info), self.counted, turn.over)
+            self._meter.add_batch(info, self.counted, turn.over)
         self._observe(observations)
         return turn
 

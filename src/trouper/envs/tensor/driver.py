@@ -21,6 +21,7 @@ from trouper.spaces import MASK_KEY, Leaf, Mismatch, Spaces
 Tensors = dict[str, Tensor]
 
 _FINAL_KEYS = ("final_obs", "final_observation")
+_ENDLESS = 2**24  # steps, which is more than any time limit that is meant to be reached
 
 
 class Moment(NamedTuple):
@@ -54,6 +55,18 @@ class TensorEnvs:
     def reset(self, seed: int) -> Moment:
         observations = self._read(*protocol.reset(self.env, seed))
         return Moment(observations, torch.ones(self.size, dtype=torch.bool, device=self._device.place))
+
+    def stagger(self) -> Tensor | None:
+        """Gives each env a random age, as rsl_rl does, or they would all time out in the same step for ever after.
+
+        That needs Isaac Lab's two attributes. It gives the envs whose episodes have been cut short by that.
+        """
+        ages, longest = (forms.attribute(self.env, name) for name in ("episode_length_buf", "max_episode_length"))
+        if not (isinstance(ages, Tensor) and longest and protocol.declared(self.env, "stagger_episodes", True)):
+            return None
+        if longest >= _ENDLESS:
+            return None
+        return self._copy(ages.random_(0, int(longest)) > 0, torch.bool)
 
     def step(self, now: Moment, actions: Tensor) -> tuple[Step, Moment, Mapping[str, Any]]:
         """Takes the policy's actions. Also gives the env's own info, which its next step may overwrite."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from trouper.arrays import on_host
+from trouper.envs.tensor import playground
 from trouper.errors import JobError
 from trouper.extras import import_extra
 from trouper.hints import suggest
@@ -44,24 +45,38 @@ class _Program:
     One that is batched already has lost them, and reports time-outs in `info["truncation"]`.
     """
 
-    def __init__(self, env: Any, length: int | None = None, repeat: int | None = None) -> None:
+    def __init__(
+        self,
+        env: Any,
+        length: int | None = None,
+        repeat: int | None = None,
+        randomize: Callable[..., Any] | None = None,
+    ) -> None:
+        self._randomize, self._model_axes = randomize, None
         config = getattr(env, "_config", {})
         self.env, self.wrapped = env, "AutoReset" in " ".join(type(each).__name__ for each in _layers(env))
         self._length = length or getattr(env, "episode_length", None) or config.get("episode_length", _EPISODE_LENGTH)
         self._repeat = repeat or config.get("action_repeat", 1)
         self.reset, self.step = jax.jit(self._reset, static_argnums=1), jax.jit(self._step)
 
-    def _reset(self, key: Any, size: int) -> _Carry:
+    def models(self, key: Any, size: int) -> Any:
+        """Gives a physical model for each env, if the task has domain randomisation."""
+        if not self._randomize:
+            return None
+        models, self._model_axes = self._randomize(self.env.mjx_model, jax.random.split(key, size))
+        return models
+
+    def _reset(self, key: Any, size: int, models: Any) -> _Carry:
         key, own = jax.random.split(key)
         keys = own if getattr(self.env, "batch_size", None) else jax.random.split(own, size)
-        state = self._batched(self.env.reset)(keys)
+        state = self._batched(self.env.reset, models, keys)
         # Without weak types, so that a state that has been saved and loaded runs the same program.
         state = jax.tree.map(lambda x: jax.lax.convert_element_type(x, jax.numpy.result_type(x)), state)
         return _Carry(state, jax.numpy.zeros(size, "int32"), key)
 
-    def _step(self, carry: _Carry, actions: Any) -> tuple[_Carry, tuple[Any, ...]]:
+    def _step(self, carry: _Carry, actions: Any, models: Any) -> tuple[_Carry, tuple[Any, ...]]:
         def advance(state: Any, _: None) -> tuple[Any, Any]:
-            after = self._batched(self.env.step)(state, actions)
+            after = self._batched(self.env.step, models, state, actions)
             return jax.tree.map(lambda new, old: new.astype(old.dtype), after, state), after.reward
 
         state, rewards = jax.lax.scan(advance, carry.state, None, 1 if self.wrapped else self._repeat)
@@ -78,13 +93,25 @@ class _Program:
                 by_env = old.shape[:1] == ended.shape  # Warp keeps some arrays for all envs together.
                 return jax.numpy.where(ended.reshape(-1, *[1] * (old.ndim - 1)), new, old) if by_env else old
 
-            fresh = self._reset(carry.key, len(ended))
+            fresh = self._reset(carry.key, len(ended), models)
             return _Carry(jax.tree.map(choose, fresh.state, state), choose(fresh.ages, ages), fresh.key)
 
         return jax.lax.cond(ended.any(), restart, lambda: _Carry(state, ages, carry.key)), outcome
 
-    def _batched(self, function: Callable[..., Any]) -> Any:
-        return function if any("Vmap" in type(each).__name__ for each in _layers(self.env)) else jax.vmap(function)
+    def _batched(self, function: Callable[..., Any], models: Any, *arguments: Any) -> Any:
+        def with_model(model: Any, *own: Any) -> Any:
+            usual, self.env._mjx_model = self.env._mjx_model, model
+            try:
+                return function(*own)
+            finally:
+                self.env._mjx_model = usual
+
+        # A GPU's default is TF32, whose three digits are too few for physics.
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+            if models is not None:
+                return jax.vmap(with_model, (self._model_axes, *[0] * len(arguments)))(models, *arguments)
+            is_batched = any("Vmap" in type(each).__name__ for each in _layers(self.env))
+            return (function if is_batched else jax.vmap(function))(*arguments)
 
 
 def _layers(env: Any) -> list[Any]:
@@ -109,11 +136,14 @@ class JaxEnvs:
         self.single_observation_space = _space(self.reset(0)[0])
 
     def reset(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        self._carry = self._program.reset(jax.device_put(jax.random.PRNGKey(seed), self._place), self.num_envs)
+        key = jax.device_put(jax.random.PRNGKey(seed), self._place)
+        self._models = self._program.models(jax.random.fold_in(key, 1), self.num_envs)
+        self._carry = self._program.reset(key, self.num_envs, self._models)
         return _to_torch(self._carry.state.obs), {}
 
     def step(self, actions: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, dict[str, Any]]:
-        self._carry, outcome = self._program.step(self._carry, jax.dlpack.from_dlpack(actions.contiguous()))
+        given = jax.dlpack.from_dlpack(actions.contiguous())
+        self._carry, outcome = self._program.step(self._carry, given, self._models)
         rewards, terminated, truncated, finals, metrics = _to_torch(outcome)
         return _to_torch(self._carry.state.obs), rewards, terminated, truncated, {**metrics, "final_obs": finals}
 
@@ -149,25 +179,22 @@ _programs: dict[str, _Program] = {}
 
 
 def _make(name: str, num_envs: int, device: str, render_mode: str | None = None, **kwargs: Any) -> JaxEnvs:
-    if (key := repr((name, device, kwargs))) not in _programs:
+    is_braxs = name in _import("brax.envs")._envs
+    if (key := repr((name, device, kwargs, is_braxs or num_envs))) not in _programs:
         length, repeat = kwargs.pop("episode_length", None), kwargs.pop("action_repeat", None)
-        load = _load_brax if name in _import("brax.envs")._envs else _load_playground
         with jax.default_device(jax.devices("cpu")[0] if device == "cpu" else None):
-            _programs[key] = _Program(load(name, device, kwargs), length, repeat)
+            env, randomize = (
+                (_load_brax(name, kwargs), None) if is_braxs else playground.load(name, num_envs, device, kwargs)
+            )
+        _programs[key] = _Program(env, length, repeat, randomize)
     return JaxEnvs(_programs[key], num_envs, device)
 
 
-def _load_brax(name: str, device: str, kwargs: dict[str, Any]) -> Any:
+def _load_brax(name: str, kwargs: dict[str, Any]) -> Any:
     _mend_brax()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System")  # its notice that Playground has succeeded it
         return _import("brax.envs").get_environment(name, **kwargs)
-
-
-def _load_playground(name: str, device: str, kwargs: dict[str, Any]) -> Any:
-    registry = _import("mujoco_playground").registry
-    on_cpu = {"impl": "jax"} if device == "cpu" and "impl" in registry.get_default_config(name) else {}  # not Warp
-    return registry.load(name, config_overrides=on_cpu | kwargs)
 
 
 @cache

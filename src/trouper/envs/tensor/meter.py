@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trouper.arrays import Array
 from trouper.envs.info_meter import MOST_KEYS, SUCCESS_KEY
 from trouper.experience import ENDINGS, SUCCESSES, Totals
 
@@ -30,23 +31,31 @@ def read(info: Mapping[str, Any], keys: bool | tuple[str, ...], envs: int) -> Re
     return readings
 
 
-def totals(steps: Sequence[Readings], valid: Tensor, ended: Tensor) -> Totals:
-    """From each step's readings, and the fragment's [T, B] flags."""
-    sums: dict[str, Tensor] = {}
+def sums(steps: Sequence[Readings], valid: Tensor, ended: Tensor) -> dict[str, Tensor]:
+    """Gives each number's sum and count, from each step's readings and the fragment's [T, B] flags."""
+    found: dict[str, Tensor] = {}
     for name in list(dict.fromkeys(name for step in steps for name in step))[:MOST_KEYS]:
         times = [t for t, step in enumerate(steps) if name in step]
-        values = torch.stack(torch.broadcast_tensors(*(steps[t][name].to(valid.device) for t in times)))
+        each = (steps[t][name].to(valid.device, non_blocking=not valid.is_cpu) for t in times)
+        values = torch.stack(torch.broadcast_tensors(*each))
+        is_valid, has_ended = (
+            x if len(times) == len(x) else torch.stack([x[t] for t in times]) for x in (valid, ended)
+        )
         if name == _SUCCESS:
-            sums[SUCCESSES] = torch.stack([(values * ended[times]).sum(), ended[times].sum().double()])
-            sums[ENDINGS] = torch.stack([ended.sum().double(), values.new_ones(())])
+            found[SUCCESSES] = torch.stack([(values * has_ended).sum(), has_ended.sum().double()])
+            found[ENDINGS] = torch.stack([ended.sum().double(), values.new_ones(())])
             continue
         counted = {"info": values.isfinite()}
         if values.shape[1] == valid.shape[1] and not name.startswith(_ALWAYS):
-            counted = {"info": counted["info"] & valid[times], "final_info": counted["info"] & ended[times]}
+            counted = {"info": counted["info"] & is_valid, "final_info": counted["info"] & has_ended}
         for kind, where in counted.items():
-            sums[f"{kind}/{name}"] = torch.stack([values.masked_fill(~where, 0).sum(), where.sum().double()])
-    pairs = torch.stack(list(sums.values())).cpu().tolist() if sums else []
-    return {name: pair for name, pair in zip(sums, pairs, strict=True) if pair[1]}
+            found[f"{kind}/{name}"] = torch.stack([values.masked_fill(~where, 0).sum(), where.sum().double()])
+    return found
+
+
+def totals(pairs: Mapping[str, Array]) -> Totals:
+    """Takes the `sums`, once they are on the host."""
+    return {name: pair.tolist() for name, pair in pairs.items() if pair[1]}
 
 
 def _flat(info: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -24,6 +24,10 @@ def conforming(env: Any, size: int, device: str) -> Any:
         from trouper.envs.tensor.vmas_envs import Vmas
 
         return Vmas(env)
+    if any(kind.__module__.startswith("mjlab.envs") for kind in type(env).__mro__):
+        from trouper.envs.tensor.mjlab_envs import MjlabEnvs
+
+        return MjlabEnvs(env)
     if lacking := [name for name in _NEEDED if attribute(env, name) is None]:
         raise Mismatch(
             f"a batched factory must return a Gymnasium VectorEnv or a tensor env, and {type(env).__name__} "

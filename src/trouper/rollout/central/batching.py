@@ -91,6 +91,7 @@ class Batcher:
         setup, device = self._plan.setup, self._plan.device
         if len(self._policies) < min(_MOST_POLICIES, self._plan.lag + 1):
             policy = acting_policy(setup.model_config, weights, device if device.name == "cuda" else None)
+            policy.use_graphs()
         else:
             policy = self._policies.pop(next(iter(self._policies)))
             policy.load(weights)

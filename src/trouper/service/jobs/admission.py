@@ -49,6 +49,7 @@ class Findings:
     resolved: str = ""
     memory: int = 0
     warnings: list[str] = field(default_factory=list)
+    gpus: dict[str, float] = field(default_factory=dict)  # the keys of its `Demand` that its size settles
 
 
 class Admission:
@@ -78,7 +79,8 @@ class Admission:
             return earlier, False, []
         context.store.require_writable()
         job = self._read(submission)
-        findings, demand = self._try_once(submission, job, wanted), demand_of(job)
+        findings = self._try_once(submission, job, wanted)
+        demand = demand_of(job).but(**findings.gpus)
         demand = demand.but(gpus=min(demand.gpus, limits.job_gpus))
         record = Record(
             id=f"j{secrets.token_hex(6)}",
@@ -181,7 +183,8 @@ class Admission:
                 raise JobError(f"the process that tried this job {crash}") from None
         if "error" in found:
             raise (NotAllowed if found["forbidden"] else JobError)(found["error"], tuple(found["key"]))
-        return Findings(found["resolved"], found["memory"], [context.secrets.hidden(w) for w in found["warnings"]])
+        warnings = [context.secrets.hidden(warning) for warning in found["warnings"]]
+        return Findings(found["resolved"], found["memory"], warnings, found["gpus"])
 
 
 def _digest(*parts: str | int | bytes) -> str:

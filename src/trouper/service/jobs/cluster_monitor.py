@@ -30,7 +30,7 @@ def counts(ray: str | None) -> Iterator[dict[str, Any]]:
         with existing_runtime(ray) as cluster:
             while True:
                 cpus, memory = [int(node.cpus) for node in cluster.nodes()], sum(cluster.memories())
-                yield {"cpus": sum(cpus), "gpus": cluster.gpus(usable=False), "memory": memory, "nodes": len(cpus)}
+                yield {"cpus": sum(cpus), "gpus": cluster.gpus(), "memory": memory, "nodes": len(cpus)}
                 time.sleep(_PAUSE_SECONDS)
     except JobError as error:
         yield {"problem": str(error)}

@@ -21,7 +21,7 @@ _SECONDS_AT_FIRST, _SECONDS_OF_SILENCE, _LONGEST_PAUSE_SECONDS = 30, 10, 10
 
 
 def demand_of(job: Job) -> Demand:
-    """Before its memory is known."""
+    """Before its memory is known. A job that is not resolved yet may want a whole GPU."""
     resources, groups = job.resources, job.rollout.groups
     shards, threads = (
         sum(group.count for group in groups),
@@ -33,7 +33,14 @@ def demand_of(job: Job) -> Demand:
         cpus=actors + resources.learners * threads + (job.rollout.inference == "central" and resources.actors != 0),
         gpus=resources.learners * (resources.device != "cpu") + gpu_shards,
         least_gpus=resources.learners if resources.device == "cuda" else int(gpu_shards > 0),
+        gpu_share=1 if resources.gpu_share == "auto" or gpu_shards or resources.learners > 1 else resources.gpu_share,
     )
+
+
+def gpus_with_room(count: int, share: float, grants: Sequence[Grant]) -> list[int]:
+    """Gives the fullest first, so that small jobs leave whole GPUs for large ones."""
+    loads = [sum(grant.gpu_share for grant in grants if gpu in grant.gpus) for gpu in range(count)]
+    return sorted((gpu for gpu in range(count) if round(loads[gpu] + share, 6) <= 1), key=lambda gpu: -loads[gpu])
 
 
 @dataclass(frozen=True)
@@ -63,8 +70,7 @@ class Stock:
     def grant(self, demand: Demand, own: Sequence[Grant]) -> Grant | str:
         """Or else why it must wait. A job that would use more than there is takes all of it."""
         cpus, free_cpus = min(demand.cpus, self.cpus), max(0, self.cpus - sum(grant.cpus for grant in own))
-        gpus, taken = min(demand.gpus, self.gpus), {gpu for grant in own for gpu in grant.gpus}
-        free_gpus = [gpu for gpu in range(self.gpus) if gpu not in taken]
+        gpus, free_gpus = min(demand.gpus, self.gpus), gpus_with_room(self.gpus, demand.gpu_share, own)
         free_memory = max(0, self.memory - sum(grant.memory for grant in own))
         if cpus > free_cpus:
             return f"it needs {_some(cpus, 'CPU')}, and {self.name} has {free_cpus} of {self.cpus} free"
@@ -72,7 +78,8 @@ class Stock:
             return f"it needs {_some(gpus, 'GPU')}, and {self.name} has {len(free_gpus)} of {self.gpus} free"
         if demand.memory > free_memory:
             return f"it needs {_gibibytes(demand.memory)} of memory, and {self.name} has {_gibibytes(free_memory)} free"
-        return Grant(pool=self.name, cpus=cpus, gpus=tuple(free_gpus[:gpus]), memory=demand.memory)
+        taken = tuple(free_gpus[:gpus])
+        return Grant(pool=self.name, cpus=cpus, gpus=taken, gpu_share=demand.gpu_share, memory=demand.memory)
 
 
 class Pool:

@@ -37,6 +37,7 @@ class Demand(Data):
     cpus: int = 1
     gpus: int = 0
     least_gpus: int = 0
+    gpu_share: float = 1.0  # of each
     memory: int = 0  # bytes
 
 
@@ -46,6 +47,7 @@ class Grant(Data):
     pool: str  # the cluster, or the machine, that it comes from
     cpus: int
     gpus: tuple[int, ...] = ()  # which of the pool's
+    gpu_share: float = 1.0  # of each
     memory: int = 0
 
 

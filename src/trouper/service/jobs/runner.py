@@ -105,7 +105,7 @@ def _on_the_cluster(task: Assignment, zipped: Path | None, reporter: _Reporter) 
     with existing_runtime(task.ray, zipped) as cluster:
 
         def require_every_node() -> None:
-            if cluster.gpus(usable=False) < task.pool_gpus or sum(cluster.memories()) < task.pool_memory:
+            if cluster.gpus() < task.pool_gpus or sum(cluster.memories()) < task.pool_memory:
                 raise NoCluster("a node left the cluster as the job was starting")
 
         require_every_node()

@@ -10,6 +10,7 @@ from trouper.errors import JobError, RunError
 from trouper.service.jobs.errors import NotAllowed
 from trouper.service.jobs.opening import opened
 from trouper.service.jobs.permissions import Permissions, parent_job
+from trouper.service.jobs.pool import demand_of
 from trouper.service.jobs.subprocesses import answer
 from trouper.spec.draft import job_text
 from trouper.training.hardware import Capacity
@@ -33,13 +34,16 @@ def try_job(
         capacity = Capacity(cluster["cpus"], cluster["gpus"], cluster=True) if cluster else None
         # A cluster may grow, so the scheduler judges its memory.
         nodes = [sys.maxsize] if cluster else None
-        if parent_job(job := draft.job()):  # Only its runner is given that job's files.
+        if has_parent := parent_job(job := draft.job()):  # Only its runner is given that job's files.
             job = job.model_copy(update={"continue_from": None})
         plan = rehearse(job, draft.folder, "check" if thorough else "elsewhere", capacity, nodes)
     except (JobError, RunError) as error:
         return {"error": str(error), "key": getattr(error, "key", ()), "forbidden": isinstance(error, NotAllowed)}
     memory = sum(shard.memory for shard in plan.replay_shards)
-    return {"resolved": job_text(plan.job), "memory": memory, "warnings": warnings.messages}
+    # Its size is known only with its own networks, and its share is settled only where there are GPUs.
+    knows_gpus = not has_parent and (capacity or Capacity.here(job)).gpus
+    gpus = demand_of(plan.job).model_dump(include={"gpus", "gpu_share"}) if knows_gpus else {}
+    return {"resolved": job_text(plan.job), "memory": memory, "warnings": warnings.messages, "gpus": gpus}
 
 
 if __name__ == "__main__":
