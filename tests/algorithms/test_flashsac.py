@@ -173,3 +173,16 @@ def test_a_warm_start_takes_a_temperature_only_for_rewards_of_the_same_scale(nor
     later = train(replay_job("sac", PENDULUM, {"lr": 0}, network={"init_from": "first"}, normalize=normalize, steps=64))
     assert learned < 0.9
     assert (later.metrics()[-1]["temperature"] < 0.9) == is_taken
+
+
+def test_a_resume_says_so_if_its_checkpoint_lacks_a_learned_number(monkeypatch):
+    from trouper.learner.algorithm_state import AlgorithmState
+
+    def without_the_temperature(*args, save=AlgorithmState.save):
+        del (state := save(*args))["attributes"]["log_temperature"]
+        return state
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AlgorithmState, "save", without_the_temperature)
+        train(replay_job("flashsac", PENDULUM, steps=64))
+    assert "log_temperature" in trouper.resume("run", overrides={"steps": 96}, progress=False).inexact_reasons[0]

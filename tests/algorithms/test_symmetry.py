@@ -51,7 +51,8 @@ def test_either_term_makes_the_policy_more_symmetric_and_a_resume_is_exact():
     whole = train(job_with(steps=1280), "augmented")
     assert max(asymmetry("loss"), asymmetry("augmented")) < asymmetry("plain") / 2
     train(job_with(Mirror, 640))
-    assert trouper.resume("run", overrides={"steps": 1280}, progress=False).weights_sha256 == whole.weights_sha256
+    resumed = trouper.resume("run", overrides={"steps": 1280, "algorithm.symmetry": Mirror}, progress=False)
+    assert resumed.weights_sha256 == whole.weights_sha256
 
 
 def test_a_class_from_the_caller_may_be_local_and_a_wrong_image_is_named():
@@ -59,7 +60,7 @@ def test_a_class_from_the_caller_may_be_local_and_a_wrong_image_is_named():
         def observations(self, observations):
             return observations | {"policy": observations["policy"][:, :1]}
 
-    with pytest.raises(trouper.RunError, match=r"algorithm\.symmetry must give .*policy.* \(64, 2\), not \(64, 1\)"):
+    with pytest.raises(trouper.JobError, match=r"algorithm\.symmetry must give .*policy.* \(3, 2\), not \(3, 1\)"):
         train(job_with(Short))
 
 
@@ -68,6 +69,8 @@ def test_a_class_from_the_caller_may_be_local_and_a_wrong_image_is_named():
     [
         (job_with("Mirror"), "module:name"),
         (job_with("builtins:object"), "needs a method named observations"),
+        (job_with("tensor_envs:lab"), "a class that takes no arguments"),
+        (job_with(augment=False), "no effect"),
         (job_with(None, mirror_weight=1), "mirror_weight needs symmetry"),
         (job_with() | {"network": {"memory": "gru"}}, "can't mirror a hidden state"),
     ],

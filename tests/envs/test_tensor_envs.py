@@ -279,7 +279,7 @@ def test_first_episodes_are_staggered_for_training_and_the_short_ones_are_not_lo
     assert staggered.truncated.any(1).all()
     assert 64 < staggered.episodes.count < 80
     assert set(staggered.episodes.lengths) == {10}
-    job = small_job(tensor("AgingLab"), 1, 4, steps=128, evaluation={"episodes": 4})
+    job = small_job(tensor("AgingLab", each=True), 1, 4, steps=128, evaluation={"episodes": 4})
     train(job, steps=64)
     resumed = trouper.resume("run", overrides={"steps": 128}, progress=False)
     assert (resumed.weights_sha256, resumed.exact) == (train(job, "whole").weights_sha256, True)

@@ -34,6 +34,8 @@ def planned(job, capacity=ONE_GPU):
         (SAC, "cuda", 0.25),
         (SAC | {"resources": {"gpu_share": 0.5}}, "cuda", 0.5),
         (SAC | {"network": {"hidden": [1024, 1024]}}, "cuda", 1),
+        (SAC | {"network": {"body": "residual", "hidden": [512]}}, "cuda", 1),
+        ({"env": "CartPole-v1", "algorithm": "own_code:Plain"}, "cuda", 1),
         ({"env": task("Spot", shape=[84, 84, 3])}, "cuda", 1),
         ({"env": TENSOR_CARTPOLE, "rollout": {"envs_per_shard": 4096}}, "cuda", 1),
         ({"env": tensor("lab")}, "cuda", 1),
@@ -51,6 +53,7 @@ def test_the_inference_server_shares_the_learners_gpu_or_takes_a_spare_one():
     job = {"env": "CartPole-v1", "rollout": {"inference": "central"}}
     shares = [place(planned(job, own), own) for own in (ONE_GPU, Capacity(8, 2, cluster=True))]
     assert [(own.learner_gpus, own.server_gpus, any(own.actor_gpus)) for own in shares] == [(0.51, 0.49, 0), (1, 1, 0)]
+    assert demand_of(planned(job | {"resources": {"gpu_share": 0.25}}).job).gpu_share == 1
 
 
 def test_four_small_jobs_share_one_gpu_and_leave_the_other_whole():
@@ -137,6 +140,12 @@ def test_a_rollout_keeps_its_graph_with_a_network_that_can_be_captured(pretended
     assert train(job).weights_sha256 == train(job, "eager", **{"resources.graphs": False}).weights_sha256
     assert pretended.replays == 4 * has_graphs
     assert "graphs: rollouts" in Path("run/job.yaml").read_text()
+
+
+@pytest.mark.parametrize(("weight", "graphs"), [(0, "true"), (1, "rollouts")])
+def test_a_symmetry_runs_outside_the_graphs(gpu, weight, graphs):
+    assert train(on_policy(tensor("lab"), PPO | {"symmetry": "tensor_envs:Mirror", "mirror_weight": weight})).updates
+    assert f"graphs: {graphs}" in Path("run/job.yaml").read_text()
 
 
 def test_central_inference_is_a_graph_that_gives_the_bits_of_eager_calls(gpu):

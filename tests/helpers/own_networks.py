@@ -110,3 +110,16 @@ class Checking(Gated):
     def forward(self, x):
         assert not x.isnan().any()
         return super().forward(x)
+
+
+class Experts(Gated):
+    def forward(self, x):
+        outputs, is_first = x.new_zeros(len(x), 8), x[:, 0] > 0
+        outputs[is_first], outputs[~is_first] = self.values(x[is_first]), self.gates(x[~is_first])
+        return outputs
+
+
+class Shifting(Gated):
+    def forward(self, x):
+        logits = self.values(x)
+        return (logits - logits.max()).softmax(1)

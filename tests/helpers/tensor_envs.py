@@ -207,10 +207,9 @@ class Broad:
 class AgingLab(Lab):
     """It has Isaac Lab's counters, and notes each process that builds it."""
 
-    max_episode_length = 10
-
-    def __init__(self, num_envs, device, staggered=True):
+    def __init__(self, num_envs, device, staggered=True, each=False):
         super().__init__(num_envs, device)
+        self.max_episode_length = torch.full((num_envs,), 10) if each else 10
         self.ages = self.episode_length_buf = self.ages.long()
         self.metadata = {"stagger_episodes": staggered}
         with open("builders", "a") as file:

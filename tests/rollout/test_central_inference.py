@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 from dataclasses import replace
 from itertools import combinations
 
@@ -29,7 +30,7 @@ import trouper
 from trouper.errors import WorkerLost
 from trouper.rollout.central import server
 from trouper.rollout.central.batching import Batcher
-from trouper.rollout.central.messages import Question
+from trouper.rollout.central.messages import Answer, Question
 from trouper.rollout.central.server import InferenceServer
 
 CENTRAL = {"inference": "central"}
@@ -81,6 +82,12 @@ def test_it_learns_what_actors_would_up_to_rounding(job):
     central, actors = (trouper.load_policy(run).saved.weights.unpack() for run in ("central", "actors"))
     for name, array in actors.items():
         np.testing.assert_allclose(central[name], array, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize(("body", "groups"), [("Gated", 2), ("Experts", 4), ("Shifting", 4)])
+def test_shards_share_no_batch_if_its_rows_could_change_each_others_rounding(body, groups, caplog):
+    plan = Rig(small_job("CartPole-v1", 4, network={"body": f"own_networks:{body}"}, rollout=CENTRAL)).plan
+    assert (len(plan.inference.groups), "each shard on its own" in caplog.text) == (groups, groups == 4)
 
 
 def test_each_step_of_a_group_is_one_forward_pass(monkeypatch):
@@ -159,6 +166,22 @@ def test_a_shard_that_hangs_holds_up_its_group_only_once(served, monkeypatch):
     monkeypatch.setattr(server, "_PATIENCE_SECONDS", 1e6)
     working.send(second)
     assert working.receive().shard == 1
+
+
+def test_an_actor_that_does_not_read_a_large_answer_holds_up_no_other(served, monkeypatch):
+    _, endpoint, rig = served
+    is_served = threading.Event()
+
+    def answer(batcher, questions):
+        is_served.set()
+        return [Answer(own.shard, np.zeros(1), np.zeros(2**25, np.uint8)) for own in questions]
+
+    monkeypatch.setattr(Batcher, "answer", answer)
+    busy, working, questions = endpoint.connect(), endpoint.connect(), questions_of(rig)
+    busy.send(questions[0])
+    assert is_served.wait(60)
+    working.send(questions[2])
+    assert working.receive().shard == 2
 
 
 def test_a_question_waits_for_its_version_of_the_weights(served):

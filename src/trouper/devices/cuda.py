@@ -68,7 +68,7 @@ class Cuda(Device):
         cudnn: Any = torch.backends.cudnn
         precision = "ieee" if self._settings.precision == "fp32" else "tf32"
         wanted: list[tuple[Any, str, Any]] = [
-            (owner, "fp32_precision", precision) for owner in (torch.backends.cuda.matmul, cudnn.conv)
+            (owner, "fp32_precision", precision) for owner in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
         ]
         wanted += [(cudnn, "benchmark", False), (cudnn, "deterministic", True)]
         before = [getattr(owner, name) for owner, name, _ in wanted]

@@ -63,7 +63,9 @@ class AlgorithmState:
         decoder.each(state["attributes"], self._algorithm, "")
         if self._has_own:
             self._algorithm.load_state_dict(decoder.decode(state["own"], None, "state_dict()"))
-        return list(state["lost"]) or decoder.lost
+        learned = [name for name, own in self._attributes().items() if isinstance(own, nn.Parameter | nn.Module)]
+        absent = [f"the checkpoint lacks the algorithm's {name}" for name in learned if name not in state["attributes"]]
+        return list(state["lost"]) or decoder.lost or absent
 
     def warm_start(self, state: State | None) -> None:
         """Takes the networks and parameters of another run's algorithm that have the names of this one's.

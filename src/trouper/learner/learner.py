@@ -225,7 +225,7 @@ class Learner(TeamMember):
 def new_algorithm(plan: LearnerPlan, model: AnyModel) -> Any:
     helpers: dict[str, Any] = {"teacher": Teacher(plan.teacher, model.device)} if plan.teacher else {}
     if (name := plan.algorithm.config().named_symmetry) and isinstance(model, ActorCritic):
-        helpers["symmetry"] = Symmetry(plan.algorithm.code.find(name, ("algorithm", "symmetry"))(), model)
+        helpers["symmetry"] = Symmetry(plan.algorithm.code.find(name, ("algorithm", "symmetry")), model)
     return plan.algorithm.build(model, **helpers)
 
 

@@ -4,7 +4,7 @@ import logging
 import pickle
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trouper.arrays import Tree, on_host
 from trouper.devices.base import Device
 from trouper.devices.context import UpdateContext
+from trouper.devices.recording import Unrecordable, recording
 from trouper.envs.faults import refusing_the_job
 from trouper.errors import JobError
 from trouper.learner.algorithm_state import AlgorithmState
@@ -32,12 +33,17 @@ log = logging.getLogger(__name__)
 
 _ROWS = 5
 
-Stage = Callable[[Model, slice], Tensor]
+Stage = Callable[[Model, slice | Tensor], Tensor]
 """One part of a model's policy, applied to some rows of fixed random inputs."""
 
 
-def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
-    """Gives the size of the weights, in bytes, and any reasons why a run would not repeat."""
+class Rehearsal(NamedTuple):
+    weights_bytes: int
+    inexact: list[str]  # why a run would not repeat
+    mixing_rows: list[str]  # the modules in which a row's last bits may depend on the values in the others
+
+
+def rehearse(plan: LearnerPlan) -> Rehearsal:
     plan = next(iter(plan.by_owner().values()))
     config, device = plan.setup.model_config, Device()
     modules = config.network.own_modules
@@ -50,6 +56,9 @@ def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
                 if fault := _impurity(stage, policy, new_model(config)):
                     raise JobError(f"{own.name} would differ between the learner and actors: {fault}", own.key)
             _require_one_recurrence(policy)
+            mixing = [
+                own.name for own, stage in _stages(policy) if own.key[-1] != "head" and _mixes_rows(stage, policy)
+            ]
             unrepeatable = list(_unrepeatable_modules(policy)) if plan.device.name == "cuda" else []
         with refusing_the_job(plan.algorithm.name, "start", ("algorithm", "name")):
             shapes = _policy_shapes(policy)
@@ -65,7 +74,7 @@ def rehearse(plan: LearnerPlan) -> tuple[int, list[str]]:
     _warn_of_untrained_parameters(plan.algorithm.name, algorithm, model, state)
     if plan.learners > 1:
         _require_shared_steps(plan.algorithm.name, algorithm)
-    return sum(array.nbytes for array in _arrays(policy).values()), unseeded + unrepeatable
+    return Rehearsal(sum(array.nbytes for array in _arrays(policy).values()), unseeded + unrepeatable, mixing)
 
 
 def _unrepeatable_modules(model: Model) -> Iterator[str]:
@@ -137,6 +146,18 @@ def _impurity(stage: Stage, model: Model, other: Model) -> str:
     if not _are_close(outputs, stage(other, slice(None))):
         return "it holds random values outside its state_dict; keep them with register_buffer"
     return ""
+
+
+@torch.no_grad()
+def _mixes_rows(stage: Stage, model: Model) -> bool:
+    """A mixture of experts does, by the sizes of its products, and so does subtracting a whole batch's maximum."""
+    try:
+        with recording(model.device, [torch.default_generator]):
+            outputs = stage(model, slice(None))
+    except Unrecordable:  # The values may decide what it computes.
+        return True
+    alone = torch.stack([stage(model, torch.full((_ROWS,), row))[row] for row in range(_ROWS)])
+    return not torch.allclose(outputs, alone, rtol=0, atol=0, equal_nan=True)
 
 
 @torch.no_grad()

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
+from trouper.algorithms.configs import OWN, kind_of
 from trouper.envs.settings import EnvSettings
+from trouper.networks.settings import Body
 from trouper.spaces import Spaces
 from trouper.spec.job import Job
 
 # Multiply-adds in one forward pass of a minibatch. Below the first, launching kernels takes longer than a CPU does.
 _LEAST_FOR_A_GPU, _MOST_TO_SHARE = 2**24, 2**28
 _LEAST_TENSOR_ENVS = 256
+_USUAL_SEQUENCE = 16
 _SMALL_SHARE = 0.25
 
 
@@ -36,19 +39,26 @@ def _is_built_in(env: EnvSettings) -> bool:
 
 
 def _fills_a_gpu(job: Job, spaces: Sequence[Spaces]) -> bool:
-    """A module of the user's may be of any size."""
+    """A module or an algorithm of the user's may be of any size."""
     network = job.network
-    has_costly_layers = network.own_modules or network.memory == "transformer"
+    has_costly_layers = network.own_modules or kind_of(job.algorithm) == OWN or network.memory == "transformer"
     has_pictures = any(own.pictures for own in spaces) or network.encoder == "attention"
     is_parallel = job.resources.learners > 1 or job.rollout.inference == "central"
     return bool(has_costly_layers or has_pictures or is_parallel) or _multiply_adds(job, spaces) > _MOST_TO_SHARE
 
 
 def _multiply_adds(job: Job, spaces: Sequence[Spaces]) -> int:
-    """It counts the policy and one critic."""
-    network, features = job.network, max((own.features for own in spaces), default=1)
+    """It counts the policy and each critic of a built-in algorithm."""
+    network, algorithm, features = job.network, job.algorithm, max((own.features for own in spaces), default=1)
     steps = sum(job.rollout.sizes) * job.rollout.length
-    rows: int = getattr(job.algorithm, "batch_size", None) or steps // getattr(job.algorithm, "minibatches", 1)
+    rows: int = getattr(algorithm, "batch_size", None) or steps // getattr(algorithm, "minibatches", 1)
     core = 0 if network.memory == "none" else 4 * network.memory_size * (features + network.memory_size)
-    bodies = (network.actor_body, network.critic_body)
-    return rows * (core + sum(a * b for body in bodies for a, b in pairwise([features, *body.hidden])))
+    if core and job.replay and "batch_size" in algorithm.model_fields_set:  # The default is lowered for sequences.
+        rows *= job.replay.sequence_length or _USUAL_SEQUENCE
+    critics: int = getattr(algorithm, "critics", 1) * _weights_of(network.critic_body, features)
+    return rows * (core + _weights_of(network.actor_body, features) + critics)
+
+
+def _weights_of(body: Body, features: int) -> int:
+    blocks = sum(8 * width**2 for width in body.hidden) if body.name == "residual" else 0
+    return blocks + sum(inputs * outputs for inputs, outputs in pairwise([features, *body.hidden]))

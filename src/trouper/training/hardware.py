@@ -59,7 +59,8 @@ def with_devices(job: Job, capacity: Capacity) -> Job:
     if precision in ("auto", "tf32"):
         precision = "tf32" if cuda else "fp32"
     if graphs == "auto":  # The user's network may not be capturable, and a capture with NCCL in it is fragile.
-        graphs = True if resources.learners == 1 and not job.network.own_modules else "rollouts"
+        calls_own_code = bool(job.network.own_modules) or bool(getattr(job.algorithm, "mirror_weight", 0))
+        graphs = True if resources.learners == 1 and not calls_own_code else "rollouts"
     return changed(job, "resources", device=device, precision=precision, graphs=graphs if cuda else False)
 
 

@@ -1,5 +1,6 @@
 """A job that has been resolved against its env and this machine, and what each worker is told of it."""
 
+import logging
 import math
 import os
 from collections.abc import Collection
@@ -56,6 +57,8 @@ from trouper.training.teaching import with_teacher
 from trouper.variables import value_of
 from trouper.weights import Weights
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -93,6 +96,7 @@ class Plan:
     teacher: TrainedModel | None = None
     layouts: dict[Owner, Layout] = field(default_factory=dict)  # of the replay's rows
     batches_goals: bool = False  # whether the env's `compute_reward` takes a batch, for hindsight replay
+    mixes_rows: bool = False  # whether the policy's rounding may depend on the other observations in a batch
 
     @property
     def setup(self) -> Setup:
@@ -129,7 +133,8 @@ class Plan:
         if job.rollout.inference != "central":
             return None
         sizes = {i: size for i, size in enumerate(job.rollout.sizes) if self.sources.by_shard[i].may_be_served}
-        return InferencePlan(self.setup, device_settings(job, job.resources.device), sizes, job.rollout.lag)
+        device = device_settings(job, job.resources.device)
+        return InferencePlan(self.setup, device, sizes, job.rollout.lag, self.mixes_rows)
 
     @property
     def _least_envs(self) -> int:
@@ -307,8 +312,13 @@ def make_plan(
         return plan
     from trouper.learner.rehearsal import rehearse
 
-    size, inexact = rehearse(plan.learner)
-    return replace(plan, measured_bytes=size, inexact=tuple(inexact))
+    size, inexact, mixing = rehearse(plan.learner)
+    if mixing and plan.inference:
+        log.warning(
+            f"in {mixing[0]}, an observation's outputs may round differently beside other observations, so central "
+            "inference serves each shard on its own, which is slower. Use no shape or branch that follows from values"
+        )
+    return replace(plan, measured_bytes=size, inexact=tuple(inexact), mixes_rows=bool(mixing))
 
 
 def scoring_plan(job: Job, trained: SavedPolicy) -> Plan:

@@ -178,9 +178,9 @@ class PpoConfig(ActorCriticConfig):
     """The number of env steps in which that average closes 63% of its gap to the policy."""
     symmetry: str | None = None
     """A class that [mirrors observations and actions](tensor-envs.md#symmetry), as `module:name`."""
-    augment: Retunable[bool] = True
+    augment: bool = True
     """With `symmetry`, each minibatch also holds its steps' mirror images."""
-    mirror_weight: Retunable[NonNegative] = 0.0
+    mirror_weight: NonNegative = 0.0
     """With `symmetry`, the weight of the squared gap between the policy's mean action and its mirror image's."""
 
     @model_validator(mode="after")
@@ -189,6 +189,8 @@ class PpoConfig(ActorCriticConfig):
             raise ValueError("symmetry must be a class, as module:name")
         if self.mirror_weight and not self.symmetry:
             raise ValueError("mirror_weight needs symmetry, which names the class that mirrors")
+        if self.symmetry and not (self.augment or self.mirror_weight):
+            raise ValueError("symmetry has no effect without augment or mirror_weight; set one of them")
         return self
 
     @model_validator(mode="after")

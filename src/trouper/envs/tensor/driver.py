@@ -62,11 +62,11 @@ class TensorEnvs:
         That needs Isaac Lab's two attributes. It gives the envs whose episodes have been cut short by that.
         """
         ages, longest = (forms.attribute(self.env, name) for name in ("episode_length_buf", "max_episode_length"))
-        if not (isinstance(ages, Tensor) and longest and protocol.declared(self.env, "stagger_episodes", True)):
+        if not isinstance(ages, Tensor) or longest is None or not protocol.declared(self.env, "stagger_episodes", True):
             return None
-        if longest >= _ENDLESS:
-            return None
-        return self._copy(ages.random_(0, int(longest)) > 0, torch.bool)
+        limits = torch.as_tensor(longest).to(ages.device)  # one for all envs, or one for each
+        drawn = torch.rand(ages.shape, device=ages.device) * limits.masked_fill(limits >= _ENDLESS, 0)
+        return self._copy(ages.copy_(drawn.floor()).reshape(self.size) > 0, torch.bool)
 
     def step(self, now: Moment, actions: Tensor) -> tuple[Step, Moment, Mapping[str, Any]]:
         """Takes the policy's actions. Also gives the env's own info, which its next step may overwrite."""

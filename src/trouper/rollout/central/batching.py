@@ -28,10 +28,13 @@ class InferencePlan:
     device: DeviceSettings
     sizes: dict[int, int]  # the number of envs in each shard that is served
     lag: int
+    mixes_rows: bool  # whether the policy's rounding may depend on the other rows, so that shards can't share a batch
 
     @property
     def groups(self) -> list[list[int]]:
         """The two halves of the shards. While one is served, the other steps its envs."""
+        if self.mixes_rows:
+            return [[shard] for shard in self.sizes]
         shards, half = list(self.sizes), (len(self.sizes) + 1) // 2
         return [group for group in (shards[:half], shards[half:]) if group]
 

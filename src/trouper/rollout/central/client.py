@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from trouper.arrays import Array
 from trouper.experience import Fragment
+from trouper.networks.acting import ActingPolicy
 from trouper.networks.heads import Head, make_head
 from trouper.networks.policies import acting_policy
 from trouper.rollout.central.messages import Endpoint, Question
@@ -22,6 +23,7 @@ class InferenceClient:
     def __init__(self, setup: Setup, endpoint: Endpoint) -> None:
         self._config, self._link = setup.model_config, endpoint.connect()
         self._names = {leaf.name for leaf in setup.spaces.visible} | {MASK}
+        self._policy: ActingPolicy | None = None
 
     def collect(
         self, shards: Mapping[int, EnvShard], weights: Weights, calling: Callable[[int], AbstractContextManager[None]]
@@ -53,6 +55,9 @@ class InferenceClient:
 
     def _heads(self, weights: Weights) -> Callable[[float], Head]:
         if self._config.network.head:  # The user's head is a module, which needs the model around it.
-            return acting_policy(self._config, weights).head
+            if self._policy:
+                self._policy.load(weights)
+            self._policy = self._policy or acting_policy(self._config, weights)
+            return self._policy.head
         arrays = weights.unpack()
         return lambda epsilon_power: make_head(self._config.head, arrays, epsilon_power)

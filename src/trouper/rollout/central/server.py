@@ -3,9 +3,8 @@
 import threading
 import time
 from collections import deque
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from queue import Empty, SimpleQueue
 
 from trouper.envs.faults import failing_the_run
@@ -13,12 +12,12 @@ from trouper.errors import RunError
 from trouper.machine import keep_freed_memory, use_one_thread
 from trouper.rollout.central.batching import Batcher, InferencePlan
 from trouper.rollout.central.messages import SERVER, Answer, Endpoint, Question
-from trouper.rollout.central.sockets import Listener
+from trouper.rollout.central.sockets import Listener, Replies
 from trouper.weights import Weights
 
 _PATIENCE_SECONDS = 0.25  # for a group's slowest shard, which must not hold up the others if its env hangs
 
-Event = tuple[Connection, Question | None] | Weights | None
+Event = tuple[Replies, Question | None] | Weights | None
 
 
 class InferenceServer:
@@ -81,9 +80,9 @@ class _Service:
     def __init__(self, batcher: Batcher, address: str) -> None:
         self._batcher = batcher
         self.events: SimpleQueue[Event] = SimpleQueue()
-        self._open: dict[int, tuple[Connection, Question, float]] = {}  # by shard, oldest first, with when it came
-        self._expected: dict[int, Connection] = {}  # the shards that will ask again soon
-        self.listener = Listener(address, lambda connection, question: self.events.put((connection, question)))
+        self._open: dict[int, tuple[Replies, Question, float]] = {}  # by shard, oldest first, with when it came
+        self._expected: dict[int, Replies] = {}  # the shards that will ask again soon
+        self.listener = Listener(address, lambda actor, question: self.events.put((actor, question)))
         threading.Thread(target=self._run, name="inference", daemon=True).start()
 
     def _run(self) -> None:
@@ -102,15 +101,14 @@ class _Service:
             else:
                 self._take(*event)
 
-    def _take(self, connection: Connection, question: Question | None) -> None:
+    def _take(self, actor: Replies, question: Question | None) -> None:
         if question:
             self._open.pop(question.shard, None)  # An actor that has been replaced may have left one.
-            self._open[question.shard] = connection, question, time.monotonic()
+            self._open[question.shard] = actor, question, time.monotonic()
             self._expected.pop(question.shard, None)
         else:
-            self._open = {shard: own for shard, own in self._open.items() if own[0] is not connection}
-            self._expected = {shard: own for shard, own in self._expected.items() if own is not connection}
-            connection.close()
+            self._open = {shard: own for shard, own in self._open.items() if own[0] is not actor}
+            self._expected = {shard: own for shard, own in self._expected.items() if own is not actor}
 
     def _next_group(self) -> tuple[int, float | None]:
         """Gives the group to serve next, and how long to wait first. With nothing to serve, that is for ever."""
@@ -130,17 +128,16 @@ class _Service:
         self._expected = {shard: own for shard, own in self._expected.items() if group_of[shard] != group}
         shards = [i for i, (_, own, _) in self._open.items() if group_of[i] == group and self._has_weights(own)]
         asked = {shard: self._open.pop(shard) for shard in shards}
-        replies: dict[int, Answer | RunError]
+        answers: dict[int, Answer | RunError]
         try:
             with _blaming_the_policy():
-                replies = {own.shard: own for own in self._batcher.answer([own[1] for own in asked.values()])}
+                answers = {own.shard: own for own in self._batcher.answer([own[1] for own in asked.values()])}
         except RunError as error:
-            replies = dict.fromkeys(asked, error)
-        for shard, (connection, question, _) in asked.items():
-            with suppress(OSError):  # Its reader will find that the actor has gone.
-                connection.send(replies[shard])
+            answers = dict.fromkeys(asked, error)
+        for shard, (actor, question, _) in asked.items():
+            actor.put(answers[shard])
             if not question.is_last:
-                self._expected[shard] = connection
+                self._expected[shard] = actor
 
     def _has_weights(self, question: Question) -> bool:
         """An actor may get a version a moment before the server does."""

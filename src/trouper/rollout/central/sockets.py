@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from queue import SimpleQueue
 
 from trouper.errors import RunError, WorkerLost
 from trouper.rollout.central.messages import SERVER, Answer, Question
@@ -60,13 +61,17 @@ class SocketLink:
             raise WorkerLost(f"an actor can't reach {SERVER} at {self._place}: {reason}", SERVER) from None
 
 
-class Listener:
-    """It reads each actor's questions in a thread of their own, so that no actor waits to send.
+Replies = SimpleQueue[Answer | RunError | None]
+"""What is put here goes to one actor."""
 
-    `on_question` gets the connection with each question, and then with None when the actor has gone.
+
+class Listener:
+    """Each actor has a thread that reads and one that writes, so that no actor holds up the server or another actor.
+
+    `on_question` gets the actor's `Replies` with each question, and then with None when the actor has gone.
     """
 
-    def __init__(self, address: str, on_question: Callable[[Connection, Question | None], None]) -> None:
+    def __init__(self, address: str, on_question: Callable[[Replies, Question | None], None]) -> None:
         self._on_question = on_question
         self._socket = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
         self.endpoint = SocketEndpoint(address, self._socket.getsockname()[1], secrets.token_bytes(32))
@@ -83,12 +88,22 @@ class Listener:
                 threading.Thread(target=self._read, args=[connection], name="inference-reader", daemon=True).start()
 
     def _read(self, connection: Connection) -> None:
+        replies: Replies = SimpleQueue()
+        threading.Thread(target=_write, args=[connection, replies], name="inference-writer", daemon=True).start()
         with suppress(OSError, EOFError, AuthenticationError):
             deliver_challenge(connection, self.endpoint.key)
             answer_challenge(connection, self.endpoint.key)
             while True:
-                self._on_question(connection, connection.recv())
-        self._on_question(connection, None)
+                self._on_question(replies, connection.recv())
+        self._on_question(replies, None)
+        replies.put(None)
+
+
+def _write(connection: Connection, replies: Replies) -> None:
+    with connection:
+        while (reply := replies.get()) is not None:
+            with suppress(OSError):  # The reader will find that the actor has gone.
+                connection.send(reply)
 
 
 def _wrapped(end: socket.socket) -> Connection:

@@ -29,11 +29,14 @@ def demand_of(job: Job) -> Demand:
     )
     actors = shards if resources.actors == "auto" else min(resources.actors, shards)
     gpu_shards = sum(group.count for group in groups if group.device == "cuda")
+    # An actor or an inference server with a GPU takes the rest of the learner's.
+    has_tensors = any((group.env or job.env).may_give_tensors for group in groups)
+    has_others = resources.actors != 0 and (gpu_shards or has_tensors or job.rollout.inference == "central")
     return Demand(
         cpus=actors + resources.learners * threads + (job.rollout.inference == "central" and resources.actors != 0),
         gpus=resources.learners * (resources.device != "cpu") + gpu_shards,
         least_gpus=resources.learners if resources.device == "cuda" else int(gpu_shards > 0),
-        gpu_share=1 if resources.gpu_share == "auto" or gpu_shards or resources.learners > 1 else resources.gpu_share,
+        gpu_share=1 if resources.gpu_share == "auto" or has_others or resources.learners > 1 else resources.gpu_share,
     )
 
 
