@@ -1,5 +1,6 @@
 """What a job gets on a machine with a GPU, and what it is told."""
 
+import logging
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,18 @@ def test_four_small_jobs_share_one_gpu_and_leave_the_other_whole():
         grants.append(stock.grant(demand, grants))
     assert [grant.gpus for grant in grants] == [(0,), (0,), (1,), (0,), (0,)]
     assert "0 of 2 free" in stock.grant(small, grants)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "gpus", "expected"),
+    [("ppo", 1, {"gpus": 0, "gpu_share": 1}), ("sac", 1, {"gpus": 1, "gpu_share": 0.25}), ("sac", 0, {})],
+)
+def test_the_job_service_books_what_a_jobs_trial_found(algorithm, gpus, expected, monkeypatch):
+    from trouper.service.jobs.trial import try_job
+
+    monkeypatch.setattr(logging.getLogger("trouper"), "handlers", [])
+    found = try_job(f"env: Pendulum-v1\nalgorithm: {algorithm}", None, {}, {"cpus": 8, "gpus": gpus}, False)
+    assert found["gpus"] == expected
 
 
 def test_a_sweep_runs_small_trials_side_by_side_on_one_gpu(monkeypatch):

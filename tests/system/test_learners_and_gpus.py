@@ -35,8 +35,11 @@ import sys, pretend_gpu, ray, trouper
 ray.init(address=sys.argv[1], runtime_env={"worker_process_setup_hook": "pretend_gpu.install"})
 for colocate in ("false", "true"):
     trouper.train("job.json", colocate, overrides=[f"resources.colocate={colocate}"], progress=False)
+trouper.train("job.json", "central", overrides=["rollout.inference=central"], progress=False)
 with pretend_gpu.installed():
-    trouper.train("job.json", "inline", overrides=["resources.actors=0"], progress=False)
+    for out, inference in (("inline", "actors"), ("central inline", "central")):
+        overrides = ["resources.actors=0", f"rollout.inference={inference}"]
+        trouper.train("job.json", out, overrides=overrides, progress=False)
 """
 
 
@@ -112,12 +115,13 @@ def test_placement_on_a_ray_with_logical_gpus(monkeypatch):
             environment(RAY_AUTH_TOKEN=head.token, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
         )
         done = subprocess.run(
-            [sys.executable, "-c", ON_PRETEND_GPUS, address], env=variables, capture_output=True, text=True, timeout=200
+            [sys.executable, "-c", ON_PRETEND_GPUS, address], env=variables, capture_output=True, text=True, timeout=400
         )
         assert done.returncode == 0, done.stderr
         if not torch.cuda.is_available():
             words = ["train", "env=CartPole-v1", "steps=1", "resources.actors=1", "--ray", address]
-            assert command(*words, "--out", "auto", env=variables).returncode == 0
+            done = command(*words, "network.hidden=[256,256]", "--out", "auto", env=variables)
+            assert (done.returncode, "trains on the CPU, because on the node" in done.stderr) == (0, True)
             assert "device: cpu" in Path("auto/job.yaml").read_text()
             assert "a worker needs CUDA" in command(*words, "resources.device=cuda", env=variables).stderr
     (learner,), actors = started("false", "learner"), started("false", "actor")
@@ -125,3 +129,5 @@ def test_placement_on_a_ray_with_logical_gpus(monkeypatch):
     assert sorted(actor["gpus"] for actor in actors) == ["", spare, spare]
     assert [event["gpus"] for role in ("actor", "parameter_server") for event in started("true", role)] == ["", ""]
     assert len({summary(run)["weights_sha256"] for run in ("false", "true", "inline")}) == 1
+    assert [event["gpus"] for event in started("central", "inference")] in (["0"], ["1"])
+    assert summary("central")["weights_sha256"] == summary("central inline")["weights_sha256"]

@@ -184,16 +184,6 @@ class PpoConfig(ActorCriticConfig):
     """With `symmetry`, the weight of the squared gap between the policy's mean action and its mirror image's."""
 
     @model_validator(mode="after")
-    def _symmetry_is_named(self) -> Self:
-        if self.symmetry and ":" not in self.symmetry and not is_placeholder(self.symmetry):
-            raise ValueError("symmetry must be a class, as module:name")
-        if self.mirror_weight and not self.symmetry:
-            raise ValueError("mirror_weight needs symmetry, which names the class that mirrors")
-        if self.symmetry and not (self.augment or self.mirror_weight):
-            raise ValueError("symmetry has no effect without augment or mirror_weight; set one of them")
-        return self
-
-    @model_validator(mode="after")
     def _one_rule_for_the_rate(self) -> Self:
         if self.adaptive_kl and not self.lr.constant:
             raise ValueError("adaptive_kl steers the learning rate, so lr must be one number, not a schedule")
@@ -205,8 +195,15 @@ class PpoConfig(ActorCriticConfig):
         for key in ("bounds_weight", "rpo_alpha"):
             if getattr(self, key) and sum(action.sizes) == action.size:
                 log.warning(f"algorithm.{key} has no effect without Box actions")
-        if self.mirror_weight and action.sizes:
-            raise JobError("algorithm.mirror_weight needs Box actions; remove it", ("algorithm", "mirror_weight"))
+        symmetry, weight = self.symmetry, self.mirror_weight
+        for is_wrong, key, problem in (
+            (symmetry and ":" not in symmetry and not is_placeholder(symmetry), "symmetry", "must be module:name"),
+            (symmetry and not (self.augment or weight), "symmetry", "has no effect without augment or mirror_weight"),
+            (weight and not symmetry, "mirror_weight", "needs symmetry, which names the class that mirrors"),
+            (weight and action.sizes, "mirror_weight", "needs Box actions; remove it"),
+        ):
+            if is_wrong:
+                raise JobError(f"algorithm.{key} {problem}", ("algorithm", key))
         return super().fitted(action)
 
     def defaults_for(self, network: NetworkSettings, picture_size: int) -> dict[str, Any]:
