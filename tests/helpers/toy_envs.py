@@ -271,7 +271,7 @@ class SlowWhereFirst(Counter):
     steps = 0
 
     def step(self, action):
-        self.steps += is_called_by("deliver")
+        self.steps += is_called_by("deliver_several")
         if self.steps == 10:
             with contextlib.suppress(FileExistsError):
                 os.symlink(str(os.getpid()), "slow")
@@ -296,7 +296,7 @@ class Held(Wanderer):
     FILE, steps = "slow", 0
 
     def step(self, action):
-        if os.path.exists(self.FILE) and is_called_by("deliver"):
+        if os.path.exists(self.FILE) and is_called_by("deliver_several"):
             Held.steps += 1
             if Held.steps > 450:
                 time.sleep(0.05)
@@ -368,6 +368,6 @@ class Blabs(Counter):
         self.words = f"{login} {password} {os.environ['SECRET_KEY']} {os.environ['DATABASE_URL']}"
 
     def step(self, action):
-        if is_called_by("deliver"):
+        if is_called_by("deliver_several"):
             raise RuntimeError(self.words)
         return super().step(action)
