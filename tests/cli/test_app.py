@@ -107,6 +107,7 @@ def test_the_package_exports_only_its_interface():
     done = subprocess.run([sys.executable, "-c", listing], capture_output=True, text=True)
     assert done.stdout.split() == [
         *("Client", "Collector", "Job", "JobError", "JointTransitions", "Metrics", "Minibatch", "Policy"),
-        *("Result", "Rollout", "RolloutBuffer", "RunError", "Score", "Transitions", "compiled", "evaluate", "export"),
-        *("load_policy", "mean_metrics", "mean_over_learners", "resume", "scheduled", "train", "False", "False"),
+        *("Result", "Rollout", "RolloutBuffer", "RunError", "Score", "Symmetry", "Transitions", "compiled", "evaluate"),
+        *("export", "load_policy", "mean_metrics", "mean_over_learners", "resume", "scheduled", "train"),
+        *("False", "False"),
     ]

@@ -16,7 +16,7 @@ ANY = spaces.Box(-np.inf, np.inf, (1,), np.float32)
 
 
 def is_called_by(function):
-    """`deliver` collects for training, and so tells that from the steps by which a job is checked."""
+    """`deliver_several` collects for training, and so tells that from the steps by which a job is checked."""
     return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
 
 

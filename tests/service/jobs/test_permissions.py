@@ -19,6 +19,7 @@ IMPORTING = {
     "env.wrappers": {"env": {**ENV, "wrappers": ["mine.inner:Wrap"]}},
     "env.kwargs.entry_point": {"env": {**ENV, "kwargs": {"entry_point": "mine:make"}}},
     "algorithm.name": {"env": ENV, "algorithm": "mine:Rule"},
+    "algorithm.symmetry": {"env": ENV, "algorithm": {"symmetry": "mine:Mirror"}},
     "network.encoder": {"env": ENV, "network": {"encoder": "mine:Net"}},
     **{f"network.{part}": {"env": ENV, "network": {part: "mine:Net"}} for part in ("body", "head", "memory")},
     **{f"network.{side}.body": {"env": ENV, "network": {side: {"body": "mine:Net"}}} for side in ("actor", "critic")},
@@ -147,4 +148,5 @@ def test_every_key_that_takes_free_text_has_been_judged():
             "CallbackSettings.kwargs",
         ),
         *(f"PolicySettings.{key}" for key in ("agents", "kwargs", "scripted")),
+        "PpoConfig.symmetry",
     }
