@@ -32,13 +32,17 @@ class Row(NamedTuple):
     job: str = ""  # the row's name, unless given
 
 
+UNSTICKY = (
+    "ppo-pong env.kwargs.repeat_action_probability=0 steps=1.5M rollout.envs_per_shard=8 "
+    "algorithm.lr.start=5e-4 algorithm.clip=0.15 algorithm.gae_lambda=0.9"
+)
 ROWS = {
     "ppo-hopper": Row("CleanRL 2,383", 2383, (1, 2, 3)),
     "ppo-walker2d": Row("CleanRL 2,288", 2288, (1, 2, 3)),
     "ppo-halfcheetah": Row("TorchRL 2,770", 2770, (1, 2, 3)),
     "sac-halfcheetah": Row("CleanRL 9,635; TorchRL 11,077", 11_000, (1,)),
     "ppo-pong": Row("rl_games 20.0 at 1.5M; TorchRL 20.5", 19, (1,), episodes=20),
-    "ppo-pong-unsticky": Row("The same", 19, (1,), 20, "ppo-pong env.kwargs.repeat_action_probability=0 steps=1.5M"),
+    "ppo-pong-unsticky": Row("The same", 19, (1,), 20, UNSTICKY),
 }
 
 

@@ -2,13 +2,13 @@
 env: {id: ALE/Pong-v5, kwargs: {img_width: 42}}
 algorithm:
   name: ppo
-  lr: {start: 5e-4, end: 0}
+  lr: {start: 8e-4, end: 0}
   entropy_weight: {start: 0.02, end: 0}
-  clip: 0.15
+  clip: 0.2
   epochs: 3
   minibatches: 8
-  gae_lambda: 0.9
+  gae_lambda: 0.85
 network: {hidden: []}
 normalize: {pixels: true}
-rollout: {shards: 2, envs_per_shard: 8, length: 128}
+rollout: {shards: 2, envs_per_shard: 16, length: 128}
 steps: 2.5M
