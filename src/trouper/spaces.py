@@ -1,7 +1,7 @@
 """What a policy sees, as plain data that a checkpoint can hold without the env."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -334,13 +334,21 @@ class Spaces(Frozen):
 
     def nested(self, observations: Tree, row: int) -> Any:
         """One observation, as its env gave it. A Tuple comes back as a dict by position, and a mask flat."""
+
+        def value_of(leaf: Leaf) -> Any:
+            value = observations[leaf.name][row]
+            return value.astype(np.int8) if leaf.kind == "mask" else value
+
+        return self.nest(value_of)
+
+    def nest(self, value_of: Callable[[Leaf], Any]) -> Any:
+        """Puts a value for each leaf where the env's observation has that leaf."""
         root: dict[str | int, Any] = {}
         for leaf in (leaf for leaf in self.leaves if not leaf.in_info):
             place, (*keys, last) = root, ("", *leaf.path)
             for key in keys:
                 place = place.setdefault(key, {})
-            value = observations[leaf.name][row]
-            place[last] = value.astype(np.int8) if leaf.kind == "mask" else value
+            place[last] = value_of(leaf)
         return root[""]
 
     def action_from_env(self, action: Any) -> Array:

@@ -13,10 +13,10 @@ from trouper.devices.tensors import torch_dtype
 from trouper.errors import JobError
 from trouper.networks.encoder import Inputs
 from trouper.networks.model import Model
+from trouper.networks.own_modules import TRIAL_ROWS
 
 _KEY = ("algorithm", "symmetry")
 _INPUTS, _ACTIONS = "mirrored_inputs_", "mirrored_actions_"  # how the names of its columns start
-_TRIAL_ROWS = 3
 
 
 class Symmetry:
@@ -34,7 +34,7 @@ class Symmetry:
                 raise JobError(f"algorithm.symmetry needs a method named {name}", _KEY)
         if spaces.has_mask_in_info:
             raise JobError("algorithm.symmetry can't mirror a mask in info; put it in the observation", _KEY)
-        zeros = partial(torch.zeros, _TRIAL_ROWS, device=model.device)
+        zeros = partial(torch.zeros, TRIAL_ROWS, device=model.device)
         raw = {leaf.name: zeros(*leaf.shape, dtype=torch_dtype(leaf.numpy_dtype)) for leaf in spaces.leaves}
         self._images(raw, zeros(dtype=torch.int64) if model.is_discrete else zeros(spaces.columns))
 
@@ -63,7 +63,8 @@ class Symmetry:
         return batch.mean((torch.stack(found) - torch.stack(wanted)).square().mean((0, 2)))
 
     def _images(self, raw: dict[str, Tensor], actions: Tensor) -> list[tuple[dict[str, Tensor], Tensor]]:
-        observations = [self._by_name(own, raw) for own in _listed(self._mirror.observations(self._nested(raw)))]
+        copies = self._model.spaces.nest(lambda leaf: raw[leaf.name].clone())
+        observations = [self._by_name(own, raw) for own in _listed(self._mirror.observations(copies))]
         mirrored = self._mirrored_actions(actions)
         if len(mirrored) != len(observations) or not mirrored:
             counts = f"{len(observations)} mirror images of the observations, and {len(mirrored)} of the actions"
@@ -72,16 +73,6 @@ class Symmetry:
 
     def _mirrored_actions(self, actions: Tensor) -> list[Tensor]:
         return [_shaped_like(actions, own, "actions") for own in _listed(self._mirror.actions(actions.clone()))]
-
-    def _nested(self, raw: dict[str, Tensor]) -> Any:
-        """Gives copies, nested as the env gave them."""
-        root: dict[Any, Any] = {}
-        for leaf in self._model.spaces.leaves:
-            place, (*keys, last) = root, ("", *leaf.path)
-            for key in keys:
-                place = place.setdefault(key, {})
-            place[last] = raw[leaf.name].clone()
-        return root[""]
 
     def _by_name(self, image: Any, raw: dict[str, Tensor]) -> dict[str, Tensor]:
         found = {}

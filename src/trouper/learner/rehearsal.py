@@ -40,10 +40,10 @@ Stage = Callable[[Model, slice | Tensor], Tensor]
 class Rehearsal(NamedTuple):
     weights_bytes: int
     inexact: list[str]  # why a run would not repeat
-    mixing_rows: list[str]  # the modules in which a row's last bits may depend on the values in the others
+    mixing_rows: list[str]  # the centrally served modules in which a row's rounding may depend on the other rows
 
 
-def rehearse(plan: LearnerPlan) -> Rehearsal:
+def rehearse(plan: LearnerPlan, has_central_inference: bool) -> Rehearsal:
     plan = next(iter(plan.by_owner().values()))
     config, device = plan.setup.model_config, Device()
     modules = config.network.own_modules
@@ -56,9 +56,8 @@ def rehearse(plan: LearnerPlan) -> Rehearsal:
                 if fault := _impurity(stage, policy, new_model(config)):
                     raise JobError(f"{own.name} would differ between the learner and actors: {fault}", own.key)
             _require_one_recurrence(policy)
-            mixing = [
-                own.name for own, stage in _stages(policy) if own.key[-1] != "head" and _mixes_rows(stage, policy)
-            ]
+            served = _stages(policy) if has_central_inference else ()
+            mixing = [own.name for own, stage in served if own.key[-1] != "head" and _mixes_rows(stage, policy)]
             unrepeatable = list(_unrepeatable_modules(policy)) if plan.device.name == "cuda" else []
         with refusing_the_job(plan.algorithm.name, "start", ("algorithm", "name")):
             shapes = _policy_shapes(policy)

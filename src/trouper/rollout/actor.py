@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from trouper.arrays import State, on_host
@@ -40,6 +41,7 @@ class Actor:
         self._delivered: set[int] = set()
         self._failure: RunError | None = None
         self.lent: Mapping[str, Any] | None = None  # a learner's own tensors, if they hold the weights that are given
+        self._open_device = cache(open_device)
         self._client: InferenceClient | None = None
         use_one_thread()
 
@@ -163,7 +165,7 @@ class Actor:
 
     def _for_sending(self, fragment: Fragment | Play, plan: ShardPlan) -> Fragment | Play:
         if isinstance(fragment, Fragment) and plan.source.tensors and not self._keep_tensors:
-            return replace(fragment, **open_device(plan.source.device).download(vars(fragment)))
+            return replace(fragment, **self._open_device(plan.source.device).download(vars(fragment)))
         return fragment
 
     def _forget(self, index: int, learned: int) -> None:

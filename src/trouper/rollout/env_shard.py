@@ -22,7 +22,7 @@ from trouper.rollout.correlated_noise import correlated_normals
 from trouper.rollout.episodes import EpisodeCounter, RunningReturns
 from trouper.rollout.setup import Setup, ShardPlan
 
-Rollout = Generator[tuple[Tree, Array | None, bool], tuple[Array, Array], Fragment]
+PausingRollout = Generator[tuple[Tree, Array | None, bool], tuple[Array, Array], Fragment]
 """It yields the observations, the hidden states or None for blank ones, and whether the step is the fragment's last.
 
 It is sent the policy's scores and next hidden states.
@@ -68,7 +68,7 @@ class EnvShard:
         with self._blame(), self._globals.active():
             yield
 
-    def roll_out(self, head_for: Callable[[float], Head], version: int) -> Rollout:
+    def roll_out(self, head_for: Callable[[float], Head], version: int) -> PausingRollout:
         """Collects a fragment, and pauses for the policy before each step. Resume it only inside `stepping`."""
         started = time.perf_counter()
         envs, spaces, length = self._envs, self._setup.spaces, self._plan.length

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trouper.arrays import mapped
 from trouper.devices.base import Device
+from trouper.devices.recording import tensors_in
 from trouper.devices.tensors import nth_true
 from trouper.envs.tensor import meter
 from trouper.envs.tensor.driver import Moment, Step, Tensors
@@ -39,7 +40,7 @@ class Summary(NamedTuple):
 
 def stacked(rows: list[Any]) -> Any:
     """From a list of like nests to one nest of tensors [len(rows), ...]."""
-    stacks = map(torch.stack, zip(*map(_leaves, rows), strict=True))
+    stacks = map(torch.stack, zip(*map(tensors_in, rows), strict=True))
     return mapped(lambda _: next(stacks), rows[0])
 
 
@@ -50,9 +51,9 @@ def joined(parts: Iterable[Steps], length: int) -> Steps:
         if (more := length - len(part.actions)) == 0:
             return part
         whole = whole or mapped(lambda x, more=more: x.new_empty(len(x) + more, *x.shape[1:]), part)  # type: ignore[misc]
-        sources = _leaves(part)
+        sources = tensors_in(part)
         torch._foreach_copy_(
-            [own[first : first + len(x)] for own, x in zip(_leaves(whole), sources, strict=True)], sources
+            [own[first : first + len(x)] for own, x in zip(tensors_in(whole), sources, strict=True)], sources
         )
         first += len(part.actions)
         del part, sources
@@ -99,9 +100,3 @@ def _looks_sound(steps: Steps, ended: Tensor, spaces: Spaces, device: Device) ->
     if MASK in observations:
         checks += [(options.any(2) | ~live).all() for options in observations[MASK].split(list(spaces.action.sizes), 2)]
     return torch.stack(checks).all()
-
-
-def _leaves(nest: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    mapped(found.append, nest)
-    return found

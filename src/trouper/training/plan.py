@@ -312,8 +312,8 @@ def make_plan(
         return plan
     from trouper.learner.rehearsal import rehearse
 
-    size, inexact, mixing = rehearse(plan.learner)
-    if mixing and plan.inference:
+    size, inexact, mixing = rehearse(plan.learner, plan.inference is not None)
+    if mixing:
         log.warning(
             f"in {mixing[0]}, an observation's outputs may round differently beside other observations, so central "
             "inference serves each shard on its own, which is slower. Use no shape or branch that follows from values"
