@@ -84,6 +84,10 @@ def test_replicas_share_a_queue_that_outlives_redis_and_either_of_them(slow, red
             assert survivor.client.wait(last)["state"] == "SUCCEEDED"
 
 
+def names_in(folder):
+    return {Path(inner, name).relative_to(folder) for inner, _, names in os.walk(folder) for name in names}
+
+
 def test_a_server_and_runner_that_wake_after_their_lease_change_nothing(slow, redis_server, require_undisturbed):
     flags = "--redis", redis_server.url, "--lease-seconds", "4"
     with Server(*flags) as sleeper:
@@ -100,7 +104,9 @@ def test_a_server_and_runner_that_wake_after_their_lease_change_nothing(slow, re
                 events = [event for event in other.client.watch(job_id) if "progress" not in event]
                 return other.client.get(job_id), events, list(other.client.logs(job_id)), files
 
-            wait_until(lambda: not list(Path(job["run_folder"]).glob(".*")))  # the files of earlier commits
+            # The files of earlier commits, old checkpoints among them, are removed just after the job has ended.
+            committed = names_in(other.client.download(job_id, "committed"))
+            wait_until(lambda: names_in(job["run_folder"]) == committed)
             before = seen()
             for process in stopped:
                 process.resume()
