@@ -4,6 +4,8 @@ Usage: node.py head | node.py worker HEAD | node.py driver HEAD COMMAND...
 
 HEAD is HOST:PORT. Only a worker offers CPUs, GPUs and memory; NODE_CPUS says how many CPUs, if not all. A driver's node
 lets COMMAND use the cluster, and lasts as long as that. A secret NAME may be given as a file, in NAME_FILE.
+
+On SIGTERM, a worker tells the cluster that it is leaving, and waits until its runs have moved their workers elsewhere.
 """
 
 import os
@@ -34,6 +36,7 @@ _SETTINGS = {
     "RAY_health_check_timeout_ms": "3000",
     "RAY_health_check_failure_threshold": "5",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "15",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "25",  # since the shortest notice for a spot instance is 30 s
 }
 _PAUSE_SECONDS, _SECONDS_TO_LEAVE = 0.5, 5
 _SCRATCH = Path(os.environ.get("RAY_TMPDIR", "/tmp"), "ray")
@@ -76,6 +79,14 @@ class Node:
                 self._raylet = found[0]
                 print(f"the Ray node has started, with its logs in {_SCRATCH}", file=sys.stderr)
         return not self._raylet or _lives(self._raylet)
+
+    def drain(self) -> None:
+        """`ray start` marks its node as draining. Its raylet ends once it has no workers, or the time is up."""
+        deadline = time.monotonic() + float(os.environ["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        with suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGTERM)
+        while self._raylet and self.is_up() and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def leave(self) -> None:
         """A raylet that is asked to stop tells the head, so jobs needn't wait to find out."""
@@ -166,6 +177,8 @@ def main() -> int:
             waiting = True
         time.sleep(_PAUSE_SECONDS)
     if node:
+        if role == "worker":
+            node.drain()
         node.leave()
     return abs(children.statuses[companion] or 0) if companion else 0
 

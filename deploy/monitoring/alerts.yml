@@ -44,3 +44,20 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Jobs are queued, and the cluster has no CPUs.
+
+  - name: sharing
+    rules:
+      - alert: TrouperUserStarved
+        expr: max by (user) (trouper_user_queued_jobs) > 0 and max by (user) (trouper_user_cpus) == 0
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: For 2 hours, {{ $labels.user }} has had jobs queued and none running.
+
+      - alert: TrouperFrequentSuspensions
+        expr: |
+          max by (user) (increase(trouper_preemptions_total{kind="suspend"}[30m]))
+            > 10 + max by (user) (max_over_time(trouper_user_cpus[30m]))
+        labels: {severity: info}
+        annotations:
+          summary: The jobs of {{ $labels.user }} keep being suspended, and spend their time on saving and starting.

@@ -88,3 +88,36 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "Jobs are queued, and the cluster has no CPUs."}
+
+  - name: A user with nothing running is starved, and one whose sweep is getting on is not
+    interval: 1m
+    input_series:
+      - {series: 'trouper_user_queued_jobs{user="waits"}', values: 1x130}
+      - {series: 'trouper_user_cpus{user="waits"}', values: 0x130}
+      - {series: 'trouper_user_queued_jobs{user="sweeps"}', values: 500x130}
+      - {series: 'trouper_user_cpus{user="sweeps"}', values: 8x130}
+      - {series: 'trouper_user_queued_jobs{user="idle"}', values: 0x130}
+      - {series: 'trouper_user_cpus{user="idle"}', values: 0x130}
+    alert_rule_test:
+      - {eval_time: 110m, alertname: TrouperUserStarved}
+      - eval_time: 125m
+        alertname: TrouperUserStarved
+        exp_alerts:
+          - exp_labels: {user: waits, severity: warning}
+            exp_annotations: {summary: "For 2 hours, waits has had jobs queued and none running."}
+
+  - name: Suspensions are frequent if they outnumber a user's CPUs, and shrinks never are
+    interval: 1m
+    input_series:
+      - {series: 'trouper_preemptions_total{user="loops", kind="suspend"}', values: 0+1x40}
+      - {series: 'trouper_user_cpus{user="loops"}', values: 4x40}
+      - {series: 'trouper_preemptions_total{user="large", kind="suspend"}', values: 0x20 50x20}
+      - {series: 'trouper_preemptions_total{user="large", kind="shrink"}', values: 0+50x40}
+      - {series: 'trouper_user_cpus{user="large"}', values: 200x20 100x20}
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: TrouperFrequentSuspensions
+        exp_alerts:
+          - exp_labels: {user: loops, severity: info}
+            exp_annotations:
+              summary: The jobs of loops keep being suspended, and spend their time on saving and starting.

@@ -39,6 +39,16 @@ def latency(quantile: float) -> str:
     return f"histogram_quantile({quantile}, sum by (le) (rate({calls}[$__rate_interval])))"
 
 
+def by_user(metric: str, *labels: str) -> str:
+    """Every replica reports the same figures, which come from the store."""
+    return f"max by ({', '.join(('user', *labels))}) ({metric})"
+
+
+def hourly(counter: str, *labels: str) -> str:
+    return by_user(f"increase({counter}[1h])", *labels)
+
+
+MEAN_WAIT = f"{hourly('trouper_waited_seconds_total')} / clamp_min({hourly('trouper_starts_total')}, 1)"
 RETURN = Panel("Return", "The mean of the last 100 training episodes.", {"training": of_job("episode_return")})
 BUSY = Panel(
     "Busy",
@@ -64,6 +74,33 @@ CLUSTER = {
                 {"in the cluster": "max(trouper_pool_cpus)", "granted to jobs": "max(trouper_granted_cpus)"},
             ),
             Panel("Jobs", "In the store.", {"{{state}}": "max by (state) (trouper_jobs)"}),
+        ],
+    ],
+    "Who uses it, and who waits?": [
+        [
+            Panel("CPUs by user", "Of running jobs.", {"{{user}}": by_user("trouper_user_cpus")}),
+            Panel("GPUs by user", "Of running jobs.", {"{{user}}": by_user("trouper_user_gpus")}),
+            Panel("Queued jobs by user", "", {"{{user}}": by_user("trouper_user_queued_jobs")}),
+            Panel("Storage by user", "Run folders.", {"{{user}}": by_user("trouper_user_storage_bytes")}, "bytes"),
+        ],
+        [
+            Panel(
+                "Longest wait",
+                "Of the jobs that are queued now.",
+                {"{{user}}": by_user("trouper_longest_wait_seconds")},
+                "s",
+            ),
+            Panel(
+                "Mean wait",
+                "Of the jobs that started or resumed in the last hour.",
+                {"{{user}}": MEAN_WAIT},
+                "s",
+            ),
+            Panel(
+                "Pre-emptions",
+                "In the last hour. `trouper jobs get` says what a job gave way to.",
+                {"{{user}}, {{kind}}": hourly("trouper_preemptions_total", "kind")},
+            ),
         ],
     ],
     "Are the jobs getting on?": [

@@ -10,7 +10,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       securityContext: {runAsUser: 10001, runAsGroup: 10001}
-      terminationGracePeriodSeconds: 15
+      terminationGracePeriodSeconds: 35 # in which it hands its shards over
       containers:
         - name: ray-worker
           image: trouper:local

@@ -6,6 +6,7 @@ services:
       NODE_CPUS: ${WORKER_CPUS:-2}
     mem_limit: ${WORKER_MEMORY:-8g}
     shm_size: ${WORKER_SHM:-2g}
+    stop_grace_period: 35s # in which it hands its shards over
     deploy:
       replicas: ${WORKERS:-2}
     depends_on:

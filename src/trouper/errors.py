@@ -20,6 +20,10 @@ class NoCluster(JobError):
     """The Ray cluster can't be joined, though it may be later."""
 
 
+class QueueFull(JobError):
+    """A user has as many jobs queued on a server as are allowed, so the job may be taken later."""
+
+
 class RunError(RuntimeError):
     """The run failed. Its checkpoints are intact."""
 

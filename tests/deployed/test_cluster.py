@@ -11,6 +11,7 @@ from urllib.parse import quote
 import pytest
 from dashboards import every_query
 from deployments import WITH_GRAFANA, WORKER_CPUS, Compose, Kubernetes, in_one_process
+from giving_way import give_way_twice
 from rig import KUHN, rows, wait_until
 from servers import fetch
 
@@ -118,9 +119,9 @@ def test_three_jobs_fill_every_panel_outlive_each_fault_and_get_the_weights_of_o
     restarts = await_checkpoint(cluster, ids["job"], 0)
     assert nodes_of_actors(cluster, ids["job"]) == cluster.workers()
     assert len(cluster.workers()) == 2
-    for fault in cluster.faults(min(cluster.workers())):
+    for fault, is_a_restart in cluster.faults(min(cluster.workers())):
         fault()
-        restarts = await_checkpoint(cluster, ids["job"], restarts + 1)
+        restarts = await_checkpoint(cluster, ids["job"], restarts + is_a_restart)
     for job_id in ids.values():
         cluster.client.wait(job_id, timeout=PATIENCE)
         for event in events(cluster, job_id, "started"):
@@ -139,6 +140,28 @@ def test_a_worker_that_joins_in_mid_job_is_given_shards(cluster):
     moved = wait_until(lambda: await_checkpoint(cluster, job_id, 0) or events(cluster, job_id, "moved"), PATIENCE)
     assert {event["node"] for event in moved} == cluster.workers() - {first}
     require_weights_of_one_process(cluster, job_id, job)
+
+
+def test_a_job_shrinks_is_suspended_and_grows_for_urgent_ones_and_gets_the_weights_of_one_process(cluster):
+    cluster.scale(1)
+    await_workers(cluster, 1)
+    job = {**PPO, "rollout": {"shards": WORKER_CPUS - 1, "envs_per_shard": 4}, "stop": {"minutes": 1.5}}
+    with trouper.Client(f"127.0.0.1:{cluster.ports['api']}", token=cluster.client.users.add("ada")) as ada:
+        await_checkpoint(cluster, job_id := ada.submit(job), 0)
+    urgent = {"env": "CartPole-v1", "steps": 10**9, "resources": {"actors": 1}}
+    give_way_twice(cluster.client, job_id, WORKER_CPUS, urgent, PATIENCE)
+    require_weights_of_one_process(cluster, job_id, job)
+
+
+def test_a_worker_that_is_told_to_stop_hands_its_shards_over(cluster):
+    cluster.scale(2)
+    await_workers(cluster, 2)
+    job = {**PPO, "rollout": {"shards": 4, "envs_per_shard": 4}, "stop": {"minutes": 0.7}}
+    await_checkpoint(cluster, job_id := cluster.client.submit(job), 0)
+    (learner,) = (event["node"] for event in events(cluster, job_id, "started") if event["role"] == "learner")
+    cluster.stop(min(nodes_of_actors(cluster, job_id) - {learner}))
+    require_weights_of_one_process(cluster, job_id, job)
+    assert (bool(events(cluster, job_id, "moved")), events(cluster, job_id, "lost")) == (True, [])
 
 
 @pytest.mark.skipif(DEPLOYMENT is not Kubernetes, reason="it is a Kubernetes Job")

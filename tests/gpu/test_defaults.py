@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from gpu_jobs import CUDA, PPO, on_policy
+from pretend_cluster import Cluster
 from rig import TENSOR_CARTPOLE, TENSOR_PENDULUM, small_job, summary, task, tensor, train
 
 import trouper
 from trouper.devices import settings
-from trouper.service.jobs.pool import Stock, demand_of
+from trouper.service.scheduling.demand import demand_of
 from trouper.spec.draft import Draft
 from trouper.training.hardware import Capacity
 from trouper.training.placement import place
@@ -58,12 +59,11 @@ def test_the_inference_server_shares_the_learners_gpu_or_takes_a_spare_one():
 
 
 def test_four_small_jobs_share_one_gpu_and_leave_the_other_whole():
-    stock, grants = Stock("a node", 99, 2, 2**40), []
+    cluster = Cluster(cpus=99, gpus=2)
     small, large = (demand_of(planned(job).job) for job in (SAC, SAC | {"network": {"hidden": [1024, 1024]}}))
-    for demand in (small, small, large, small, small):
-        grants.append(stock.grant(demand, grants))
-    assert [grant.gpus for grant in grants] == [(0,), (0,), (1,), (0,), (0,)]
-    assert "0 of 2 free" in stock.grant(small, grants)
+    *jobs, last = (cluster.submit(**dict(demand)) for demand in (small, small, large, small, small, small))
+    assert [cluster[job].lease.grant.gpus for job in jobs] == [(0,), (0,), (1,), (0,), (0,)]
+    assert "0 of 2 free" in cluster[last].reason
 
 
 @pytest.mark.parametrize(

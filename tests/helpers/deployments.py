@@ -55,7 +55,11 @@ class Compose:
         return {container[:12] for container in self.compose("ps", "--quiet", "ray-worker").split()}
 
     def faults(self, worker):
-        yield lambda: run("docker", "kill", worker)
+        """Each comes with whether it costs a restart."""
+        yield lambda: run("docker", "kill", worker), True
+
+    def stop(self, worker):
+        run("docker", "stop", "--time=35", worker)
 
     def scale(self, workers):
         self.compose("up", "--detach", "--no-recreate", "--no-deps", f"--scale=ray-worker={workers}", "ray-worker")
@@ -125,9 +129,12 @@ class Kubernetes:
             self.kubectl("wait", "--for=condition=Ready", "pods", "-l", "app=api", "--timeout=5m")
             self._forward("api")
 
-        yield lambda: self.kubectl("delete", "pod", worker)
-        yield delete_the_api
-        yield lambda: self.kubectl("delete", "pods", "-l", "app=ray-head")
+        yield lambda: self.stop(worker), False
+        yield delete_the_api, True
+        yield lambda: self.kubectl("delete", "pods", "-l", "app=ray-head"), True
+
+    def stop(self, worker):
+        self.kubectl("delete", "pod", worker)
 
     def scale(self, workers):
         self.kubectl("scale", "deployment/ray-worker", f"--replicas={workers}")

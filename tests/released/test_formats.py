@@ -53,10 +53,13 @@ def assert_store_is_whole(client, facts):
     for old in facts["jobs"]:
         assert jobs[old["name"]].items() >= {key: old[key] for key in old.keys() - {"run_folder"}}.items()
     done = jobs["done"]
+    assert client.list(owner="admin") == list(jobs.values())
     assert stored(client.watch(done["id"])) == stored(facts["events"])
     assert list(client.logs(done["id"])) == facts["logs"]
     weights = RunFolder(client.download(done["id"], "download")).checkpoints.policy(None).weights
     assert weights.sha256() == done["summary"]["weights_sha256"]
+    stored_bytes = sum(path.stat().st_size for path in Path("download").rglob("*") if path.is_file())
+    assert client.users.list()[0]["use"]["storage_bytes"] == done["stored_bytes"] == stored_bytes
     client.resume(jobs["paused"]["id"])
     assert client.wait(jobs["paused"]["id"])["state"] == "SUCCEEDED"
 

@@ -3,11 +3,12 @@
 import json
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from rig import HELPERS, command, environment, small_job, summary, train
+from rig import HELPERS, command, environment, small_job, summary, train, wait_until
 from servers import HELD_JOB, QUICK_JOB, Daemon, Server, free_port
 
 import trouper
@@ -146,3 +147,25 @@ def key_for_a_prefix(url, key, secret):
 def test_storage_that_cannot_be_opened_is_refused_in_words(url):
     refusal = command("serve", "--listen", "127.0.0.1:0", "--data", "data", "--runs", url)
     assert (refusal.returncode, "can't be used" in refusal.stderr, "Traceback" in refusal.stderr) == (2, True, False)
+
+
+@pytest.mark.long
+def test_queued_jobs_reach_the_autoscaler_until_their_server_has_gone():
+    from ray.autoscaler._private.constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL as CHANNEL
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    def requested():
+        return Counter(name for bundle in json.loads(_internal_kv_get(CHANNEL) or "[]") for name in bundle)
+
+    with (
+        embedded_head(workers=1, gpus=0, bytes_in_flight=0) as head,
+        connected(address := head.address(), loopback=True, token=head.token),
+        Server("--ray", address, RAY_AUTH_TOKEN=head.token) as server,
+    ):
+        resources = {"resources": {"device": "cuda", "actors": 2}}
+        first, _ = (server.client.submit(QUICK_JOB, overrides=resources) for _ in range(2))
+        wait_until(lambda: requested() == {"CPU": 6, "GPU": 2})
+        server.client.cancel(first)
+        wait_until(lambda: requested() == {"CPU": 3, "GPU": 1})
+        server.kill()
+        wait_until(lambda: not requested())

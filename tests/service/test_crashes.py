@@ -131,7 +131,7 @@ def test_a_job_that_keeps_losing_its_runner_fails_and_can_be_resumed(slow, requi
 def test_jobs_run_side_by_side_then_by_priority_and_can_be_paused_and_cancelled(slow, require_undisturbed):
     with Server("--cpus", "2", "--max-queued", "2") as server:
         client = server.client
-        paused, cancelled = client.submit(HELD_JOB), client.submit(HELD_JOB)
+        paused, cancelled = client.submit(HELD_JOB, priority=5), client.submit(HELD_JOB, priority=5)
         server.in_mid_job(paused), server.in_mid_job(cancelled)
         old, urgent = client.submit(HELD_JOB), client.submit(HELD_JOB, priority=5)
         server.until(urgent, lambda job: "needs 1 CPU" in job["reason"] and "0 of 2 free" in job["reason"])

@@ -30,6 +30,7 @@ from trouper.spec.job import Job, changed
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Audience, Observer
+from trouper.training.allowance import Allowance
 from trouper.training.callback_runner import has_failed_call
 from trouper.training.choosing import with_algorithm_of
 from trouper.training.configuring import configured, configured_like
@@ -89,6 +90,7 @@ class Launch:
     observer: Observer = field(default_factory=Observer)
     name: str | None = None  # of a submitted job, whose folder means nothing to its user
     most_cpus: int | None = None  # for `actors: auto`
+    allowance: Allowance | None = None  # of a submitted job
     parent: RunFolder | None = None  # a copy of the submitted job that it continues from
     may_train_here: bool = field(default_factory=_is_process_undisturbed)  # for `actors: auto`
 
@@ -255,7 +257,7 @@ def prepare(
         return _in_one_process(exits, plan, capacity)
     cluster = exits.enter_context(existing_runtime(launch.ray)) if launch.ray or already_on_ray() else None
     capacity = _capacity_of(cluster, job) if cluster else Capacity.here(job)
-    capacity = replace(capacity, most_actors=launch.most_cpus or capacity.most_actors)
+    capacity = replace(capacity, most_actors=launch.most_cpus or capacity.most_actors, is_shared=bool(launch.allowance))
     plan = planned("elsewhere", capacity)
     for source in plan.sources.distinct:
         source.require_portable()
@@ -312,7 +314,8 @@ def _run(
     title = f"{label_of(plan.job.algorithm.name)} on {label_of(plan.job.env.name)}, {where}, into {folder.path}"
     with watchers.observing(plan.job, folder, launch.name or folder.path.name, title) as observers:
         audience = Audience(*observers, launch.observer)
-        runner = Runner(plan, placement, folder, start, stop, audience, partial(current_policy, plan.job.objects))
+        make_policy = partial(current_policy, plan.job.objects)
+        runner = Runner(plan, placement, folder, start, stop, audience, make_policy, launch.allowance)
         try:
             return runner.run(runtime)
         except KeyboardInterrupt:

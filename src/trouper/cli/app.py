@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trouper.cli import jobs, research, serve
+from trouper.cli import jobs, research, serve, users
 from trouper.cli.calls import (
     PASS_UNKNOWN_OPTIONS,
     AsJson,
@@ -237,6 +237,7 @@ for command in (research.sweep, research.report, research.push, serve.serve):
     app.command()(command)
 app.command(context_settings=PASS_UNKNOWN_OPTIONS)(jobs.submit)
 app.add_typer(jobs.app, name="jobs")
+app.add_typer(users.app, name="users")
 
 
 def _print_result(result: "Result") -> None:

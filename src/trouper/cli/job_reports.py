@@ -33,31 +33,40 @@ def details(job: _Job) -> str:
     lines = {
         "id": job["id"],
         "name": job["name"],
+        "owner": job["owner"],
         "job": f"{job['algorithm']} on {job['env']}",
         "state": job["state"] + f", stopping to be {job['stopping_as']}" * bool(job["stopping_as"]),
         "priority": job["priority"],
-        "submitted": _local(job["create_time"]),
-        "started": _local(job["start_time"]),
-        "ended": _local(job["end_time"]),
+        "submitted": local_time(job["create_time"]),
+        "started": local_time(job["start_time"]),
+        "ended": local_time(job["end_time"]),
         "attempts": job["attempts"],
+        "cpus": job["cpus"] and f"{job['cpus']}, of the {job['most_cpus']} that it can use",
         "runner": runner and f"process {runner['pid']} on {runner['node']}",
         "progress": " | ".join(figures if runner else figures[:2]),
         "weights_sha256": summary.get("weights_sha256"),
         "exact": summary and str(summary["exact"]).lower(),
+        "gives way last": job["inexact_resume"] and f"its resume would not be exact: {job['inexact_resume']}",
         "run folder": job["run_folder"],
         "reason": job["reason"],
     }
-    return harmless("\n".join(f"{name + ':':<16}{value}" for name, value in lines.items() if value))
+    shown = [f"{name + ':':<16}{value}" for name, value in lines.items() if value]
+    history = [f"  {local_time(note['time'])}  {note['text']}" for note in job["history"]]
+    return harmless("\n".join([*shown, *["history:"] * bool(history), *history]))
 
 
 def table(jobs: list[_Job]) -> str:
-    rows = [["ID", "NAME", "STATE", "JOB", "STEPS", "RETURN", "SUBMITTED", "REASON"]]
+    rows = [["ID", "NAME", "STATE", "JOB", "STEPS", "RETURN", "OWNER", "SUBMITTED", "REASON"]]
     for job in jobs:
         progress = job["progress"] or {}
         score, steps = progress.get("episode_return"), progress and f"{progress['env_steps']:,}"
         cells = [job["id"], job["name"], job["state"], f"{job['algorithm']} on {job['env']}", steps or ""]
-        cells += ["" if score is None else format_return(score), _local(job["create_time"])[:-3]]
+        cells += ["" if score is None else format_return(score), job["owner"], local_time(job["create_time"])[:-3]]
         rows.append([_cell(cell or "-", _WIDEST_CELL) for cell in cells] + [_cell(job["reason"], 2 * _WIDEST_CELL)])
+    return columns(rows)
+
+
+def columns(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -67,7 +76,7 @@ def _cell(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def _local(time: str | None) -> str:
+def local_time(time: str | None) -> str:
     return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M:%S") if time else ""
 
 

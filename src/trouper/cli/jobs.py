@@ -3,16 +3,15 @@
 import json
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trouper.cli import job_reports
-from trouper.cli.calls import AsJson, JobWords, split, working
+from trouper.cli.calls import AsJson, JobWords, split
+from trouper.cli.connecting import Ca, Server, calling
 from trouper.errors import JobError, RunError
 from trouper.telemetry.display import display, lines_of_warnings
 from trouper.telemetry.observer import Progress
@@ -23,25 +22,6 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Look after submitted jobs.", no_args_is_help=True, rich_markup_mode=None)
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="What `submit` printed.", show_default=False)]
-Server = Annotated[
-    str | None,
-    typer.Option(metavar="HOST:PORT", help="With grpcs:// for TLS. [default: TROUPER_SERVER, or this machine's]"),
-]
-Ca = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this authority. [default: TROUPER_CA]")
-]
-_Say = Callable[[str], None]
-
-
-@contextmanager
-def _calling(server: str | None, ca: Path | None) -> Iterator[tuple["Client", _Say]]:
-    """Gives the client, and what prints a result."""
-    say = partial(print, file=sys.stdout)
-    with working():
-        from trouper.client.client import Client
-
-        with Client(server, ca=ca) as client:
-            yield client, say
 
 
 def submit(
@@ -49,7 +29,7 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Watch it, and exit with 1 unless it succeeds.")] = False,
     request_id: Annotated[str | None, typer.Option(metavar="ID", help="The same one again makes no new job.")] = None,
     name: Annotated[str, typer.Option(metavar="TEXT", help="A label to find it by.")] = "",
-    priority: Annotated[int, typer.Option(metavar="N", min=-1000, max=1000, help="A higher one starts first.")] = 0,
+    priority: Annotated[int, typer.Option(metavar="N", min=-1000, max=1000, help="Lower ones give way to it.")] = 0,
     code: Annotated[Path | None, typer.Option(metavar="DIR", help="Send this folder of the job's modules.")] = None,
     validate_only: Annotated[
         bool, typer.Option("--validate-only", help="Have the server check it, and print the resolved job.")
@@ -58,7 +38,7 @@ def submit(
     ca: Ca = None,
 ) -> None:
     """Queue a job on a job service, and print its id."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         job, overrides = split(words)
         if validate_only:
             if wait:
@@ -78,21 +58,22 @@ def list_jobs(
         list[str] | None, typer.Option("--state", metavar="STATE", help="Only in this state. Give it once for each.")
     ] = None,
     name: Annotated[str, typer.Option(metavar="TEXT", help="Only with this name.")] = "",
+    owner: Annotated[str, typer.Option(metavar="USER", help="Only this user's.")] = "",
     limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the newest.")] = None,
     as_json: AsJson = False,
     server: Server = None,
     ca: Ca = None,
 ) -> None:
     """List jobs, newest first."""
-    with _calling(server, ca) as (client, say):
-        jobs = client.list(states=state or (), name=name, limit=limit)
+    with calling(server, ca) as (client, say):
+        jobs = client.list(states=state or (), name=name, owner=owner, limit=limit)
         say(json.dumps(jobs) if as_json else job_reports.table(jobs))
 
 
 @app.command()
 def get(job_id: Id, as_json: AsJson = False, server: Server = None, ca: Ca = None) -> None:
-    """Show a job, and why it waits or failed."""
-    with _calling(server, ca) as (client, say):
+    """Show a job, what has happened to it, and why."""
+    with calling(server, ca) as (client, say):
         job = client.get(job_id)
         say(json.dumps(job) if as_json else job_reports.details(job))
 
@@ -105,7 +86,7 @@ def watch(
     ca: Ca = None,
 ) -> None:
     """Show a job's progress until it ends. Exits with 1 unless it succeeds."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         if as_json:
             for event in client.watch(job_id):
                 say(json.dumps(event))
@@ -123,7 +104,7 @@ def logs(
     ca: Ca = None,
 ) -> None:
     """Print what a job's runners have printed."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         for line in client.logs(job_id, follow=follow):
             say(line)
 
@@ -131,21 +112,21 @@ def logs(
 @app.command()
 def cancel(job_id: Id, server: Server = None, ca: Ca = None) -> None:
     """End a job for good, after a checkpoint."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         say(job_reports.state(client.cancel(job_id)))
 
 
 @app.command()
 def pause(job_id: Id, server: Server = None, ca: Ca = None) -> None:
     """Stop a job at a checkpoint, until it is resumed."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         say(job_reports.state(client.pause(job_id)))
 
 
 @app.command()
 def resume(job_id: Id, server: Server = None, ca: Ca = None) -> None:
     """Queue a paused or failed job again."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         say(job_reports.state(client.resume(job_id)))
 
 
@@ -161,14 +142,14 @@ def download(
     ca: Ca = None,
 ) -> None:
     """Fetch a job's run folder, as of its last checkpoint."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         say(str(client.download(job_id, out or Path("runs", job_id), paths=path or ())))
 
 
 @app.command()
 def delete(job_id: Id, server: Server = None, ca: Ca = None) -> None:
     """Remove a job with its logs and run folder."""
-    with _calling(server, ca) as (client, say):
+    with calling(server, ca) as (client, say):
         client.delete(job_id)
         say(f"job {job_id} is deleted")
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from trouper.cli.calls import AsJson, Overrides, Run, Which, working
-from trouper.cli.jobs import Ca
+from trouper.cli.connecting import Ca
 from trouper.telemetry.display import format_return
 
 _MOST_LINES = 20

@@ -10,8 +10,10 @@ import typer
 from trouper.addresses import DEFAULT_SERVER
 from trouper.cli.calls import Metrics, Ray, working
 from trouper.errors import JobError
+from trouper.units import parse_bytes, parse_seconds
 
 _File = Path | None
+_LEAST_RUNNER_BYTES = 2**26
 
 
 def serve(
@@ -49,13 +51,20 @@ def serve(
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Take `submit --code`, which lets clients run anything.")
     ] = False,
-    max_queued: Annotated[int, typer.Option(metavar="N", min=1, help="Jobs that may wait.")] = 1000,
+    max_queued: Annotated[int, typer.Option(metavar="N", min=1, help="Jobs that each user may have waiting.")] = 1000,
     max_job_cpus: Annotated[int, typer.Option(metavar="N", min=1, help="That one job may ask for.")] = 64,
     max_job_gpus: Annotated[int, typer.Option(metavar="N", min=0, help="That one job may ask for.")] = 8,
     retries: Annotated[int, typer.Option(metavar="N", min=0, help="Runners that a job may lose.")] = 5,
     lease_seconds: Annotated[
         int, typer.Option(metavar="N", min=3, max=86_400, help="Of silence, after which a runner is lost.")
     ] = 30,
+    runner_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="That one runner may use, such as 8GiB. [default: 90% of all]")
+    ] = None,
+    keep_finished: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Delete jobs this long after they end, such as 30d. [default: never]"),
+    ] = None,
 ) -> None:
     """Run the job service."""
     results = sys.stdout
@@ -70,6 +79,10 @@ def serve(
         if bad := [name for name in modules if not all(map(str.isidentifier, name.split(".")))]:
             raise JobError(f"--allow-module takes a module's name, such as my_envs, and not {bad[0]!r}")
         paths = tuple(path if "://" in path else str(Path(path).expanduser().absolute()) for path in allow_path or ())
+        runner_bytes = None if runner_memory is None else parse_bytes(runner_memory, "--runner-memory")
+        if runner_bytes is not None and runner_bytes < _LEAST_RUNNER_BYTES:
+            raise JobError(f"no job runs in --runner-memory {runner_memory}; give a size with its unit, such as 8GiB")
+        keep_seconds = None if keep_finished is None else parse_seconds(keep_finished, "--keep-finished")
         settings = Settings(
             listen=listen,
             metrics=metrics,
@@ -84,6 +97,8 @@ def serve(
             permissions=Permissions(
                 modules=modules, paths=paths, variables=tuple(allow_variable or ()), code=allow_code
             ),
-            limits=Limits(cpus, max_queued, max_job_cpus, max_job_gpus, retries, lease_seconds),
+            limits=Limits(
+                cpus, max_queued, max_job_cpus, max_job_gpus, retries, lease_seconds, runner_bytes, keep_seconds
+            ),
         )
         server.serve(settings, lambda text: print(text, file=results, flush=True))

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from google.protobuf.message import Message
-from google.protobuf.timestamp_pb2 import Timestamp
-
 from trouper import bundles
 from trouper.client.connection import Connection
 from trouper.client.downloads import save
+from trouper.client.plain import plain
+from trouper.client.users import Users
 from trouper.errors import JobError, RunError, dotted
 from trouper.v1 import job_service_pb2 as pb
 
@@ -46,6 +45,7 @@ class Client:
 
     def __init__(self, server: str | None = None, *, token: str | None = None, ca: _Place | None = None) -> None:
         self._connection = Connection(server, token, ca)
+        self.users = Users(self._connection)
 
     def close(self) -> None:
         self._connection.close()
@@ -71,7 +71,7 @@ class Client:
         Args:
             job: As for `trouper.train`, like `overrides`.
             name: A label to find it by.
-            priority: From -1000 to 1000. A higher one starts first.
+            priority: From -1000 to 1000. A higher one starts first, and lower ones give way to it.
             request_id: Submitting the same again under this id gives the first job, and makes no other.
             code: A folder of the job's modules, to send with it.
         """
@@ -84,17 +84,19 @@ class Client:
 
     def get(self, job_id: str) -> dict[str, Any]:
         response = self._connection.call("GetJob", id=job_id)
-        return _plain(response.job) | {"job_text": response.job_text}
+        return plain(response.job) | {"job_text": response.job_text, "history": [*map(plain, response.history)]}
 
     def list(
-        self, *, states: str | Iterable[str] = (), name: str = "", limit: int | None = None
+        self, *, states: str | Iterable[str] = (), name: str = "", owner: str = "", limit: int | None = None
     ) -> builtins.list[dict[str, Any]]:
         """Newest first."""
         wanted = [_state(state) for state in ([states] if isinstance(states, str) else states)]
         jobs, token = builtins.list[dict[str, Any]](), ""
         while (size := _PAGE if limit is None else min(_PAGE, limit - len(jobs))) > 0:
-            page = self._connection.call("ListJobs", page_size=size, page_token=token, states=wanted, name=name)
-            jobs += map(_plain, page.jobs)
+            page = self._connection.call(
+                "ListJobs", page_size=size, page_token=token, states=wanted, name=name, owner=owner
+            )
+            jobs += map(plain, page.jobs)
             if not (token := page.next_page_token):
                 break
         return jobs
@@ -102,7 +104,7 @@ class Client:
     def watch(self, job_id: str, *, after: int = 0) -> Iterator[dict[str, Any]]:
         """Each `change`, `row` and `progress` from the `sequence` number `after` on, until the job ends."""
         for message in self._connection.follow("WatchJob", after, id=job_id):
-            yield {key: value for key, value in _plain(message).items() if value is not None}
+            yield {key: value for key, value in plain(message).items() if value is not None}
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> dict[str, Any]:
         """Gives the job once it has succeeded, failed or been cancelled. After `timeout` seconds, `TimeoutError`."""
@@ -122,7 +124,7 @@ class Client:
 
     def resume(self, job_id: str) -> dict[str, Any]:
         """Queues a paused or failed job again."""
-        return _plain(self._connection.call("ResumeJob", id=job_id).job)
+        return plain(self._connection.call("ResumeJob", id=job_id).job)
 
     def delete(self, job_id: str) -> None:
         """With its logs and run folder. It must not be queued or running."""
@@ -174,25 +176,3 @@ def _state(name: str) -> str:
     if (state := str(name).upper().removeprefix(_PREFIX)) not in _STATES:
         raise JobError(f"no job has the state {name!r}; use {', '.join(_STATES)}")
     return _PREFIX + state
-
-
-def _plain(message: Message) -> dict[str, Any]:
-    """Protobuf's own JSON would write 64-bit numbers as text."""
-    found: dict[str, Any] = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.name == "eval_return" and not message.HasField(field.name):  # Only a job that evaluates has one.
-            continue
-        if field.name in ("inexact_reasons", "diagnoses"):  # Most runs have none.
-            found |= {field.name: list(value)} if value else {}
-            continue
-        if field.has_presence and not message.HasField(field.name):
-            value = None
-        elif field.enum_type:
-            value = _STATES[value - 1] if 0 < value <= len(_STATES) else None
-        elif isinstance(value, Timestamp):
-            value = value.ToJsonString()
-        elif field.message_type:
-            value = _plain(value) if isinstance(value, Message) else dict(sorted(value.items()))
-        found[field.name] = value
-    return found

@@ -15,7 +15,7 @@ from google.rpc.error_details_pb2 import ErrorInfo
 from grpc_status import rpc_status
 
 from trouper.addresses import DEFAULT_SERVER, Address
-from trouper.errors import JobError, RunError
+from trouper.errors import JobError, QueueFull, RunError
 from trouper.service.tokens import clean_token, read_token
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceStub
@@ -137,7 +137,11 @@ class Connection:
                 advice = f"Check --server or TROUPER_SERVER. If it uses TLS, put {_SECURE} before it, or give --ca."
             return ConnectionError(f"no job service answers at {self._address} ({cause}).\n{advice}")
         if code == _Code.UNIMPLEMENTED:
-            return ConnectionError(f"what answers at {self._address} is no Trouper job service; check --server")
+            return ConnectionError(
+                f"what answers at {self._address} is no Trouper job service, or too old for this call; check --server"
+            )
+        if info and info.metadata.get("limit") == "queue":
+            return QueueFull(message)
         if code in _FAILURES:
             return (Aborted if code == _Code.ABORTED else RunError)(message)
         return JobError(message, tuple(json.loads(info.metadata.get("key", "[]"))) if info else ())

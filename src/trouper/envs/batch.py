@@ -92,6 +92,10 @@ class ShardBatch(EnvBatch):
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         """The `calls` are all that the envs had been given by then."""
 
+    def why_inexact(self) -> str:
+        """Gives the reason why a rebuild from a snapshot would be inexact, if that is known without trying one."""
+        return ""
+
 
 def check_step(spaces: Spaces, observations: Tree, live: Array, outcome: Outcome | None) -> None:
     """Raises `BadValue` unless the last outcome can be learned from and the next step can be taken."""

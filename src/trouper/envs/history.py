@@ -54,6 +54,9 @@ class Histories:
         """How many steps' actions a snapshot needs."""
         return max((age for age in self.ages if age <= limit), default=0)
 
+    def why_inexact(self, limit: int) -> str:
+        return _describe_length(limit) if max(self.ages) > limit else ""
+
     def snapshot(self, limit: int) -> State:
         for env, age in enumerate(self.ages):
             if age > limit and self._keeper and self._keeper.is_due(env):  # The episode will be lost, but not this.
@@ -87,7 +90,7 @@ class Histories:
                 problem, raised = describe_exception(error), True
             calls[env].make()  # A replay that was cut short has left some.
             if age > logged:
-                problem = f"an episode was over {logged:,} steps old, which is too long to replay"
+                problem = _describe_length(logged)
             loss = describe_loss(self._keeper.savers[env].lost()) if self._keeper else ""
             reasons.append(loss or problem)
             if problem:
@@ -117,3 +120,7 @@ class Histories:
     def _begin(self, env: int, episode: int, reset: Callable[[int], None]) -> None:
         self._episodes[env], self.steps[env] = episode, 0
         reset(env)
+
+
+def _describe_length(limit: int) -> str:
+    return f"an episode was over {limit:,} steps old, which is too long to replay"

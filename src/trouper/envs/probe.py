@@ -49,6 +49,7 @@ class Findings:
     trace: Trace
     seconds: float  # that a copy took to build and play
     refusal: str = ""  # why no new run should train on it
+    global_generator: str = ""  # one that it was seen to draw from
 
 
 def probe(source: EnvSource, place: Place, purpose: Purpose, with_stacks: bool) -> Findings:
@@ -83,6 +84,7 @@ def probe(source: EnvSource, place: Place, purpose: Purpose, with_stacks: bool) 
                 exits.close()
                 return probe(source, place, purpose, with_stacks)
         findings = _findings(source, copy, place, stacks, trace, time.perf_counter() - started)
+        findings = replace(findings, global_generator=min(copy.global_generators_used(), default=""))
         with refusing_the_job(name, "step"), _forgiving(purpose), copy.active():
             if source.tensors and not source.agents and _forgets_state(copy.start(None)):
                 source.has_whole_state = False

@@ -73,6 +73,9 @@ class SerialBatch(ShardBatch):
         histories, limit = self._histories, self._log.limit
         return histories.snapshot(limit) | {"actions": self._log.latest(histories.replayable_steps(limit))}
 
+    def why_inexact(self) -> str:
+        return self._histories.why_inexact(self._log.limit)
+
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._log, actions = ActionLog(snapshot["actions"]), snapshot["actions"]
 

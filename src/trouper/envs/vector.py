@@ -72,6 +72,10 @@ class VectorBatch(ShardBatch):
             "actions": self._log.latest(self._steps_to_replay()),
         }
 
+    def why_inexact(self) -> str:
+        is_exact = self._age <= self._log.limit or (self._keeper and self._keeper.is_complete)
+        return "" if is_exact else "the vector env has taken too many steps to replay, and its state can't be saved"
+
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._seeds.bit_generator.state = snapshot["seeds"]
         self._begin(snapshot["seed"])

@@ -91,6 +91,10 @@ class Actor:
         with self._calling_envs(index):
             return problem_with(copies[0], call)
 
+    def why_inexact(self) -> str:
+        """Gives a reason why a rebuild of one of its shards would not be exact, or "" if it knows of none."""
+        return next(filter(None, (shard.inexact or shard.why_inexact() for shard in self._shards.values())), "")
+
     def snapshot(self, index: int, learned: int) -> State:
         """The shard as it was after `learned` fragments."""
         return dict(on_host(self._snapshots[index][learned]))
@@ -101,6 +105,7 @@ class Actor:
     def drop(self, index: int) -> None:
         """Another actor has the shard now."""
         self._snapshots.pop(index, None)
+        self._delivered.discard(index)  # It may come back.
         # A broken env may fail to close, which must not hide what broke it.
         with suppress(Exception, SystemExit, Hang), self._calling_envs(index):
             self._shards.pop(index).close()

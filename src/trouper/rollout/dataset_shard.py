@@ -59,6 +59,9 @@ class DatasetShard:
         live = self._live.snapshot() if self._live else None
         return {"fragments": self.fragments, "rounds": self._rounds, "running": self._returns.open, "live": live}
 
+    def why_inexact(self) -> str:
+        return self._live.why_inexact() if self._live else ""
+
     def close(self) -> None:
         if self._live:
             self._live.close()

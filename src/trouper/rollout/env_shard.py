@@ -45,6 +45,7 @@ class EnvShard:
                 self._envs = opening.started(self._open, lambda envs: envs.reset(), self._globals)
             else:
                 self._restore(snapshot)
+        self._first_globals = self._globals.state()
 
     @property
     def fragments(self) -> int:
@@ -147,6 +148,9 @@ class EnvShard:
             "running": self._returns.open,
             "globals": self._globals.state(),
         }
+
+    def why_inexact(self) -> str:
+        return opening.global_draws(self._plan.source, self._first_globals, self._globals) or self._envs.why_inexact()
 
     def close(self) -> None:
         self._envs.close()

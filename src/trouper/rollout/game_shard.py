@@ -48,6 +48,7 @@ class GameShard:
                 self._table = Table(games, agent_spec, plan.epsilon_power)
             else:
                 self._restore(snapshot)
+        self._first_globals = self._globals.state()
         self._learns = np.array([agent_spec.roles[role].learns for role in self._table.roles[: len(agent_spec.sides)]])
 
     @property
@@ -109,6 +110,10 @@ class GameShard:
             "home_sides": self._home_sides.copy(),
             "globals": self._globals.state(),
         }
+
+    def why_inexact(self) -> str:
+        games = self._table.games
+        return opening.global_draws(self._plan.source, self._first_globals, self._globals) or games.why_inexact()
 
     def close(self) -> None:
         self._table.games.close()

@@ -48,9 +48,18 @@ def rebuilt(
     generators.load(saved_generators)
     # What an env drew may not show in its observations yet, so a matching checksum isn't enough.
     if (drawn := differing(before, after) & differing(after, saved_generators)) and not source.tensors:
-        reason = f"the env draws from {min(drawn)}'s global generator rather than its own np_random"
-        rebuild = rebuild._replace(reason=reason)
+        rebuild = rebuild._replace(reason=describe_draws(drawn))
     return envs, rebuild
+
+
+def global_draws(source: EnvSource, first: State, generators: GlobalGenerators) -> str:
+    """Gives the reason why a rebuild would be inexact, if envs have drawn from global generators since `first`."""
+    drawn = differing(first, generators.state())
+    return describe_draws(drawn) if drawn and not source.tensors else ""
+
+
+def describe_draws(drawn: set[str]) -> str:
+    return f"the env draws from {min(drawn)}'s global generator rather than its own np_random"
 
 
 def _close(envs: ShardBatch | Games) -> None:

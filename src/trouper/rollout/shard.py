@@ -30,4 +30,7 @@ class Shard(Protocol):
     def snapshot(self) -> State:
         """Gives enough to rebuild it in another process. Later steps don't change that."""
 
+    def why_inexact(self) -> str:
+        """Gives the reason why a rebuild from a snapshot would be inexact, if that is known without trying one."""
+
     def close(self) -> None: ...

@@ -33,6 +33,7 @@ from trouper.rollout.tensor_rollouts import PARTIAL, Steps, final_observations, 
 from trouper.spaces import MASK
 
 _PARTS = 16  # of a large fragment, since a graph keeps its results in memory of its own
+_TOO_MANY_STEPS = "the env has no state_dict, and had taken too many steps to replay"
 
 
 class _Carry(NamedTuple):
@@ -120,6 +121,9 @@ class TensorShard:
             "staggers": self._staggers,
             "history": self._history,
         }
+
+    def why_inexact(self) -> str:
+        return _TOO_MANY_STEPS if self._history is None and not self._envs.has_state else ""
 
     def close(self) -> None:
         self._envs.close()
@@ -254,7 +258,7 @@ class TensorShard:
             self._call_again(self.fragments)  # for whatever they set that the env's state_dict leaves out
             self._envs.env.load_state_dict(self._device.restore(snapshot["env"]))
         elif snapshot["history"] is None:
-            self.inexact = "the env has no state_dict, and had taken too many steps to replay"
+            self.inexact = _TOO_MANY_STEPS
         else:
             history = self._device.restore(snapshot["history"])
             self._call_again(snapshot["began"] - 1)

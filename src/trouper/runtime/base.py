@@ -83,7 +83,10 @@ class Runtime(Protocol):
         """How many the workers can share."""
 
     def nodes(self) -> list[Node]:
-        """Those that have CPUs."""
+        """Those that have CPUs, and are staying."""
+
+    def leaving_nodes(self) -> set[str]:
+        """The ids of the other nodes that have said that they will go soon. No worker starts on them."""
 
     def start(
         self, name: str, build: Callable[[], T], *, cpus: float, gpus: float = 0, memory: int = 0, node: str = ANY_NODE

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, state
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.exceptions import (
     ActorUnschedulableError,
@@ -102,6 +102,11 @@ class _Upcoming:
             return ray.get(self._future) if ray.wait([self._future], timeout=_POLL_SECONDS)[0] else None
 
 
+def _staying_nodes() -> list[dict[str, Any]]:
+    draining = state.get_draining_nodes()
+    return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
+
+
 class RayRuntime:
     """This process owns the actors, so they end with it. Ray never retries: it would reorder stateful calls."""
 
@@ -140,23 +145,27 @@ class RayRuntime:
         return [answers.get(question) for question in questions]
 
     def cpus(self) -> int:
-        self._most_cpus = max(self._most_cpus, cpus := int(ray.cluster_resources().get("CPU", 0)))
+        cpus = int(sum(node["Resources"].get("CPU", 0) for node in _staying_nodes()))
+        self._most_cpus = max(self._most_cpus, cpus)
         return cpus
 
     def nodes(self) -> list[Node]:
         free = available_resources_per_node()
-        cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
+        cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in _staying_nodes()}
         self._most_cpus = max(self._most_cpus, int(sum(cpus.values())))
         return [Node(name, count, free.get(name, {}).get("CPU", 0)) for name, count in cpus.items() if count]
 
+    def leaving_nodes(self) -> set[str]:
+        return set(state.get_draining_nodes()) - {self._node_id}
+
     def gpus(self) -> int:
         """How many its nodes declare."""
-        return int(sum(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]))
+        return int(sum(node["Resources"].get("GPU", 0) for node in _staying_nodes()))
 
     def why_no_gpu(self) -> str:
         """A node may declare GPUs that torch can't use. It asks one such node, and gives "" if torch can."""
-        for node in ray.nodes():
-            if node["Alive"] and node["Resources"].get("GPU"):
+        for node in _staying_nodes():
+            if node["Resources"].get("GPU"):
                 there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
                 task: Any = ray.remote(max_calls=1)(why_no_gpu)
                 why = self.get(task.options(num_cpus=0, scheduling_strategy=there).remote())
@@ -165,7 +174,13 @@ class RayRuntime:
 
     def memories(self) -> list[int]:
         """The bytes that each node has for workers."""
-        return [int(node["Resources"].get("memory", 0)) for node in ray.nodes() if node["Alive"]]
+        return [int(node["Resources"].get("memory", 0)) for node in _staying_nodes()]
+
+    def request(self, bundles: list[dict[str, float]]) -> None:
+        """Asks any autoscaler for a cluster that has room for these. It replaces the request before."""
+        from ray.autoscaler.sdk import request_resources
+
+        request_resources(bundles=bundles)
 
     def start(
         self,

@@ -69,6 +69,9 @@ class InlineRuntime:
     def nodes(self) -> list[Node]:
         return []
 
+    def leaving_nodes(self) -> set[str]:
+        return set()
+
     def prepare(self, longest_wait: float, variables: dict[str, str]) -> None:
         """Workers here have this process's variables, and can't be ended."""
 

@@ -1,6 +1,5 @@
-"""What every call passes through: the token's check, the clock, and the wording of its failure."""
+"""What every call passes through: the checks of its token and role, the clock, and the wording of its failure."""
 
-import hmac
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ from google.protobuf.message import DecodeError
 from trouper.errors import JobError
 from trouper.secrecy import Secrets
 from trouper.service.metrics import ServerMetrics
-from trouper.service.statuses import BadToken, status_of
+from trouper.service.statuses import status_of
+from trouper.service.users.access import Authenticator, Call
 from trouper.v1 import job_service_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["JobService"]
@@ -21,59 +21,59 @@ _OPEN = "/grpc.health.v1.Health/"  # since probes carry no token
 
 
 class Gate(grpc.ServerInterceptor):
-    def __init__(self, token: str | None, secrets: Secrets, metrics: ServerMetrics) -> None:
-        self._token, self._secrets, self._metrics = token, secrets, metrics
+    """Each call is taken as a stream of requests, so that a refusal doesn't wait for a stranger's message.
+
+    A token is checked in its call's own thread: the store may be slow, and all calls share that of `intercept_service`.
+    """
+
+    def __init__(self, authenticator: Authenticator, secrets: Secrets, metrics: ServerMetrics) -> None:
+        self._authenticator, self._secrets, self._metrics = authenticator, secrets, metrics
 
     def intercept_service(self, continuation: Callable[[Any], Any], handler_call_details: Any) -> Any:
-        path, method = handler_call_details.method, _METHODS.get(handler_call_details.method)
-        if not path.startswith(_OPEN) and (problem := self._refusal(handler_call_details.invocation_metadata)):
-            return self._refusing(method or "other", problem)
-        handler = continuation(handler_call_details)
-        return self._answering(method, handler) if method else handler
+        handler, path = continuation(handler_call_details), handler_call_details.method
+        if handler is None or path.startswith(_OPEN):
+            return handler
+        return self._answering(_METHODS[path], handler) if path in _METHODS else self._reflecting(handler)
 
-    def _refusal(self, metadata: Any) -> str:
-        if self._token is None:
-            return ""
-        scheme, _, given = dict(metadata).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            return "this server needs a token; set TROUPER_TOKEN, or send the metadata `authorization: Bearer TOKEN`"
-        right = hmac.compare_digest(given.strip().encode(errors="replace"), self._token.encode())
-        return "" if right else "the token is wrong; set TROUPER_TOKEN to the server's"
+    def _reflecting(self, handler: Any) -> Any:
+        def stream(requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+            with self._timed("other", context):
+                Call(self._authenticator, "reflection", context)
+                yield from handler.stream_stream(requests, context)
 
-    def _refusing(self, method: str, problem: str) -> Any:
-        """As a stream, so that the answer doesn't wait for a stranger's message."""
-
-        def refuse(requests: Any, context: grpc.ServicerContext) -> Any:
-            with self._call(method, context):
-                raise BadToken(problem)
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
+        return grpc.stream_stream_rpc_method_handler(stream, handler.request_deserializer, handler.response_serializer)
 
     def _answering(self, method: str, handler: Any) -> Any:
-        def parsed(request: bytes) -> Any:
+        def parsed(requests: Iterator[bytes]) -> Any:
             try:
-                return handler.request_deserializer(request)
-            except DecodeError:  # which gRPC would call INTERNAL
+                return handler.request_deserializer(next(requests))
+            except (DecodeError, StopIteration):  # which gRPC would call INTERNAL
                 raise JobError(f"the message is no {method}Request; build it from the service's proto file") from None
 
-        def once(request: bytes, context: grpc.ServicerContext) -> Any:
-            with self._call(method, context):
-                return handler.unary_unary(parsed(request), context)
+        def once(requests: Iterator[bytes], context: grpc.ServicerContext) -> Any:
+            with self._timed(method, context):
+                call = Call(self._authenticator, method, context)
+                return handler.unary_unary(parsed(requests), call)
 
-        def stream(request: bytes, context: grpc.ServicerContext) -> Iterator[Any]:
-            with self._call(method, context):
-                yield from handler.unary_stream(parsed(request), context)
+        def stream(requests: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Any]:
+            with self._timed(method, context):
+                call = Call(self._authenticator, method, context)
+                for response in handler.unary_stream(parsed(requests), call):
+                    call.check_again()
+                    yield response
 
         if handler.response_streaming:
-            return grpc.unary_stream_rpc_method_handler(stream, response_serializer=handler.response_serializer)
-        return grpc.unary_unary_rpc_method_handler(once, response_serializer=handler.response_serializer)
+            return grpc.stream_stream_rpc_method_handler(stream, response_serializer=handler.response_serializer)
+        return grpc.stream_unary_rpc_method_handler(once, response_serializer=handler.response_serializer)
 
     @contextmanager
-    def _call(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
+    def _timed(self, method: str, context: grpc.ServicerContext) -> Iterator[None]:
         started, code = time.perf_counter(), grpc.StatusCode.CANCELLED
         try:
             yield
             code = grpc.StatusCode.OK if context.is_active() else code
+        except grpc.RpcError:  # The client went before its message had come.
+            raise
         except Exception as error:
             code = (status := status_of(error, method, self._secrets)).code
             context.abort_with_status(status)

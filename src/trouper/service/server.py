@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from types import FrameType
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -20,6 +21,8 @@ from trouper.secrecy import Secrets
 from trouper.service.gate import SERVICE, Gate
 from trouper.service.jobs.admission import Admission
 from trouper.service.jobs.errors import Outage
+from trouper.service.jobs.housekeeping import keep_house
+from trouper.service.jobs.memory_limit import MemoryLimit
 from trouper.service.jobs.pool import Pool
 from trouper.service.jobs.scheduler import Scheduler
 from trouper.service.jobs.server_context import ServerContext, work_folder
@@ -28,6 +31,7 @@ from trouper.service.security import credentials_of, secrets_of, token_of
 from trouper.service.servicer import MOST_DOWNLOADS, MOST_SUBMISSIONS, MOST_WATCHERS, JobService
 from trouper.service.settings import Settings
 from trouper.service.stores import agreed_archive, opened_store
+from trouper.service.users.access import Authenticator
 from trouper.telemetry.prometheus import RunningJobs, serving
 from trouper.v1.job_service_pb2_grpc import add_JobServiceServicer_to_server
 
@@ -55,18 +59,24 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
     with ExitStack() as exits:
         stop = exits.enter_context(_stop_signal())
         context, dead = _open_context(exits, settings, secrets)
+        if not token and context.store.users.all():
+            raise JobError(
+                "this job store has users, and a server with no token would take each of them for its admin; set "
+                "TROUPER_TOKEN or --token-file"
+            )
+        context.memory.start()
+        authenticator = Authenticator(token, context.store.users)
         exported, metrics = RunningJobs(), ServerMetrics(context.store, pool := Pool(context))
         server = grpc.server(
             ThreadPoolExecutor(_THREADS),
-            interceptors=[Gate(token, secrets, metrics)],
+            interceptors=[Gate(authenticator, secrets, metrics)],
             options=list(_OPTIONS.items()),
             maximum_concurrent_rpcs=_THREADS,
         )
         checks = _Health(server)
         scheduler = Scheduler(context, pool, exported, dead, checks.report)
-        add_JobServiceServicer_to_server(
-            service := JobService(context, Admission(context, pool), scheduler.wake), server
-        )
+        service: Any = JobService(context, Admission(context, pool), authenticator.needs_tokens, scheduler.wake)
+        add_JobServiceServicer_to_server(service, server)  # The gate gives its methods a `Call` for a context.
         reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
         lines = [f"serving jobs at {_bind(server, address, credentials)}"]
         if settings.metrics:
@@ -75,6 +85,7 @@ def serve(settings: Settings, announce: Callable[[str], None]) -> None:
         _describe(settings, context, pool)
         server.start()
         scheduler.start()
+        threading.Thread(target=keep_house, args=[context, stop], name="housekeeping", daemon=True).start()
         announce("\n".join(lines))
         stop.wait()
         log.info("stopping: running jobs save and go back in the queue. A second signal stops at once")
@@ -95,7 +106,8 @@ def _open_context(exits: ExitStack, settings: Settings, secrets: Secrets) -> tup
         raise JobError(f"can't keep the server's data in {data}: {error.strerror}; choose another --data") from None
     except Outage as outage:
         raise RunError(secrets.hidden(str(outage))) from None
-    return ServerContext(store, archive, work, settings.ray, settings.permissions, settings.limits, secrets), dead
+    limits, memory = settings.limits, MemoryLimit(settings.limits.runner_bytes)
+    return ServerContext(store, archive, work, settings.ray, settings.permissions, limits, secrets, memory), dead
 
 
 def _bind(server: grpc.Server, address: Address, credentials: grpc.ServerCredentials | None) -> Address:

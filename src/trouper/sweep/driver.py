@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trouper.errors import JobError, RunError
+from trouper.errors import JobError, QueueFull, RunError
 from trouper.hints import suggest
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.changes import Changes
@@ -39,6 +39,7 @@ class Driver:
         self._active: dict[str, tuple[Trial, int]] = {}  # each with its job's steps
         self._pruned, self._losses, self._refusals = set[str](), dict[str, int](), list[str]()
         self._warnings: set[str] = set()
+        self._has_met_a_full_queue = False
         self._changes = Changes(folder, sweep_state.trials)
 
     def run(self) -> None:
@@ -70,7 +71,7 @@ class Driver:
                     trial.score = self._final_score(RunFolder(self._folder / trial.name).rows())
 
     def _fill(self) -> bool:
-        """Says whether any is running."""
+        """Says whether any is running, or waits for room in a server's queue."""
         while trial := self._next():
             draft = self._definition.draft(trial.values)
             try:
@@ -78,6 +79,11 @@ class Driver:
                     break
                 steps = draft.job().steps
                 self._executor.start(trial, draft, self._sweep_state.named(trial.parent) if trial.parent else None)
+            except QueueFull as error:
+                if not self._has_met_a_full_queue:
+                    _say(f"the sweep waits, because {error}")
+                self._has_met_a_full_queue = True
+                return True
             except JobError as error:
                 self._end(trial, Ending(str(error), refused=True), 0)
             else:

@@ -13,10 +13,11 @@ from typing import IO, Any
 from trouper.algorithms.configs import OWN, kind_of
 from trouper.devices.settings import usable_gpus
 from trouper.machine import usable_cpus, usable_memory
-from trouper.service.jobs.pool import demand_of, gpus_with_room
 from trouper.service.jobs.record import Demand, Grant
 from trouper.service.jobs.server_context import python
 from trouper.service.jobs.subprocesses import ending, kill_group
+from trouper.service.scheduling.demand import demand_of
+from trouper.service.scheduling.stock import gpus_with_room
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.executor import Ending

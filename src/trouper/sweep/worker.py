@@ -13,7 +13,7 @@ from pathlib import Path
 
 from trouper.api.training import Launch, rehearse, resume_folder, train_draft
 from trouper.errors import JobError, RunError
-from trouper.service.jobs.pool import demand_of
+from trouper.service.scheduling.demand import demand_of
 from trouper.spec import syntax
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder

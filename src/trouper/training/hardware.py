@@ -26,6 +26,7 @@ class Capacity:
     cluster: bool = False
     most_actors: int = sys.maxsize  # for `actors: auto`
     unusable: str = ""  # why torch can't use the GPUs that it has, if it has any
+    is_shared: bool = False  # whether a scheduler may take CPUs back in mid-run
 
     @staticmethod
     def here(job: Job) -> "Capacity":

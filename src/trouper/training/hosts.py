@@ -1,6 +1,7 @@
 """The processes that step a run's shards. A lost actor is replaced here, and no one else sees more than a delay."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -8,7 +9,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from trouper.arrays import State
 from trouper.envs.calls import EnvCall
-from trouper.envs.source import EnvSource
 from trouper.envs.watchdog import SECONDS_TO_BUILD
 from trouper.errors import EnvFault, EvaluationFailed, RetryableError, RunError, WorkerLost
 from trouper.learner.worker import SingleAgentWorker
@@ -22,7 +22,7 @@ from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker, a
 from trouper.training.call_log import CallLog, Entry
 from trouper.training.incidents import Incidents
 from trouper.training.learners import Collected
-from trouper.training.placement import Placement
+from trouper.training.placement import Placement, can_move
 from trouper.training.plan import Plan
 from trouper.training.spreading import Seat
 from trouper.training.starting import come_up
@@ -34,11 +34,6 @@ T = TypeVar("T")
 _FEW = 4
 _LARGEST_BATCH = 16  # fragments from one call, since an actor holds them all until the last is done
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
-
-
-def _is_fixed(source: EnvSource) -> bool:
-    """A move builds new copies while the old ones live, and no two may have the same `env_index`."""
-    return source.own_process or source.builder.takes_index
 
 
 def _grouped(requests: Sequence["Request"], key: Callable[["Request"], T]) -> dict[T, list["Request"]]:
@@ -105,11 +100,11 @@ class Hosts:
 
     def seats(self) -> list[Seat]:
         """Only the shards of actors with no GPU can move, and not all of those."""
-        sources, seats = self._plan.sources.by_shard, []
+        seats = []
         for host, worker in self._workers.items():
-            shards = self._shards_of(host)
-            fixed = host in self._learners or self._gpus(host) or any(_is_fixed(sources[shard]) for shard in shards)
-            seats.append(Seat(self._runtime.get(worker.ready).node_id, worker.reserved, () if fixed else shards))
+            shards, node = self._shards_of(host), self._runtime.get(worker.ready).node_id
+            fixed = host in self._learners or self._gpus(host) or not can_move(self._plan, shards)
+            seats.append(Seat(node, worker.reserved, () if fixed else shards, host))
         return seats
 
     def recruit(self, node: str) -> Worker[Actor]:
@@ -122,18 +117,58 @@ class Hosts:
     def move(self, shards: Sequence[int], actor: Worker[Actor]) -> str:
         """Raises, or gives a reason, if they can't be rebuilt exactly. Their hosts then keep them."""
         host, process = self._recruits.pop(actor), self._runtime.get(actor.ready)
-        building = {actor.call(Actor.host, self._shard_plan(i), self._journals[i].snapshot()): i for i in shards}
-        if reason := next(filter(None, self._reasons(building)), ""):
+        if reason := self._copy_to(dict.fromkeys(shards, actor)):
             return reason
         self._incidents.started("actor", process)
-        self._incidents.moved(shards, process)
-        self._workers[host], leaving = actor, {self._host(shard) for shard in shards}
+        self._workers[host] = actor
         self._cold.add(host)
-        for shard in shards:
+        self._switch_to(dict.fromkeys(shards, host))
+        return ""
+
+    def merge(self, destinations: Mapping[int, int]) -> str:
+        """Does what `move` does, with actors that have shards already. It takes each shard's new host."""
+        self._drain(set(destinations.values()))  # which replaces any that has been lost
+        if reason := self._copy_to({shard: self._workers[host] for shard, host in destinations.items()}):
+            return reason
+        self._switch_to(destinations)
+        return ""
+
+    def _copy_to(self, actors: Mapping[int, Worker[Actor]]) -> str:
+        """Builds each shard on another actor too. Unless all of those copies are exact, it drops them again."""
+        self._drain({self._host(shard) for shard in actors if shard in self.endpoints})  # The server takes one asker.
+        building = {
+            own.call(Actor.host, self._shard_plan(i), self._journals[i].snapshot()): i for i, own in actors.items()
+        }
+        is_exact = False
+        try:
+            reason = next(filter(None, self._reasons(building)), "")
+            is_exact = not reason
+        finally:
+            for shard, actor in () if is_exact else actors.items():
+                actor.call(Actor.drop, shard)
+        return reason
+
+    def _switch_to(self, destinations: Mapping[int, int]) -> None:
+        leaving = set(map(self._host, destinations))
+        for shard, host in destinations.items():
             self._call(shard, Actor.drop, shard)
             self.by_shard[shard] = host
+        for host in sorted(set(destinations.values())):
+            shards = [shard for shard in destinations if destinations[shard] == host]
+            self._incidents.moved(shards, self._runtime.get(self._workers[host].ready))
         self._runtime.stop([self._workers.pop(old) for old in leaving if not self._shards_of(old)])
-        self._send_again(shards)
+        self._send_again(list(destinations))
+
+    def ask_why_inexact(self) -> list[Future[str]]:
+        """Asks each host whether it knows that a rebuild of its shards would not be exact. See `first_reason`."""
+        one_of_each = {host: shard for shard, host in enumerate(self.by_shard)}
+        return [self._call(shard, Actor.why_inexact) for shard in one_of_each.values()]
+
+    def first_reason(self, answers: Sequence[Future[str]]) -> str:
+        for answer in answers:
+            with suppress(RetryableError):  # Its actor has ended since, or the next round will find it lost.
+                if reason := self._runtime.get(answer):
+                    return reason
         return ""
 
     def build(self, snapshots: Sequence[State | None], learned: Sequence[int]) -> dict[Future[str], int]:

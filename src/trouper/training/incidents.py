@@ -61,6 +61,11 @@ class Incidents:
         self._folder.add_event("moved", env_steps=self._env_steps, shards=list(shards), node=to.node)
         self.check_files()
 
+    def evacuated(self) -> None:
+        log.warning("a node is leaving, so the run has been saved, and its workers start anew on the others")
+        self._folder.add_event("evacuated", env_steps=self._env_steps)
+        self.check_files()
+
     def rebuilt(self, reasons: list[str]) -> None:
         """Takes the reasons why what was rebuilt may differ from what was lost."""
         for reason in dict.fromkeys(filter(None, reasons)):

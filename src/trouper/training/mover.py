@@ -1,13 +1,15 @@
-"""Starting actors on a cluster's spare CPUs beside training, and handing them shards once they are up."""
+"""Moving shards between actors beside training: onto spare CPUs, onto fewer actors, and off a node that is leaving."""
 
 import logging
 import time
+from collections.abc import Callable, Collection
+from functools import partial
 
 from trouper.errors import RunError
 from trouper.rollout.actor import Actor
 from trouper.runtime.base import Runtime, Worker
 from trouper.training.hosts import Hosts
-from trouper.training.spreading import Seat, moves
+from trouper.training.spreading import Seat, merges, moves
 
 log = logging.getLogger(__name__)
 
@@ -19,35 +21,57 @@ class Mover:
         self._hosts, self._runtime, self._most_actors = hosts, runtime, most_actors
         self._starting: dict[Worker[Actor], Seat] = {}
         self._shunned: set[str] = set()  # nodes on which a move has failed
-        self._since, self._given_up = time.monotonic(), False
+        self._since, self._last_most = time.monotonic(), most_actors
+        self.unmovable = ""  # why a move would change the result, once one has been tried
 
-    def between_rounds(self) -> None:
-        if self._starting:
+    def between_rounds(self, allowed_actors: int) -> None:
+        hosts, most = self._hosts, min(self._most_actors, allowed_actors)
+        is_lower, self._last_most = most < self._last_most, most
+        is_due = time.monotonic() - self._since > _LOOK_SECONDS
+        if is_lower or (is_due and hosts.actors > most and not self._starting):
+            self._merge(hosts.actors - most)
+        elif self._starting:
             self._hand_over()
-        elif not self._given_up and time.monotonic() - self._since > _LOOK_SECONDS:
+        elif is_due and not self.unmovable:
             nodes = [node for node in self._runtime.nodes() if node.id not in self._shunned]
-            wanted = moves(self._hosts.seats(), nodes, self._most_actors - self._hosts.actors)
-            self._starting = {self._hosts.recruit(seat.node): seat for seat in wanted}
+            wanted = moves(hosts.seats(), nodes, most - hosts.actors)
+            self._starting = {hosts.recruit(seat.node): seat for seat in wanted}
             self._since = time.monotonic()
+
+    def evacuate(self, nodes: Collection[str]) -> None:
+        """Hands the shards on these nodes to actors elsewhere, if there are any. New actors may follow later."""
+        self._merge(0, nodes)
+
+    def _merge(self, fewer_actors: int, leaving: Collection[str] = ()) -> None:
+        self._dismiss_new_actors()
+        if not self.unmovable and (destinations := merges(self._hosts.seats(), fewer_actors, leaving)):
+            self._try(partial(self._hosts.merge, destinations))
 
     def _hand_over(self) -> None:
         """Another job may have taken a CPU first, and then its actor never starts."""
         up = self._runtime.wait([worker.ready for worker in self._starting], len(self._starting), 0)
         if len(up) < len(self._starting) and time.monotonic() - self._since < _SECONDS_TO_START:
             return
-        for worker, seat in self._starting.items():
-            if self._given_up or worker.ready not in up or not self._move(worker, seat):
-                self._runtime.stop([worker])
+        for worker, seat in list(self._starting.items()):
+            if self.unmovable or worker.ready not in up:
+                continue
+            if self._try(partial(self._hosts.move, seat.shards, worker)):
+                del self._starting[worker]
+            else:
+                self._shunned.add(seat.node)
+        self._dismiss_new_actors()
+
+    def _dismiss_new_actors(self) -> None:
+        self._runtime.stop(list(self._starting))
         self._starting, self._since = {}, time.monotonic()
 
-    def _move(self, worker: Worker[Actor], seat: Seat) -> bool:
+    def _try(self, move: Callable[[], str]) -> bool:
+        """Says whether the shards have moved."""
         try:
-            reason = self._hosts.move(seat.shards, worker)
+            self.unmovable = move()
         except RunError as error:
-            log.warning(f"shards stay where they are, since they could not be built on another node: {error}")
-            self._shunned.add(seat.node)
+            log.warning(f"shards stay where they are, since another actor could not build them: {error}")
             return False
-        if reason:
-            log.warning(f"shards stay where they are, since a move would change the result: {reason}")
-            self._given_up = True
-        return not reason
+        if self.unmovable:
+            log.warning(f"shards stay where they are, since a move would change the result: {self.unmovable}")
+        return not self.unmovable

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from trouper.envs.forms import Form
@@ -10,6 +10,7 @@ from trouper.errors import JobError
 from trouper.experience import share_out
 from trouper.training.hardware import Capacity
 from trouper.training.plan import Plan
+from trouper.training.spreading import Seat, merges
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,9 @@ class Placement:
     actor_gpus: tuple[float, ...]  # An actor with none can see none.
     learner_gpus: float
     server_gpus: float = 0.0  # for central inference
-    most_actors: int = field(default=0, compare=False)  # that it may grow to on a cluster. With 0, no shard moves.
+    most_actors: int = field(default=0, compare=False)  # that it may grow to. With 0, no shard moves.
     is_on_ray: bool = field(default=True, compare=False)
+    is_on_a_cluster: bool = field(default=False, compare=False)  # whose nodes may leave
 
     @property
     def actors(self) -> int:
@@ -65,10 +67,38 @@ def place(plan: Plan, capacity: Capacity) -> Placement:
         (0.0, 0.0) if resources.actors == 0 else _shares(plan, gpu_actors + gpu_servers, gpu_learners, capacity.gpus)
     )
     ordered = tuple(hosts[shard] for shard in range(plan.shards))
-    most = min(len(others), capacity.most_actors) if resources.actors == "auto" else gpu_actors + cpu_actors
+    may_grow, is_on_ray = resources.actors == "auto" and capacity.cluster, resources.actors != 0
+    most = min(len(others), capacity.most_actors) if may_grow else gpu_actors + cpu_actors
     gpus = (actor_share,) * gpu_actors + (0.0,) * cpu_actors
-    most_actors = most if capacity.cluster and resources.move_shards else 0
-    return Placement(ordered, gpus, learner_share, actor_share * gpu_servers, most_actors, resources.actors != 0)
+    most_actors = most if (capacity.cluster or capacity.is_shared) and is_on_ray and resources.move_shards else 0
+    return Placement(ordered, gpus, learner_share, actor_share * gpu_servers, most_actors, is_on_ray, capacity.cluster)
+
+
+def can_move(plan: Plan, shards: tuple[int, ...]) -> bool:
+    """A move builds new copies while the old ones live, and no two may have the same `env_index`."""
+    sources = (plan.sources.by_shard[shard] for shard in shards)
+    return not any(source.own_process or source.builder.takes_index for source in sources)
+
+
+def least_actors(plan: Plan, placement: Placement) -> int:
+    return with_fewer_actors(plan, placement, 0).actors
+
+
+def with_fewer_actors(plan: Plan, placement: Placement, count: int) -> Placement:
+    """Gives the placement with at most this many actors, or else with as few as its shards allow."""
+    if count >= placement.actors or not placement.most_actors:
+        return placement
+    seats = []
+    for actor, gpus in enumerate(placement.actor_gpus):
+        shards = tuple(shard for shard, host in enumerate(placement.hosts) if host == actor)
+        seats.append(Seat("", True, shards if not gpus and can_move(plan, shards) else (), actor))
+    hosts = list((dict(enumerate(placement.hosts)) | merges(seats, placement.actors - count)).values())
+    ended = set(placement.hosts) - set(hosts)
+    return replace(
+        placement,
+        hosts=tuple(host - sum(other < host for other in ended) for host in hosts),
+        actor_gpus=tuple(gpus for actor, gpus in enumerate(placement.actor_gpus) if actor not in ended),
+    )
 
 
 def is_too_short_for_ray(plan: Plan) -> bool:

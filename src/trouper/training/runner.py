@@ -16,6 +16,7 @@ from trouper.spec.job import Job
 from trouper.storage.checkpoints import Checkpoint
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.observer import Observer
+from trouper.training.allowance import Allowance
 from trouper.training.callback_runner import CallbackRunner, PolicyMaker, has_failed_call
 from trouper.training.consent import remember_as_own
 from trouper.training.counters import Counters
@@ -35,6 +36,10 @@ from trouper.training.worker_group import WorkerGroup
 log = logging.getLogger(__name__)
 
 _STATE_SECONDS = 10.0  # that a stop waits for the workers' state, before it saves the one in memory
+
+
+class _NodeLeaving(Exception):
+    """The run has been saved, so that its workers can start anew on the nodes that stay."""
 
 
 def reason_to_end(job: Job, counters: Counters) -> str | None:
@@ -68,9 +73,10 @@ class Runner:
         stop: StopRequest,
         observer: Observer,
         make_policy: PolicyMaker,
+        allowance: Allowance | None = None,
     ) -> None:
         self._plan, self._job, self._folder, self._stop, self._observer = plan, plan.job, folder, stop, observer
-        self._placement = placement
+        self._placement, self._allowance = placement, allowance
         self._take_up(start)
         assert plan.inputs
         self._inputs, self._evaluator = plan.inputs, Evaluator(plan, folder)
@@ -114,6 +120,8 @@ class Runner:
         while True:
             try:
                 return self._attempt(runtime)
+            except _NodeLeaving:
+                self._incidents.evacuated()
             except RetryableError as failure:
                 self._stop.raise_if_made()  # A scheduler may have signalled the workers too.
                 if failure.culprit == GPU and not self._placement.is_on_ray:
@@ -126,7 +134,8 @@ class Runner:
         incidents.at(self._counters.env_steps, self._counters.seconds)
         self._summarise("running")
         self._observer.begin(self._counters.env_steps)
-        with closing(WorkerGroup(self._plan, self._placement, runtime, folder.checkpoints, incidents)) as workers:
+        workers = WorkerGroup(self._plan, self._placement, runtime, folder.checkpoints, incidents, self._allowance)
+        with closing(workers):
             with self._stop.interruptible():
                 workers.assemble()
                 workers.begin(self._start)
@@ -195,8 +204,17 @@ class Runner:
                 return reason
             if stopping:
                 self._stop.raise_if_made()
-            with self._stop.interruptible():
-                workers.spread()
+            self._rebalance(workers)
+
+    def _rebalance(self, workers: WorkerGroup) -> None:
+        with self._stop.interruptible():
+            if workers.evacuate():
+                workers.rescale()
+                return
+        saved = self._saver.on_disk
+        if not saved or saved.env_steps < self._counters.env_steps:
+            self._save(workers, timed=True)
+        raise _NodeLeaving
 
     def _reason_to_end(self) -> str | None:
         return self._callbacks.stop_reason or reason_to_end(self._job, self._counters)

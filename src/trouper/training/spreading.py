@@ -1,7 +1,7 @@
-"""Which shards to move when a cluster has CPUs to spare, as it has after a node joins."""
+"""Which shards to move when a run can have more CPUs, or must make do with fewer."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from trouper.runtime.base import Node
 
@@ -13,6 +13,7 @@ class Seat:
     node: str
     reserved: bool  # whether its node's free CPUs allow for it
     shards: tuple[int, ...] = ()  # those that can move
+    host: int = field(default=-1, compare=False)  # its number, once it has started
 
 
 def moves(seats: Sequence[Seat], nodes: Sequence[Node], more_actors: int) -> list[Seat]:
@@ -32,6 +33,17 @@ def moves(seats: Sequence[Seat], nodes: Sequence[Node], more_actors: int) -> lis
             break
         room[node] -= 1
     return new
+
+
+def merges(seats: Sequence[Seat], fewer_actors: int, leaving: Collection[str] = ()) -> dict[int, int]:
+    """Gives the new host of each shard that moves. Actors on `leaving` nodes end, and those with the fewest shards."""
+    staying = sorted((s for s in seats if s.shards and s.node not in leaving), key=lambda seat: -len(seat.shards))
+    loads = {seat.host: len(seat.shards) for seat in staying[: max(1, len(staying) - max(0, fewer_actors))]}
+    destinations = {}
+    for shard in (shard for seat in seats if loads and seat.host not in loads for shard in seat.shards):
+        destinations[shard] = host = min(loads, key=loads.__getitem__)
+        loads[host] += 1
+    return destinations
 
 
 def _room(node: Node, seats: Sequence[Seat]) -> float:

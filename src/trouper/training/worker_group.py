@@ -1,6 +1,8 @@
 """A run's workers, and the calls that the runner makes on them. Only references pass through here."""
 
 import math
+import sys
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +17,7 @@ from trouper.rollout.central.server import InferenceServer
 from trouper.rollout.evaluation import Score, Trial
 from trouper.runtime.base import Future, Runtime, Worker, awaited
 from trouper.storage.checkpoints import Checkpoint, Checkpoints
+from trouper.training.allowance import Allowance
 from trouper.training.call_log import CallLog
 from trouper.training.feeds import start_feed
 from trouper.training.hosts import Hosts, Request
@@ -23,16 +26,27 @@ from trouper.training.learners import Learners
 from trouper.training.mover import Mover
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
+from trouper.training.scaling import Scaler
 from trouper.training.starting import come_up
 from trouper.weights import Weights
+
+_SECONDS_BETWEEN_LOOKS = 1  # for nodes that are leaving
 
 
 class WorkerGroup:
     """A run's workers. It replaces a lost actor; after any other `RetryableError`, build a new group."""
 
     def __init__(
-        self, plan: Plan, placement: Placement, runtime: Runtime, checkpoints: Checkpoints, incidents: Incidents
+        self,
+        plan: Plan,
+        placement: Placement,
+        runtime: Runtime,
+        checkpoints: Checkpoints,
+        incidents: Incidents,
+        allowance: Allowance | None,
     ) -> None:
+        self._scaler = Scaler(plan, placement, runtime, allowance) if allowance else None
+        placement = self._scaler.first_placement() if self._scaler else placement
         job, workers = plan.job, placement.actors + plan.job.resources.learners + bool(plan.inference)
         self._runtime, self._plan, self._placement, self._incidents = runtime, plan, placement, incidents
         runtime.prepare(job.rollout.timeout_s, plan.variables)
@@ -48,6 +62,7 @@ class WorkerGroup:
         )
         self._inference: Worker[InferenceServer] | None = None
         self._mover = Mover(self.hosts, runtime, placement.most_actors) if placement.most_actors else None
+        self._next_look = 0.0
         self._published: dict[int, Future[Weights]] = {}
         self.version = 0  # the newest, which the learner may still be making
         self._is_learning, self.is_open = False, True
@@ -117,10 +132,25 @@ class WorkerGroup:
         """Whether `state` can give the end of the last round at once, although the next is being collected."""
         return not (self._is_learning or self.hosts.has_residents)
 
-    def spread(self) -> None:
-        """Puts the cluster's spare CPUs to use. Call it between rounds."""
+    def rescale(self) -> None:
+        """Adds or ends actors, as spare CPUs and the run's allowance decide. Call it between rounds, like the next."""
         if self._mover:
-            self._mover.between_rounds()
+            self._mover.between_rounds(self._scaler.allowed_actors if self._scaler else sys.maxsize)
+        if self._scaler:
+            self._scaler.between_rounds(self.hosts, self._mover.unmovable if self._mover else "")
+
+    def evacuate(self) -> bool:
+        """Moves shards off the nodes that are leaving. It gives False if a worker that can't move is left on one."""
+        if not self._placement.is_on_a_cluster or time.monotonic() < self._next_look:
+            return True
+        self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        if not (leaving := self._runtime.leaving_nodes()):
+            return True
+        if self._mover:
+            self._mover.evacuate(leaving)
+        others: list[Worker[Any]] = [*self._learners.workers, *self._feed.replays, *filter(None, [self._inference])]
+        nodes = [self._runtime.get(worker.ready).node_id for worker in others]
+        return leaving.isdisjoint([*nodes, *(seat.node for seat in self.hosts.seats())])
 
     def evaluate(self, trial: Trial) -> Score:
         return self.hosts.evaluate(trial, self._published[self.version])

@@ -30,7 +30,8 @@ class JobServiceStub:
 
     If the server has a token, each call needs the metadata `authorization: Bearer TOKEN`. A failure carries a
     google.rpc.ErrorInfo of the domain "trouper", and a refused job also a google.rpc.BadRequest. Any call may give
-    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job may give NOT_FOUND.
+    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job or a user may give NOT_FOUND.
+    PERMISSION_DENIED is for a call that the user's role doesn't allow, and for a member who changes another's job.
     """
 
     def __init__(self, channel):
@@ -89,6 +90,36 @@ class JobServiceStub:
                 request_serializer=trouper_dot_v1_dot_job__service__pb2.DownloadJobRequest.SerializeToString,
                 response_deserializer=trouper_dot_v1_dot_job__service__pb2.DownloadJobResponse.FromString,
                 _registered_method=True)
+        self.AddUser = channel.unary_unary(
+                '/trouper.v1.JobService/AddUser',
+                request_serializer=trouper_dot_v1_dot_job__service__pb2.AddUserRequest.SerializeToString,
+                response_deserializer=trouper_dot_v1_dot_job__service__pb2.AddUserResponse.FromString,
+                _registered_method=True)
+        self.UpdateUser = channel.unary_unary(
+                '/trouper.v1.JobService/UpdateUser',
+                request_serializer=trouper_dot_v1_dot_job__service__pb2.UpdateUserRequest.SerializeToString,
+                response_deserializer=trouper_dot_v1_dot_job__service__pb2.UpdateUserResponse.FromString,
+                _registered_method=True)
+        self.RenewToken = channel.unary_unary(
+                '/trouper.v1.JobService/RenewToken',
+                request_serializer=trouper_dot_v1_dot_job__service__pb2.RenewTokenRequest.SerializeToString,
+                response_deserializer=trouper_dot_v1_dot_job__service__pb2.RenewTokenResponse.FromString,
+                _registered_method=True)
+        self.RemoveUser = channel.unary_unary(
+                '/trouper.v1.JobService/RemoveUser',
+                request_serializer=trouper_dot_v1_dot_job__service__pb2.RemoveUserRequest.SerializeToString,
+                response_deserializer=trouper_dot_v1_dot_job__service__pb2.RemoveUserResponse.FromString,
+                _registered_method=True)
+        self.ListUsers = channel.unary_unary(
+                '/trouper.v1.JobService/ListUsers',
+                request_serializer=trouper_dot_v1_dot_job__service__pb2.ListUsersRequest.SerializeToString,
+                response_deserializer=trouper_dot_v1_dot_job__service__pb2.ListUsersResponse.FromString,
+                _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/trouper.v1.JobService/ListChanges',
+                request_serializer=trouper_dot_v1_dot_job__service__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=trouper_dot_v1_dot_job__service__pb2.ListChangesResponse.FromString,
+                _registered_method=True)
 
 
 class JobServiceServicer:
@@ -96,15 +127,17 @@ class JobServiceServicer:
 
     If the server has a token, each call needs the metadata `authorization: Bearer TOKEN`. A failure carries a
     google.rpc.ErrorInfo of the domain "trouper", and a refused job also a google.rpc.BadRequest. Any call may give
-    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job may give NOT_FOUND.
+    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job or a user may give NOT_FOUND.
+    PERMISSION_DENIED is for a call that the user's role doesn't allow, and for a member who changes another's job.
     """
 
     def SubmitJob(self, request, context):
         """Checks a job and queues it. Once this has returned, the job is stored.
 
-        INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed.
-        ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full, too many
-        submissions are under way, or the message is over 9 MiB.
+        INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed,
+        or its size or priority is beyond the user's quota. ALREADY_EXISTS: the user has used the request id for another
+        job. RESOURCE_EXHAUSTED: the user's part of the queue or of the storage is full, too many submissions are under
+        way, or the message is over 9 MiB.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -163,7 +196,7 @@ class JobServiceServicer:
     def ResumeJob(self, request, context):
         """Queues a paused or failed job again, to go on from its last checkpoint.
 
-        FAILED_PRECONDITION: it has succeeded or been cancelled. RESOURCE_EXHAUSTED: the queue is full.
+        FAILED_PRECONDITION: it has succeeded, been cancelled, or used up its time. RESOURCE_EXHAUSTED: the queue is full.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,6 +216,50 @@ class JobServiceServicer:
 
         FAILED_PRECONDITION: it has no files yet. INVALID_ARGUMENT: a path leaves the run folder. ABORTED: newer
         checkpoints replaced these files meanwhile, so call again. DATA_LOSS: a stored file is missing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddUser(self, request, context):
+        """Adds a user, and gives a token that can't be read again. For admins.
+
+        ALREADY_EXISTS: the name is taken. FAILED_PRECONDITION: the server has no token of its own.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateUser(self, request, context):
+        """Changes a user's role or quota. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewToken(self, request, context):
+        """Revokes a user's token, and gives a new one. For that user, and for admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveUser(self, request, context):
+        """Revokes a user's token. The user's jobs stay, and go on. For admins.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsers(self, request, context):
+        """Gives every user, with what the user's jobs have now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChanges(self, request, context):
+        """Gives a page of the changes that have been made to jobs and users, newest first. For admins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -241,6 +318,36 @@ def add_JobServiceServicer_to_server(servicer, server):
                     request_deserializer=trouper_dot_v1_dot_job__service__pb2.DownloadJobRequest.FromString,
                     response_serializer=trouper_dot_v1_dot_job__service__pb2.DownloadJobResponse.SerializeToString,
             ),
+            'AddUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddUser,
+                    request_deserializer=trouper_dot_v1_dot_job__service__pb2.AddUserRequest.FromString,
+                    response_serializer=trouper_dot_v1_dot_job__service__pb2.AddUserResponse.SerializeToString,
+            ),
+            'UpdateUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateUser,
+                    request_deserializer=trouper_dot_v1_dot_job__service__pb2.UpdateUserRequest.FromString,
+                    response_serializer=trouper_dot_v1_dot_job__service__pb2.UpdateUserResponse.SerializeToString,
+            ),
+            'RenewToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewToken,
+                    request_deserializer=trouper_dot_v1_dot_job__service__pb2.RenewTokenRequest.FromString,
+                    response_serializer=trouper_dot_v1_dot_job__service__pb2.RenewTokenResponse.SerializeToString,
+            ),
+            'RemoveUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveUser,
+                    request_deserializer=trouper_dot_v1_dot_job__service__pb2.RemoveUserRequest.FromString,
+                    response_serializer=trouper_dot_v1_dot_job__service__pb2.RemoveUserResponse.SerializeToString,
+            ),
+            'ListUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsers,
+                    request_deserializer=trouper_dot_v1_dot_job__service__pb2.ListUsersRequest.FromString,
+                    response_serializer=trouper_dot_v1_dot_job__service__pb2.ListUsersResponse.SerializeToString,
+            ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=trouper_dot_v1_dot_job__service__pb2.ListChangesRequest.FromString,
+                    response_serializer=trouper_dot_v1_dot_job__service__pb2.ListChangesResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'trouper.v1.JobService', rpc_method_handlers)
@@ -254,7 +361,8 @@ class JobService:
 
     If the server has a token, each call needs the metadata `authorization: Bearer TOKEN`. A failure carries a
     google.rpc.ErrorInfo of the domain "trouper", and a refused job also a google.rpc.BadRequest. Any call may give
-    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job may give NOT_FOUND.
+    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job or a user may give NOT_FOUND.
+    PERMISSION_DENIED is for a call that the user's role doesn't allow, and for a member who changes another's job.
     """
 
     @staticmethod
@@ -517,6 +625,168 @@ class JobService:
             '/trouper.v1.JobService/DownloadJob',
             trouper_dot_v1_dot_job__service__pb2.DownloadJobRequest.SerializeToString,
             trouper_dot_v1_dot_job__service__pb2.DownloadJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trouper.v1.JobService/AddUser',
+            trouper_dot_v1_dot_job__service__pb2.AddUserRequest.SerializeToString,
+            trouper_dot_v1_dot_job__service__pb2.AddUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trouper.v1.JobService/UpdateUser',
+            trouper_dot_v1_dot_job__service__pb2.UpdateUserRequest.SerializeToString,
+            trouper_dot_v1_dot_job__service__pb2.UpdateUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trouper.v1.JobService/RenewToken',
+            trouper_dot_v1_dot_job__service__pb2.RenewTokenRequest.SerializeToString,
+            trouper_dot_v1_dot_job__service__pb2.RenewTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trouper.v1.JobService/RemoveUser',
+            trouper_dot_v1_dot_job__service__pb2.RemoveUserRequest.SerializeToString,
+            trouper_dot_v1_dot_job__service__pb2.RemoveUserResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trouper.v1.JobService/ListUsers',
+            trouper_dot_v1_dot_job__service__pb2.ListUsersRequest.SerializeToString,
+            trouper_dot_v1_dot_job__service__pb2.ListUsersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trouper.v1.JobService/ListChanges',
+            trouper_dot_v1_dot_job__service__pb2.ListChangesRequest.SerializeToString,
+            trouper_dot_v1_dot_job__service__pb2.ListChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

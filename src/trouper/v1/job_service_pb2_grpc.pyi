@@ -17,16 +17,18 @@ class JobServiceStub:
 
     If the server has a token, each call needs the metadata `authorization: Bearer TOKEN`. A failure carries a
     google.rpc.ErrorInfo of the domain "trouper", and a refused job also a google.rpc.BadRequest. Any call may give
-    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job may give NOT_FOUND.
+    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job or a user may give NOT_FOUND.
+    PERMISSION_DENIED is for a call that the user's role doesn't allow, and for a member who changes another's job.
     """
 
     def __init__(self, channel: _grpc.Channel) -> None: ...
     SubmitJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.SubmitJobRequest, _job_service_pb2.SubmitJobResponse]
     """Checks a job and queues it. Once this has returned, the job is stored.
 
-    INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed.
-    ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full, too many
-    submissions are under way, or the message is over 9 MiB.
+    INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed,
+    or its size or priority is beyond the user's quota. ALREADY_EXISTS: the user has used the request id for another
+    job. RESOURCE_EXHAUSTED: the user's part of the queue or of the storage is full, too many submissions are under
+    way, or the message is over 9 MiB.
     """
     GetJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.GetJobRequest, _job_service_pb2.GetJobResponse]
     """Gives one job."""
@@ -55,7 +57,7 @@ class JobServiceStub:
     ResumeJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ResumeJobRequest, _job_service_pb2.ResumeJobResponse]
     """Queues a paused or failed job again, to go on from its last checkpoint.
 
-    FAILED_PRECONDITION: it has succeeded or been cancelled. RESOURCE_EXHAUSTED: the queue is full.
+    FAILED_PRECONDITION: it has succeeded, been cancelled, or used up its time. RESOURCE_EXHAUSTED: the queue is full.
     """
     DeleteJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.DeleteJobRequest, _job_service_pb2.DeleteJobResponse]
     """Removes a job with its logs and run folder, and frees its request id.
@@ -68,13 +70,29 @@ class JobServiceStub:
     FAILED_PRECONDITION: it has no files yet. INVALID_ARGUMENT: a path leaves the run folder. ABORTED: newer
     checkpoints replaced these files meanwhile, so call again. DATA_LOSS: a stored file is missing.
     """
+    AddUser: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.AddUserRequest, _job_service_pb2.AddUserResponse]
+    """Adds a user, and gives a token that can't be read again. For admins.
+
+    ALREADY_EXISTS: the name is taken. FAILED_PRECONDITION: the server has no token of its own.
+    """
+    UpdateUser: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.UpdateUserRequest, _job_service_pb2.UpdateUserResponse]
+    """Changes a user's role or quota. For admins."""
+    RenewToken: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.RenewTokenRequest, _job_service_pb2.RenewTokenResponse]
+    """Revokes a user's token, and gives a new one. For that user, and for admins."""
+    RemoveUser: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.RemoveUserRequest, _job_service_pb2.RemoveUserResponse]
+    """Revokes a user's token. The user's jobs stay, and go on. For admins."""
+    ListUsers: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ListUsersRequest, _job_service_pb2.ListUsersResponse]
+    """Gives every user, with what the user's jobs have now."""
+    ListChanges: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.ListChangesRequest, _job_service_pb2.ListChangesResponse]
+    """Gives a page of the changes that have been made to jobs and users, newest first. For admins."""
 
 class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     """Queues training jobs, runs them, and keeps their run folders.
 
     If the server has a token, each call needs the metadata `authorization: Bearer TOKEN`. A failure carries a
     google.rpc.ErrorInfo of the domain "trouper", and a refused job also a google.rpc.BadRequest. Any call may give
-    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job may give NOT_FOUND.
+    UNAUTHENTICATED, or UNAVAILABLE while the store is out of reach. One that names a job or a user may give NOT_FOUND.
+    PERMISSION_DENIED is for a call that the user's role doesn't allow, and for a member who changes another's job.
     """
 
     @_abc_1.abstractmethod
@@ -85,9 +103,10 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _job_service_pb2.SubmitJobResponse:
         """Checks a job and queues it. Once this has returned, the job is stored.
 
-        INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed.
-        ALREADY_EXISTS: the request id was used for another job. RESOURCE_EXHAUSTED: the queue is full, too many
-        submissions are under way, or the message is over 9 MiB.
+        INVALID_ARGUMENT: the job is bad. PERMISSION_DENIED: it names code or a path that the operator hasn't allowed,
+        or its size or priority is beyond the user's quota. ALREADY_EXISTS: the user has used the request id for another
+        job. RESOURCE_EXHAUSTED: the user's part of the queue or of the storage is full, too many submissions are under
+        way, or the message is over 9 MiB.
         """
 
     @_abc_1.abstractmethod
@@ -158,7 +177,7 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _job_service_pb2.ResumeJobResponse:
         """Queues a paused or failed job again, to go on from its last checkpoint.
 
-        FAILED_PRECONDITION: it has succeeded or been cancelled. RESOURCE_EXHAUSTED: the queue is full.
+        FAILED_PRECONDITION: it has succeeded, been cancelled, or used up its time. RESOURCE_EXHAUSTED: the queue is full.
         """
 
     @_abc_1.abstractmethod
@@ -183,5 +202,56 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
         FAILED_PRECONDITION: it has no files yet. INVALID_ARGUMENT: a path leaves the run folder. ABORTED: newer
         checkpoints replaced these files meanwhile, so call again. DATA_LOSS: a stored file is missing.
         """
+
+    @_abc_1.abstractmethod
+    def AddUser(
+        self,
+        request: _job_service_pb2.AddUserRequest,
+        context: _grpc.ServicerContext,
+    ) -> _job_service_pb2.AddUserResponse:
+        """Adds a user, and gives a token that can't be read again. For admins.
+
+        ALREADY_EXISTS: the name is taken. FAILED_PRECONDITION: the server has no token of its own.
+        """
+
+    @_abc_1.abstractmethod
+    def UpdateUser(
+        self,
+        request: _job_service_pb2.UpdateUserRequest,
+        context: _grpc.ServicerContext,
+    ) -> _job_service_pb2.UpdateUserResponse:
+        """Changes a user's role or quota. For admins."""
+
+    @_abc_1.abstractmethod
+    def RenewToken(
+        self,
+        request: _job_service_pb2.RenewTokenRequest,
+        context: _grpc.ServicerContext,
+    ) -> _job_service_pb2.RenewTokenResponse:
+        """Revokes a user's token, and gives a new one. For that user, and for admins."""
+
+    @_abc_1.abstractmethod
+    def RemoveUser(
+        self,
+        request: _job_service_pb2.RemoveUserRequest,
+        context: _grpc.ServicerContext,
+    ) -> _job_service_pb2.RemoveUserResponse:
+        """Revokes a user's token. The user's jobs stay, and go on. For admins."""
+
+    @_abc_1.abstractmethod
+    def ListUsers(
+        self,
+        request: _job_service_pb2.ListUsersRequest,
+        context: _grpc.ServicerContext,
+    ) -> _job_service_pb2.ListUsersResponse:
+        """Gives every user, with what the user's jobs have now."""
+
+    @_abc_1.abstractmethod
+    def ListChanges(
+        self,
+        request: _job_service_pb2.ListChangesRequest,
+        context: _grpc.ServicerContext,
+    ) -> _job_service_pb2.ListChangesResponse:
+        """Gives a page of the changes that have been made to jobs and users, newest first. For admins."""
 
 def add_JobServiceServicer_to_server(servicer: JobServiceServicer, server: _grpc.Server) -> None: ...

@@ -2,41 +2,31 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
-from trouper.errors import JobError
+from trouper.errors import JobError, QueueFull
 from trouper.service.jobs import store as store_module
 from trouper.service.jobs.backend import Write
-from trouper.service.jobs.errors import Fenced, Full, NoSuchJob, RequestReused, WrongState
+from trouper.service.jobs.errors import Fenced, NoSuchJob, RequestReused, WrongState
+from trouper.service.jobs.housekeeping import delete_expired
 from trouper.service.jobs.record import Commit, Grant, Record, State, StoredFile
-from trouper.service.jobs.redis_backend import RedisBackend
-from trouper.service.jobs.sqlite_backend import SqliteBackend
 from trouper.service.jobs.store import StatusUpdate, Store
+from trouper.service.users.audit import Change
 
 GRANT = Grant(pool="here", cpus=1)
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def backend(request, tmp_path):
-    """Each call is another server's connection to the same store."""
-    url = request.getfixturevalue("redis_server").url if request.param == "redis" else None
-    with ExitStack() as exits:
-        yield lambda: exits.enter_context(closing(RedisBackend(url) if url else SqliteBackend(tmp_path / "jobs")))
-
-
-@pytest.fixture
-def store(backend):
-    return Store(backend())
+DELETION = Change(user="admin", action="deleted job", target="a job")
 
 
 def add(store, job_id, most=1000, **fields):
     return store.add(Record(id=job_id, **fields), f"text of {job_id}", most)
 
 
-def claim(store, job_id, seconds=60):
-    return store.claim(job_id, store.running(), "server", seconds, GRANT)
+def claim(store, job_id, seconds=60, seen=None):
+    rule = partial(Record.claimed, server="server", seconds=seconds, grant=GRANT)
+    return store.allocate(seen or store.running(), {job_id: rule})[0]
 
 
 def unchanged(job, now):
@@ -70,7 +60,7 @@ def test_submissions_at_once_never_pass_the_queues_limit(backend):
     stores = [Store(backend()) for _ in range(4)]
 
     def submit(i):
-        with suppress(Full):
+        with suppress(QueueFull):
             return add(stores[i % 4], f"j{i}", most=7).number
 
     with ThreadPoolExecutor(20) as pool:
@@ -93,7 +83,7 @@ def test_pages_hold_each_job_once_while_jobs_come_and_go(store):
         store.change(job_id, rule)
     first, before = store.page([], "", None, 4)
     add(store, "late")
-    store.delete("j9")
+    store.delete("j9", DELETION)
     rest, end = store.page([], "", before, 7)
     assert ([job.id for job in first + rest], end) == ([f"j{i}" for i in range(10, -1, -1)], 0)
     assert [job.id for job in store.page([State.CANCELLED, State.PAUSED], "", None, 9)[0]] == ["j4", "j3"]
@@ -112,7 +102,7 @@ def test_one_of_many_servers_wins_a_job_and_none_claims_on_stale_counts(backend)
     with ThreadPoolExecutor(8) as pool:
         assert [job.attempts for job in pool.map(race, stores) if job] == [1]
     with pytest.raises(Fenced):
-        stores[0].claim("b", seen, "server", 60, GRANT)
+        claim(stores[0], "b", seen=seen)
 
 
 def test_an_attempt_that_wakes_late_can_commit_nothing(store):
@@ -190,9 +180,9 @@ def test_news_that_is_stored_twice_counts_once_and_old_lines_are_dropped(store, 
 def test_deleting_a_job_leaves_only_a_note_to_remove_its_files(store):
     add(store, "a", request_id="r", name="n")
     with pytest.raises(WrongState):
-        store.delete("a")
+        store.delete("a", DELETION)
     store.change("a", Record.cancelled)
-    store.delete("a")
+    store.delete("a", DELETION)
     assert (store.page([], "n", None, 5), sum(store.counts().values())) == (([], 0), 0)
     assert add(store, "b", request_id="r").id == "b"
     removed = []
@@ -201,6 +191,72 @@ def test_deleting_a_job_leaves_only_a_note_to_remove_its_files(store):
 
 
 def test_a_store_of_a_later_format_is_refused(backend):
-    backend().write(Write(cells={"format": "2"}))
-    with pytest.raises(JobError, match=r"format version 2.*upgrade"):
+    backend().write(Write(cells={"format": "3"}))
+    with pytest.raises(JobError, match=r"format version 3.*upgrade"):
         Store(backend())
+
+
+def test_an_allocation_is_stored_whole_or_not_at_all(store):
+    add(store, "a"), add(store, "b")
+    store.change("b", Record.cancelled)
+    rule = partial(Record.claimed, server="server", seconds=60, grant=GRANT)
+    with pytest.raises(Fenced):
+        store.allocate(store.running(), {"a": rule, "b": rule})
+    assert store.get("a").state == State.QUEUED
+
+
+def test_the_queue_shows_what_another_server_has_changed(store, backend):
+    add(store, "a")
+    assert store.queue()[0].losses == 0
+    other = Store(backend())
+    claim(other, "a")
+    other.change("a", lambda job, now: job.lost(now, "gone", retries=5))
+    assert store.queue()[0].losses == 1
+
+
+def test_each_user_has_a_part_of_the_queue_request_ids_and_a_list_of_their_own(store):
+    add(store, "a", most=1, owner="ada", request_id="r", digest="one", name="n")
+    add(store, "b", most=1, owner="bo", request_id="r", digest="another", name="n")
+    with pytest.raises(QueueFull, match="1 jobs for ada"):
+        add(store, "c", most=1, owner="ada")
+    for name in ("", "n"):
+        assert [job.id for job in store.page([], name, None, 5, "Bo")[0]] == ["b"]
+
+
+def test_a_users_storage_follows_commits_and_deletions(store):
+    for job_id in "ab":
+        add(store, job_id, owner="ada", code_bytes=10)
+        claim(store, job_id)
+    for _ in range(2):
+        store.report("a", 1, StatusUpdate(commit=commit("file")), unchanged)
+    assert store.usage(["ada"])["ada"].stored_bytes == 21
+    store.change("a", lambda job, now: job.finished(now, State.SUCCEEDED))
+    store.delete("a", DELETION)
+    assert [usage.stored_bytes for usage in store.usage(["ada", "bo"]).values()] == [10, 0]
+
+
+def test_a_suspension_costs_no_retry_even_if_its_runner_dies_and_a_pause_overrides_it(store):
+    suspend = partial(Record.suspended, token=1, why="for job b")
+    for job_id in "ab":
+        add(store, job_id), claim(store, job_id), store.change(job_id, suspend)
+    job = store.change("a", lambda job, now: job.lost(now, "gone", retries=0))
+    assert (job.state, job.losses, job.reason) == (State.QUEUED, 0, "it was suspended for job b")
+    assert [note.text for note in store.history("a")] == [
+        "submitted by admin",
+        "started on 1 CPU",
+        "suspended for job b",
+        "queued again at step 0",
+    ]
+    store.change("b", Record.paused)
+    job = store.change("b", Record.stopped)
+    assert (job.state, job.reason) == (State.PAUSED, "")
+
+
+def test_finished_jobs_expire_unless_another_job_continues_from_them(store):
+    for job_id, age in (("old", 100), ("parent", 100), ("new", 10)):
+        add(store, job_id)
+        store.change(job_id, lambda job, now, age=age: job.finished(now - age, State.SUCCEEDED))
+    add(store, "child", parent="parent"), store.change("child", Record.paused)
+    delete_expired(store, 50)
+    assert [job.id for job in store.page([], "", None, 9)[0]] == ["child", "new", "parent"]
+    assert str(store.audit.page(None, 1)[0]) == "(server) deleted job old: it had been finished for 50s"

@@ -76,6 +76,10 @@ class Games(ABC):
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         """The `calls` are all that the envs had been given by then."""
 
+    def why_inexact(self) -> str:
+        """Gives the reason why a rebuild from a snapshot would be inexact, if that is known without trying one."""
+        return ""
+
     @abstractmethod
     def close(self) -> None: ...
 

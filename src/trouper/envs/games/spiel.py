@@ -146,8 +146,11 @@ class SpielGames(Games):
             self.start(np.arange(self.size))
             return Rebuild(np.ones(self.size, bool), "OpenSpiel can't read this game's saved states")
         self._look(list(range(self.size)))
+        return Rebuild(np.zeros(self.size, bool), self.why_inexact())
+
+    def why_inexact(self) -> str:
         hidden = self._game.get_type().chance_mode == pyspiel.GameType.ChanceMode.SAMPLED_STOCHASTIC
-        return Rebuild(np.zeros(self.size, bool), "the game draws its chances from a generator of its own" * hidden)
+        return "the game draws its chances from a generator of its own" if hidden else ""
 
     def close(self) -> None:
         """It holds nothing but memory."""

@@ -91,6 +91,10 @@ class TensorGames(Games):
             "actions": [log.latest(self._age * replayable) for log in self._logs.values()],
         }
 
+    def why_inexact(self) -> str:
+        is_exact = self._has_state or all(self._age <= log.limit for log in self._logs.values())
+        return "" if is_exact else "the env has no state_dict, and has taken too many steps to replay"
+
     @torch.no_grad()
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         self._seeds.bit_generator.state = snapshot["seeds"]

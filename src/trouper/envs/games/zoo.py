@@ -79,6 +79,9 @@ class ZooGames(Games):
         steps = self._histories.replayable_steps(self._limit)
         return self._histories.snapshot(self._limit) | {"actions": [log.latest(steps) for log in self._logs.values()]}
 
+    def why_inexact(self) -> str:
+        return self._histories.why_inexact(self._limit)
+
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:
         logged = dict(zip(self._logs, snapshot["actions"], strict=True))
         self._logs = {kind: ActionLog(rows) for kind, rows in logged.items()}

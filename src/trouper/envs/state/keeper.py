@@ -25,6 +25,7 @@ class StateKeeper:
         self._digests: dict[int, int | None] = {}
         self._due = [math.inf] * len(savers)
         self._started = time.perf_counter()
+        self.is_complete = True  # whether the last state that it saved left nothing out
 
     def mark(self, env: int) -> None:
         """Call it after an env's first reset."""
@@ -41,6 +42,7 @@ class StateKeeper:
         """None if it `needs_all` of the state, and some can't be read."""
         started = time.perf_counter()
         saved = self.savers[env].save()
+        self.is_complete = saved.is_complete
         self._pause(env, started)
         return None if needs_all and not saved.is_complete and started < self._started + REPLAY_SECONDS else saved.data
 

@@ -12,27 +12,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trouper import bundles
-from trouper.errors import JobError
+from trouper.errors import JobError, QueueFull
 from trouper.service.jobs.archive import code_key
 from trouper.service.jobs.errors import BadField, Full, NotAllowed, Outage, RequestReused
 from trouper.service.jobs.permissions import parent_job
-from trouper.service.jobs.pool import Pool, demand_of
-from trouper.service.jobs.record import Record
+from trouper.service.jobs.pool import Pool
+from trouper.service.jobs.record import MOST_PRIORITY, Demand, Record
 from trouper.service.jobs.server_context import ServerContext
 from trouper.service.jobs.subprocesses import Crashed, NoAnswer, ask
+from trouper.service.scheduling.demand import demand_of
+from trouper.service.users.user import RAISE_IT, User
 from trouper.spec import reach
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job
+from trouper.units import format_bytes
 
 MOST_JOB_BYTES = 256 * 2**10
 LONGEST_NAME = 200
-MOST_PRIORITY = 1000
 _SECONDS_TO_TRY, _SECONDS_TO_VALIDATE = 20, 240
 _TRIALS_AT_ONCE, _REMEMBERED_TRIALS, _REMEMBERED_SECONDS = 2, 256, 600
 
 
 @dataclass(frozen=True)
 class Submission:
+    user: User
     text: str
     request_id: str = ""
     name: str = ""
@@ -47,9 +50,9 @@ class Submission:
 @dataclass(frozen=True)
 class Findings:
     resolved: str = ""
-    memory: int = 0
     warnings: list[str] = field(default_factory=list)
-    gpus: dict[str, float] = field(default_factory=dict)  # the keys of its `Demand` that its size settles
+    demand: dict[str, float] = field(default_factory=dict)  # the keys of its `Demand` that only a trial settles
+    inexact: str = ""  # as in `Record`
 
 
 class Admission:
@@ -64,7 +67,9 @@ class Admission:
         if not self._validations.acquire(timeout=_SECONDS_TO_VALIDATE):
             raise Full("the server is busy validating other jobs; try again later")
         try:
-            return self._try(submission, job, wanted, thorough=True)
+            findings = self._try(submission, job, wanted, thorough=True)
+            self._demand(submission.user, job, findings)
+            return findings
         except NoAnswer:
             raise JobError(
                 f"its env took over {_SECONDS_TO_VALIDATE} s to build and step; try `trouper check`"
@@ -74,16 +79,17 @@ class Admission:
 
     def submit(self, submission: Submission, wanted: Callable[[], bool]) -> tuple[Record, bool, list[str]]:
         """Gives the job, whether it is new, and any warnings."""
-        context, limits = self._context, self._context.limits
-        if earlier := context.store.repeat_of(submission.request_id, submission.digest):
+        context, user = self._context, submission.user
+        if earlier := context.store.repeat_of(user.name, submission.request_id, submission.digest):
             return earlier, False, []
         context.store.require_writable()
         job = self._read(submission)
+        if problem := user.quota.storage_problem(context.store.usage([user.name])[user.name].stored_bytes):
+            raise Full(f"the job can't be taken: {problem}")
         findings = self._try_once(submission, job, wanted)
-        demand = demand_of(job).but(**findings.gpus)
-        demand = demand.but(gpus=min(demand.gpus, limits.job_gpus))
         record = Record(
             id=f"j{secrets.token_hex(6)}",
+            owner=user.name,
             name=submission.name,
             env=job.env.name[:LONGEST_NAME],
             algorithm=job.algorithm.name[:LONGEST_NAME],
@@ -91,18 +97,37 @@ class Admission:
             request_id=submission.request_id,
             digest=submission.digest,
             has_code=bool(submission.code),
-            demand=demand.but(cpus=min(demand.cpus, limits.job_cpus), memory=findings.memory),
+            code_bytes=len(submission.code),
+            parent=parent_job(job),
+            demand=self._demand(user, job, findings),
+            inexact=findings.inexact,
         )
         if submission.code:
             context.archive.write(code_key(record.id), submission.code)
         try:
-            stored = context.store.add(record, submission.text, limits.queued)
-        except (Full, RequestReused):  # After an outage, it may have been stored, and its code must stay.
+            stored = context.store.add(record, submission.text, user.quota.most_queued(context.limits.queued))
+        except (QueueFull, RequestReused):  # After an outage, it may have been stored, and its code must stay.
             self._discard_code(record)
             raise
         if stored.id != record.id:
             self._discard_code(record)
         return stored, stored.id == record.id, findings.warnings
+
+    def _demand(self, user: User, job: Job, findings: Findings) -> Demand:
+        """Refuses a job that could never start."""
+        context, demand = self._context, demand_of(job).but(**findings.demand)
+        cpus = min(demand.cpus, context.limits.job_cpus)
+        spare_cpus = max(0, cpus - demand.least_cpus)
+        demand = demand.but(cpus=cpus, spare_cpus=spare_cpus, gpus=min(demand.gpus, context.limits.job_gpus))
+        if excess := user.quota.excess_of(demand):
+            raise NotAllowed(f"the job is too large: {excess}", ("resources",))
+        if demand.memory > context.memory.most_bytes and not context.ray:
+            raise JobError(
+                f"its replay needs {format_bytes(demand.memory)} of memory, and a runner may have "
+                f"{format_bytes(context.memory.most_bytes)}; lower replay.capacity, or have --runner-memory raised",
+                ("replay", "capacity"),
+            )
+        return demand
 
     def _discard_code(self, record: Record) -> None:
         with suppress(Outage):
@@ -115,6 +140,11 @@ class Admission:
                 raise BadField(option, f"may have {LONGEST_NAME} characters, all of them printable")
         if abs(submission.priority) > MOST_PRIORITY:
             raise BadField("priority", f"must be from {-MOST_PRIORITY} to {MOST_PRIORITY}")
+        if (highest := submission.user.quota.priority) is not None and submission.priority > highest:
+            raise NotAllowed(
+                f"the quota of {submission.user.name} allows a priority of {highest} at most; give --priority "
+                f"{highest}, or {RAISE_IT}"
+            )
         if len(submission.text.encode()) > MOST_JOB_BYTES:
             raise JobError(f"a submitted job may be {MOST_JOB_BYTES // 2**10} KiB at most; keep data in files")
         job = Draft.from_text(submission.text.removeprefix("\ufeff"), "job").job()
@@ -184,7 +214,7 @@ class Admission:
         if "error" in found:
             raise (NotAllowed if found["forbidden"] else JobError)(found["error"], tuple(found["key"]))
         warnings = [context.secrets.hidden(warning) for warning in found["warnings"]]
-        return Findings(found["resolved"], found["memory"], warnings, found["gpus"])
+        return Findings(found["resolved"], warnings, found["demand"], context.secrets.hidden(found["inexact"]))
 
 
 def _digest(*parts: str | int | bytes) -> str:

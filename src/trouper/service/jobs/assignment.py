@@ -21,6 +21,7 @@ class Assignment(Data):
     ray: str | None
     permissions: Permissions
     most_cpus: int
+    allowed_cpus: int | None  # at first. None is as many as it can use.
     pool_gpus: int  # as counted when the job was found to fit, like the next
     pool_memory: int
     lease_seconds: float

@@ -8,94 +8,25 @@ import socket
 import subprocess
 import threading
 import time
-from collections import deque
 from contextlib import ExitStack, suppress
-from itertools import count
-from typing import IO, Any
 
 from trouper.errors import JobError
 from trouper.service.jobs.assignment import Assignment, Outcome
 from trouper.service.jobs.errors import Fenced, NoRoom, Outage
-from trouper.service.jobs.permissions import parent_job
-from trouper.service.jobs.pool import Stock
-from trouper.service.jobs.record import Commit, Record, State
+from trouper.service.jobs.inbox import Inbox
+from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.server_context import ServerContext, python
 from trouper.service.jobs.store import Rule, StatusUpdate
 from trouper.service.jobs.subprocesses import ending, kill_group
+from trouper.service.scheduling.stock import Stock
 from trouper.spec.draft import Draft
-from trouper.telemetry.observer import Progress
-from trouper.telemetry.prometheus import JobReading, RunningJobs
+from trouper.telemetry.prometheus import RunningJobs
 
 log = logging.getLogger(__name__)
 
-LONGEST_LINE, LONGEST_REASON = 4000, 4000
-_LINES_A_REPORT = 1000  # Older ones are dropped.
+LONGEST_REASON = 4000
 _PAUSE_SECONDS = 0.5
 _SECONDS_TO_POSTPONE = 5
-_SECONDS_TO_START = 60  # before its first message
-
-
-class _Inbox:
-    """What the runner has sent, and the store has yet to take."""
-
-    def __init__(self, context: ServerContext, job: Record) -> None:
-        self.secrets, self._lock, self._numbers = context.secrets, threading.Lock(), count(job.lines + 1)
-        self._update, self._lines = StatusUpdate(), deque[tuple[int, str]](maxlen=_LINES_A_REPORT)
-        self.reading = JobReading(job.name, job.env, job.algorithm)
-        self.reading.restarted((job.summary or {}).get("restarts", 0))
-        self.heard_until = time.monotonic() + _SECONDS_TO_START
-        self.outcome: tuple[Outcome, str] | None = None
-
-    def read_messages(self, stream: IO[bytes]) -> None:
-        with suppress(OSError, ValueError), stream:  # A runner that is killed may leave half a line.
-            for line in stream:
-                self._take(json.loads(line))
-
-    def read_output(self, stream: IO[bytes]) -> None:
-        with stream:
-            while line := stream.readline(2**20):
-                self.say(line.decode(errors="replace").rstrip("\r\n"))
-
-    def say(self, text: str) -> None:
-        with self._lock:
-            self._lines.append((next(self._numbers), self.secrets.hidden(text)[:LONGEST_LINE]))
-
-    def _take(self, message: dict[str, Any]) -> None:
-        with self._lock:
-            self.heard_until = time.monotonic() + 4 * _PAUSE_SECONDS
-            if progress := message.get("progress"):
-                self._update.progress = {
-                    key: value for key, value in progress.items() if key not in ("last", "ratings")
-                }
-                self.reading.progress(Progress(**progress))
-            if row := message.get("row"):
-                self._update.rows.append(row)
-                self.reading.row(row)
-            if commit := message.get("commit"):
-                self._update.commit = Commit(**commit)
-            if "restarts" in message:
-                self.reading.restarted(message["restarts"])
-            if "outcome" in message:
-                self.outcome = message["outcome"], message["reason"]
-
-    def peek(self) -> StatusUpdate:
-        with self._lock:
-            update = self._update
-            return StatusUpdate(update.progress, list(update.rows), list(self._lines), update.commit)
-
-    def stored(self, update: StatusUpdate) -> None:
-        with self._lock:
-            del self._update.rows[: len(update.rows)]
-            while update.lines and self._lines and self._lines[0][0] <= update.lines[-1][0]:
-                self._lines.popleft()
-            if update.commit is self._update.commit:
-                self._update.commit = None
-
-
-def _parent_of(text: str) -> str | None:
-    with suppress(JobError):  # which is for the runner to report
-        return parent_job(Draft.from_text(text, "job").job())
-    return None
 
 
 class Attempt(threading.Thread):
@@ -105,7 +36,7 @@ class Attempt(threading.Thread):
         super().__init__(name=f"attempt-{job.id}", daemon=True)
         assert job.lease
         self._context, self._job, self._lease, self._exported, self._on_end = context, job, job.lease, exported, on_end
-        self._inbox, self._work = _Inbox(context, job), context.work / f"{job.id}-{job.attempts}"
+        self._inbox, self._work = Inbox(context, job), context.work / f"{job.id}-{job.attempts}"
         self._stock, self._renewed = stock, time.monotonic()
         self._stop_by: float | None = None
         self._keys, self._doomed = set[str](), set[str]()  # of the last commit; of the one before it alone
@@ -132,6 +63,7 @@ class Attempt(threading.Thread):
             except (Outage, OSError) as error:
                 return "lost", f"its runner could not be started: {error}"
             theirs.close()
+            watched = exits.enter_context(self._context.memory.watching(process.pid))
             readers = [
                 threading.Thread(target=self._inbox.read_messages, args=[ours.makefile("rb")], daemon=True),
                 threading.Thread(target=self._inbox.read_output, args=[process.stdout], daemon=True),
@@ -148,14 +80,16 @@ class Attempt(threading.Thread):
         how = (
             f"did not stop within {self._context.limits.stop_seconds:g} s" if is_overdue else ending(process.returncode)
         )
-        return self._inbox.outcome or ("lost", f"its runner {how}")
+        if watched.excess:  # which a retry would only repeat
+            return self._inbox.outcome or ("failed", f"its runner {watched.excess}")
+        return self._inbox.outcome or ("lost", f"its runner {watched.crowding or how}")
 
     def _launch(self, channel: socket.socket) -> "subprocess.Popen[bytes]":
         context, job, environment = self._context, self._job, self._context.secrets.environment()
         text, commit = context.store.text(job.id), context.store.commit(job.id)
         with suppress(JobError):  # which is for the runner to report
             self._inbox.secrets = Draft.from_text(text, "job").secrets(context.secrets.values)
-        parent = None if commit.files else _parent_of(text)
+        parent = None if commit.files else job.parent
         task = Assignment(
             job_id=job.id,
             token=self._lease.token,
@@ -168,6 +102,7 @@ class Attempt(threading.Thread):
             ray=context.ray,
             permissions=context.permissions,
             most_cpus=min(context.limits.job_cpus, context.limits.cpus or context.limits.job_cpus),
+            allowed_cpus=self._lease.grant.allowed_cpus,
             pool_gpus=self._stock.gpus,
             pool_memory=self._stock.memory,
             lease_seconds=context.limits.lease_seconds,
@@ -195,16 +130,18 @@ class Attempt(threading.Thread):
 
         def renewal(job: Record, now: float) -> Record:
             lease = job.held(now, self._lease.token)
-            return job.but(
-                lease=lease.but(until=now + limits.lease_seconds, node=socket.gethostname(), pid=process.pid)
-            )
+            lease = lease.but(until=now + limits.lease_seconds, node=socket.gethostname(), pid=process.pid)
+            return job.but(lease=lease).measured(now, self._inbox.footprint)
 
         while process.poll() is None and time.monotonic() < (self._stop_by or float("inf")):
             if (started := time.monotonic()) < self._inbox.heard_until:
                 with suppress(Outage):
                     self._job, self._renewed = self._report(renewal), started
+                    assert self._job.lease
                     with suppress(OSError):
-                        channel.send(b".", socket.MSG_DONTWAIT)
+                        channel.send(
+                            f"{json.dumps(self._job.lease.grant.allowed_cpus)}\n".encode(), socket.MSG_DONTWAIT
+                        )
             if time.monotonic() - self._renewed > limits.lease_seconds:
                 raise Fenced
             if (self._job.stopping_as or self.leaving) and not self._stop_by:

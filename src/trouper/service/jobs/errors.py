@@ -8,6 +8,15 @@ class NoSuchJob(JobError):
         super().__init__(f"there is no job {job_id!r:.60}; `trouper jobs list` shows the ids")
 
 
+class NoSuchUser(JobError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"there is no user {name!r:.80}; `trouper users list` shows the names")
+
+
+class UserExists(JobError):
+    """The name of a new user is taken."""
+
+
 class NoSuchFile(JobError):
     """In a job's run folder."""
 
@@ -25,7 +34,7 @@ class WrongState(JobError):
 
 
 class NotAllowed(JobError):
-    """The job names code or a path that the operator hasn't allowed."""
+    """The caller's role or quota doesn't allow it, or the job names code or a path that the operator hasn't."""
 
 
 class RequestReused(JobError):
@@ -38,6 +47,10 @@ class Full(JobError):
 
 class PastTheEnd(JobError):
     """A sequence number that the job hasn't got to."""
+
+
+class BadToken(Exception):
+    """The call's token is missing, wrong or revoked."""
 
 
 class Outage(Exception):

@@ -122,6 +122,10 @@ def _jobs_of_origins(job: Job) -> Iterator[tuple[Key, Job]]:
         yield from ((key, Draft.from_text(text, origin.run).job()) for text in texts if text)
 
 
+def parent_of(text: str) -> str | None:
+    return parent_job(Draft.from_text(text, "job").job())
+
+
 def parent_job(job: Job) -> str | None:
     """The id of the job on this service that it continues from."""
     run = job.continue_from.run if job.continue_from else ""

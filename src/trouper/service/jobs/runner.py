@@ -2,7 +2,8 @@
 
 Usage: python -m trouper.service.jobs.runner SOCKET ASSIGNMENT_FILE
 
-Over the socket it sends a JSON message a line, and is sent a byte whenever its lease has been renewed.
+Over the socket it sends a JSON message a line, and whenever its lease has been renewed, it is sent a line with the CPUs
+that it may use.
 """
 
 import json
@@ -32,6 +33,7 @@ from trouper.service.jobs.record import Commit
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import show_warnings
 from trouper.telemetry.observer import Observer, Progress, Row
+from trouper.training.allowance import Allowance
 
 log = logging.getLogger("trouper.service.jobs.runner")
 
@@ -40,8 +42,8 @@ _TRIES_TO_STORE = 6
 
 
 class _Link:
-    def __init__(self, channel: socket.socket, lease_seconds: float) -> None:
-        self._channel, self._lease_seconds = channel, lease_seconds
+    def __init__(self, channel: socket.socket, lease_seconds: float, allowance: Allowance) -> None:
+        self._channel, self._lease_seconds, self.allowance = channel, lease_seconds, allowance
         self._messages: SimpleQueue[dict[str, Any]] = SimpleQueue()
         self.progress: Progress | None = None
         self._sender = threading.Thread(target=self._send_all, daemon=True)
@@ -56,7 +58,7 @@ class _Link:
         self._sender.join()
 
     def _send_all(self) -> None:
-        message, due = dict[str, Any](), 0.0
+        message, due, sent = dict[str, Any](), 0.0, None
         with suppress(OSError):
             while "outcome" not in message:
                 try:
@@ -65,14 +67,19 @@ class _Link:
                     message = {}
                 if self.progress and (time.monotonic() >= due or "outcome" in message):
                     message["progress"], due = vars(self.progress), time.monotonic() + _BEAT_SECONDS
+                if (footprint := self.allowance.footprint) and footprint != sent:
+                    message["footprint"], sent = vars(footprint), footprint
                 self._channel.sendall(json.dumps(message).encode() + b"\n")
 
     def _end_with_the_lease(self) -> None:
         """Its successor may be waiting for its CPUs."""
         with suppress(OSError), selectors.DefaultSelector() as selector:  # `select` fails on descriptors above 1,023.
             selector.register(self._channel, selectors.EVENT_READ)
-            while selector.select(self._lease_seconds) and self._channel.recv(4096):
-                pass
+            unread = b""
+            while selector.select(self._lease_seconds) and (received := self._channel.recv(4096)):
+                *lines, unread = (unread + received).split(b"\n")
+                if lines:
+                    self.allowance.cpus = json.loads(lines[-1])
         os._exit(1)
 
 
@@ -117,7 +124,9 @@ def _on_the_cluster(task: Assignment, zipped: Path | None, reporter: _Reporter) 
             raise
 
 
-def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, reporter: _Reporter) -> None:
+def _train(
+    task: Assignment, work: Path, archive: Archive, run: RunFolder, reporter: _Reporter, allowance: Allowance
+) -> None:
     from trouper.api.training import Launch, resume_folder, train_draft
 
     code, zipped = (work / "code", work / "code.zip") if task.has_code else (None, None)
@@ -129,7 +138,9 @@ def _train(task: Assignment, work: Path, archive: Archive, run: RunFolder, repor
     parent = RunFolder(work / "parent") if task.parent else None
     if task.parent and parent:
         restore(task.parent, archive, parent)
-    launch = Launch(observer=reporter, name=task.name or task.job_id, most_cpus=task.most_cpus, parent=parent)
+    launch = Launch(
+        observer=reporter, name=task.name or task.job_id, most_cpus=task.most_cpus, allowance=allowance, parent=parent
+    )
     with ExitStack() as exits:
         if task.ray and job.resources.actors != 0:
             exits.enter_context(_on_the_cluster(task, zipped, reporter))
@@ -148,7 +159,7 @@ def _attempt(task: Assignment, work: Path, link: _Link) -> tuple[Outcome, str, C
     outcome: Outcome = "succeeded"
     try:
         try:
-            _train(task, work, archive, run, reporter)
+            _train(task, work, archive, run, reporter, link.allowance)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
     except (SystemExit, KeyboardInterrupt):
@@ -178,7 +189,7 @@ def main() -> None:
     descriptor, file = sys.argv[1:]
     task = Assignment.model_validate_json(Path(file).read_bytes())
     (channel := socket.socket(fileno=int(descriptor))).set_inheritable(False)
-    link = _Link(channel, task.lease_seconds)
+    link = _Link(channel, task.lease_seconds, Allowance(task.allowed_cpus))
     show_warnings()
     link.end(*_attempt(task, Path(file).parent, link))
     sys.stdout.flush()

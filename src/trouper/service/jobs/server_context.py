@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from trouper.secrecy import Secrets
 from trouper.service.jobs.archive import Archive
+from trouper.service.jobs.memory_limit import MemoryLimit
 from trouper.service.jobs.permissions import Permissions
 from trouper.service.jobs.store import Store
 
@@ -23,11 +24,13 @@ _LOCK = ".lock"
 @dataclass(frozen=True)
 class Limits:
     cpus: int | None  # for all jobs together, in place of those that there are
-    queued: int
+    queued: int  # for each user whose quota doesn't say
     job_cpus: int
     job_gpus: int
     retries: int
     lease_seconds: float
+    runner_bytes: int | None = None
+    keep_seconds: float | None = None  # for which a finished job is kept
     stop_seconds: float = 60  # in which a runner must save and end
 
 
@@ -42,6 +45,7 @@ class ServerContext:
     permissions: Permissions
     limits: Limits
     secrets: Secrets
+    memory: MemoryLimit
 
     @property
     def name(self) -> str:

@@ -1,19 +1,22 @@
 """The jobs, their queue, events and logs. Every change is one conditional write, so servers need no other lock."""
 
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trouper.errors import JobError
+from trouper.errors import QueueFull
+from trouper.service.jobs import indexes
 from trouper.service.jobs.backend import FIRST, LAST, Backend, Write
-from trouper.service.jobs.errors import Fenced, Full, NoSuchJob, Outage, RequestReused, WrongState
-from trouper.service.jobs.record import Commit, Event, Grant, Line, Record, State
+from trouper.service.jobs.database import hashed
+from trouper.service.jobs.errors import Fenced, NoSuchJob, RequestReused, WrongState
+from trouper.service.jobs.migration import opened_database
+from trouper.service.jobs.record import ADMIN, Commit, Event, Line, Note, Record, State
+from trouper.service.jobs.usage import Usage, count_usage, read_usage
+from trouper.service.users.audit import AuditLog, Change
+from trouper.service.users.directory import Directory
 
-FORMAT_VERSION = 1
-KEPT_EVENTS, KEPT_LINES = 100_000, 10_000  # of each job
+KEPT_EVENTS, KEPT_LINES, KEPT_NOTES = 100_000, 10_000, 50  # of each job
 _PAGE, _DELETED_AT_ONCE = 100, 1000
-_PRIORITY_STRIDE = 2**40  # more than there will be jobs
 
 Rule = Callable[[Record, float], Record]
 """Takes a job and the time, and gives what the job should be. It may be called several times."""
@@ -32,118 +35,164 @@ class StatusUpdate:
 @dataclass(frozen=True)
 class Running:
     jobs: list[Record]
-    claims: str | None  # changes whenever a job starts
+    claims: str | None  # changes whenever a job starts or is resized
 
 
 class Store:
     def __init__(self, backend: Backend) -> None:
-        self._backend, self.place = backend, backend.place
-        if (version := self.agree("format", str(FORMAT_VERSION))) != str(FORMAT_VERSION):
-            raise JobError(
-                f"the job store has format version {version}, and this Trouper reads {FORMAT_VERSION}; upgrade Trouper"
-            )
+        self._database, self.place = opened_database(backend), backend.place
+        self.audit = AuditLog(self._database)
+        self.users = Directory(self._database, self.audit)
+        self._queued: dict[str, Record] = {}  # by their items in the queue. It is replaced, never changed.
 
     def agree(self, name: str, offer: str) -> str:
         """The first offer that any server has made under this name."""
-        while (value := self._cell(name)) is None:
-            self._backend.write(Write({name: None}, {name: offer}))
+        while (value := self._database.cell(name)) is None:
+            self._database.write(Write({name: None}, {name: offer}))
         return value
 
     def agreed(self, name: str) -> str | None:
-        return self._cell(name)
+        return self._database.cell(name)
 
     def require_writable(self) -> None:
         """Raises `NoRoom` or another `Outage` unless a new job could be stored."""
-        self._write(Write())
+        self._database.write(Write())
 
     def now(self) -> float:
-        return self._backend.now()
+        return self._database.now()
 
     def add(self, job: Record, text: str, most_queued: int) -> Record:
         """Gives the job as it is stored, which is an earlier one if its request id has made one."""
         while True:
-            counter = self._cell("number")  # Any other submission from here on spoils the write.
-            if earlier := self.repeat_of(job.request_id, job.digest) or next(iter(self._records([job.id])), None):
+            counter = self._database.cell("number")  # Any other submission from here on spoils the write.
+            if earlier := self.repeat_of(job.owner, job.request_id, job.digest) or next(
+                iter(self._records([job.id])), None
+            ):
                 return earlier
-            self.require_room(most_queued)
+            self.require_room(job.owner, most_queued)
             now, write = self.now(), Write({"number": counter})
-            job = job.but(number=int(counter or 0) + 1, created=now)
-            write.cells |= {"number": str(job.number), f"text/{job.id}": text}
-            write.cells |= {_request_cell(job.request_id): job.id} if job.request_id else {}
-            stored = _describe(write, None, job, now)
-            if self._write(write):
-                self._backend.settle()
+            new = job.but(number=int(counter or 0) + 1, created=now, queued=now).noted(f"submitted by {job.owner}")
+            write.cells |= {"number": str(new.number), f"text/{job.id}": text}
+            write.cells |= {_request_cell(job.owner, job.request_id): job.id} if job.request_id else {}
+            self.audit.add(write, submission_of(job))
+            stored = self._describe(write, None, new, now)
+            if self._database.write(write):
+                self._database.settle()
                 return stored
 
-    def repeat_of(self, request_id: str, digest: str) -> Record | None:
-        job_id = self._cell(_request_cell(request_id)) if request_id else None
+    def repeat_of(self, owner: str, request_id: str, digest: str) -> Record | None:
+        job_id = self._database.cell(_request_cell(owner, request_id)) if request_id else None
         if not (found := self._records([job_id] if job_id else [])):
             return None
         if found[0].digest != digest:
             raise RequestReused(f"this request id made job {job_id}, which differs from this one; choose another id")
-        self._backend.settle()
+        self._database.settle()
         return found[0]
 
-    def require_room(self, most_queued: int) -> None:
-        if self._backend.count("queue") >= most_queued:
-            raise Full(f"the queue holds its limit of {most_queued:,} jobs; try later, or have --max-queued raised")
+    def require_room(self, owner: str, most_queued: int) -> None:
+        if self.count(State.QUEUED, owner) >= most_queued:
+            raise QueueFull(
+                f"the queue holds its limit of {most_queued:,} jobs for {owner}; try later, or have the user's quota "
+                "or the server's --max-queued raised"
+            )
 
     def get(self, job_id: str) -> Record:
         return self._read(job_id)[1]
 
     def text(self, job_id: str) -> str:
-        if (text := self._cell(f"text/{job_id}")) is None:
+        if (text := self._database.cell(f"text/{job_id}")) is None:
             raise NoSuchJob(job_id)
         return text
 
     def commit(self, job_id: str) -> Commit:
-        return Commit.model_validate_json(self._cell(f"commit/{job_id}") or "{}")
+        return Commit.model_validate_json(self._database.cell(f"commit/{job_id}") or "{}")
 
-    def page(self, states: Iterable[State], name: str, before: int | None, size: int) -> tuple[list[Record], int]:
+    def page(
+        self, states: Iterable[State], name: str, before: int | None, size: int, owner: str = ""
+    ) -> tuple[list[Record], int]:
         """The newest jobs whose numbers are below `before`, and the `before` of the next page, or 0."""
-        self._require_intact()
+        self._database.require_intact()
         wanted, after = set(states), FIRST if before is None else -before
-        scans = (self._backend.scan(_index(state, name), after, size + 1) for state in wanted or [None])
+        index, key = (indexes.by_owner, owner) if owner and not name else (indexes.by_name, name)
+        scans = (self._database.scan(index(state, key), after, size + 1) for state in wanted or [None])
         found = sorted({entry for scan in scans for entry in scan})
-        jobs = self._records([job_id for _, job_id in found[:size]])
-        return [job for job in jobs if not wanted or job.state in wanted], -found[size - 1][0] if found[size:] else 0
+        jobs = [
+            job for job in self._records([job_id for _, job_id in found[:size]]) if not wanted or job.state in wanted
+        ]
+        jobs = [job for job in jobs if owner.lower() in ("", job.owner.lower())]
+        return jobs, -found[size - 1][0] if found[size:] else 0
 
-    def queue(self) -> Iterator[Record]:
+    def queue(self) -> list[Record]:
         """By priority, and then by age."""
-        return (job for job in self._all("queue") if job.state == State.QUEUED)
+        items, known = list(self._database.items(indexes.QUEUE)), self._queued
+        fresh = self._records([item.partition(" ")[0] for item in items if item not in known])
+        by_id = {job.id: job for job in fresh if job.state == State.QUEUED}
+        found = {item: job for item in items if (job := known.get(item) or by_id.get(item.partition(" ")[0]))}
+        self._queued = found
+        return list(found.values())
 
     def running(self) -> Running:
-        claims = self._cell("claims")
-        return Running([job for job in self._all(_index(State.RUNNING)) if job.lease], claims)
+        claims, ids = self._database.cell("claims"), list(self._database.items(indexes.by_name(State.RUNNING)))
+        return Running([job for job in self._records(ids) if job.lease], claims)
+
+    def ended_before(self, time: float, after: int) -> list[tuple[int, str]]:
+        """A page of the jobs that had ended by then, each with the `after` of the jobs that follow it."""
+        found = self._database.scan(indexes.ENDED, after, _PAGE)
+        return [(position, job_id) for position, job_id in found if position < indexes.ending_position(time)]
+
+    def in_state(self, state: State) -> list[Record]:
+        return self._records(list(self._database.items(indexes.by_name(state))))
+
+    def count(self, state: State, owner: str) -> int:
+        return self._database.count(indexes.by_owner(state, owner))
 
     def counts(self) -> dict[State, int]:
-        return {state: self._backend.count(_index(state)) for state in State}
+        return {state: self._database.count(indexes.by_name(state)) for state in State}
+
+    def usage(self, owners: Iterable[str]) -> dict[str, Usage]:
+        return read_usage(self._database, owners)
+
+    def history(self, job_id: str) -> list[Note]:
+        return [Note.model_validate_json(item) for item in self._database.items(f"notes/{job_id}")]
 
     def events(self, job_id: str, after: int, until: int = LAST) -> list[Event]:
-        found = self._backend.scan(f"events/{job_id}", after, _PAGE)
+        found = self._database.scan(f"events/{job_id}", after, _PAGE)
         return [Event.model_validate_json(item) for sequence, item in found if sequence <= until]
 
     def lines(self, job_id: str, after: int) -> list[Line]:
-        return [Line.model_validate_json(item) for _, item in self._backend.scan(f"lines/{job_id}", after, _PAGE)]
+        return [Line.model_validate_json(item) for _, item in self._database.scan(f"lines/{job_id}", after, _PAGE)]
 
-    def change(self, job_id: str, rule: Rule) -> Record:
-        job = self._change(job_id, lambda job, now, _: rule(job, now))
-        self._backend.settle()
+    def change(self, job_id: str, rule: Rule, by: Change | None = None) -> Record:
+        """A change that a user makes is noted in the audit log, and in the job's history."""
+
+        def logged(job: Record, now: float, write: Write) -> Record:
+            if (new := rule(job, now)) == job or not by:
+                return new
+            self.audit.add(write, by)
+            return new.noted(f"{by.action.removesuffix(' job')} by {by.user}")
+
+        job = self._change(job_id, logged)
+        self._database.settle()
         return job
 
-    def claim(self, job_id: str, seen: Running, server: str, seconds: float, grant: Grant) -> Record:
-        """`Fenced` if it is no longer queued, or if a job has started since `seen` and may have taken the room."""
+    def allocate(self, seen: Running, rules: Mapping[str, Rule]) -> list[Record]:
+        """Starts, resizes and suspends jobs, all or none.
 
-        def rule(job: Record, now: float, write: Write) -> Record:
-            if self._cell("claims") != seen.claims:
+        It is `Fenced` if a job has started or been resized since `seen` and may have taken the room, or if a rule is.
+        """
+        while True:
+            if self._database.cell("claims") != seen.claims:
                 raise Fenced
-            write.uses_reserve = False
-            write.expected["claims"], write.cells["claims"] = seen.claims, str(int(seen.claims or 0) + 1)
-            return job.claimed(now, server, seconds, grant)
-
-        job = self._change(job_id, rule)
-        self._backend.settle()  # or a token could be given out twice
-        return job
+            write = Write({"claims": seen.claims}, {"claims": str(int(seen.claims or 0) + 1)})
+            now, jobs, cells = self.now(), [], [f"job/{job_id}" for job_id in rules]
+            for cell, raw, rule in zip(cells, self._database.cells(cells), rules.values(), strict=True):
+                if raw is None:
+                    raise Fenced
+                write.expected[cell], old = raw, Record.model_validate_json(raw)
+                jobs.append(self._describe(write, old, rule(old, now), now))
+            if self._database.write(write):
+                self._database.settle()  # or a token could be given out twice
+                return jobs
 
     def report(self, job_id: str, token: int, update: StatusUpdate, rule: Rule) -> Record:
         """Stores an attempt's status update and applies its rule, if it holds the lease. Otherwise it is `Fenced`."""
@@ -162,7 +211,7 @@ class Store:
                 write.removed.append((f"lines/{job.id}", FIRST, job.lines - KEPT_LINES))
             if commit := update.commit:
                 write.cells[f"commit/{job.id}"] = commit.model_dump_json()
-                job = job.but(summary=commit.summary, folder=commit.folder)
+                job = job.but(summary=commit.summary, folder=commit.folder, run_bytes=commit.size)
             job = rule(job.but(progress=update.progress or job.progress), now)
             write.uses_reserve = job.lease is None or not (update.rows or update.lines)
             return job
@@ -172,31 +221,40 @@ class Store:
         except NoSuchJob:
             raise Fenced from None
         if update.commit:
-            self._backend.settle()  # before the files of older commits are removed
+            self._database.settle()  # before the files of older commits are removed
         return job
 
-    def delete(self, job_id: str) -> None:
-        """Its files, events and lines are noted as `trash`, so that this write is a small one."""
+    def delete(self, job_id: str, by: Change, check: Callable[[Record], None] = lambda job: None) -> None:
+        """Its files, events and lines are noted as `trash`, so that this write is a small one. `check` may refuse."""
         while True:
             raw, job = self._read(job_id)
+            check(job)
             if job.state in (State.QUEUED, State.RUNNING):
                 raise WrongState(f"job {job.id} is {job.state}; `trouper jobs cancel` it first")
-            cells = [f"{kind}/{job.id}" for kind in ("job", "text", "commit")]
-            write = Write({cells[0]: raw}, dict.fromkeys([*cells, _request_cell(job.request_id)]), uses_reserve=True)
-            write.removed += [(name, position, position) for name, position in _places(job)]
+            cells = [
+                *(f"{kind}/{job.id}" for kind in ("job", "text", "commit")),
+                _request_cell(job.owner, job.request_id),
+            ]
+            write = Write({cells[0]: raw}, dict.fromkeys(cells), uses_reserve=True)
+            indexes.move(write, indexes.places(job), set())
+            write.removed.append((f"notes/{job.id}", FIRST, LAST))
             write.added.append(("trash", job.number, job.id))
-            if self._write(write):
-                return self._backend.settle()
+            count_usage(self._database, write, job, None, self.now())
+            self.audit.add(write, by)
+            if self._database.write(write):
+                return self._database.settle()
 
-    def empty_trash(self, remove: Callable[[str], None]) -> None:
-        for number, job_id in self._backend.scan("trash", FIRST, _PAGE):
+    def empty_trash(self, remove: Callable[[str], None]) -> bool:
+        """Says whether there may be more."""
+        for number, job_id in (trash := self._database.scan("trash", FIRST, _PAGE)):
             try:
                 remove(job_id)
             finally:  # A full store gets its room back even while the run folders are out of reach.
                 for name in (f"events/{job_id}", f"lines/{job_id}"):
-                    while found := self._backend.scan(name, FIRST, _DELETED_AT_ONCE):
-                        self._write(Write(removed=[(name, FIRST, found[-1][0])], uses_reserve=True))
-            self._write(Write(removed=[("trash", number, number)], uses_reserve=True))
+                    while found := self._database.scan(name, FIRST, _DELETED_AT_ONCE):
+                        self._database.write(Write(removed=[(name, FIRST, found[-1][0])], uses_reserve=True))
+            self._database.write(Write(removed=[("trash", number, number)], uses_reserve=True))
+        return len(trash) == _PAGE
 
     def _change(self, job_id: str, rule: Callable[[Record, float, Write], Record]) -> Record:
         while True:
@@ -204,52 +262,36 @@ class Store:
             now, write = self.now(), Write({f"job/{job_id}": raw}, uses_reserve=True)
             if (new := rule(old, now, write)) == old and not write.cells:
                 return old
-            new = _describe(write, old, new, now)
-            if self._write(write):
+            new = self._describe(write, old, new, now)
+            if self._database.write(write):
                 return new
 
-    def _write(self, write: Write) -> bool:
-        write.expected["format"] = str(FORMAT_VERSION)
-        if self._backend.write(write):
-            return True
-        self._require_intact()
-        return False
-
-    def _require_intact(self) -> None:
-        if self._cell("format") != str(FORMAT_VERSION):
-            raise Outage(
-                f"the job store at {self.place} has come back empty, so it has lost its jobs. Restore it from a "
-                "backup, or restart the server to begin a new one"
-            )
-
     def _read(self, job_id: str) -> tuple[str, Record]:
-        if (raw := self._cell(f"job/{job_id}") if job_id.isalnum() else None) is None:
-            self._require_intact()
+        if (raw := self._database.cell(f"job/{job_id}") if job_id.isalnum() else None) is None:
+            self._database.require_intact()
             raise NoSuchJob(job_id)
         return raw, Record.model_validate_json(raw)
 
-    def _cell(self, name: str) -> str | None:
-        return self._backend.read([name])[0]
-
     def _records(self, ids: Sequence[str]) -> list[Record]:
-        return [Record.model_validate_json(raw) for raw in self._backend.read([f"job/{i}" for i in ids]) if raw]
+        return [Record.model_validate_json(raw) for raw in self._database.cells([f"job/{i}" for i in ids]) if raw]
 
-    def _all(self, name: str) -> Iterator[Record]:
-        after = FIRST
-        while found := self._backend.scan(name, after, _PAGE):
-            yield from self._records([job_id for _, job_id in found])
-            after = found[-1][0]
+    def _describe(self, write: Write, old: Record | None, new: Record, now: float) -> Record:
+        """Adds a job to the write, with its places in the indexes, its usage, and any new event or note."""
+        if old is None or (old.state, old.reason) != (new.state, new.reason):
+            new = _with_event(write, new, now, state=new.state, reason=new.reason)
+        if old is None or new.notes != old.notes:
+            note = Note(sequence=new.notes, time=now, text=new.last_note)
+            write.added.append((f"notes/{new.id}", note.sequence, note.model_dump_json()))
+            write.removed.append((f"notes/{new.id}", FIRST, note.sequence - KEPT_NOTES))
+        indexes.move(write, indexes.places(old) if old else set(), indexes.places(new))
+        count_usage(self._database, write, old, new, now)
+        write.cells[f"job/{new.id}"] = new.model_dump_json()
+        return new
 
 
-def _describe(write: Write, old: Record | None, new: Record, now: float) -> Record:
-    """Adds a job to the write, with its places in the indexes, and an event if its state has changed."""
-    if old is None or (old.state, old.reason) != (new.state, new.reason):
-        new = _with_event(write, new, now, state=new.state, reason=new.reason)
-    before, after = _places(old) if old else set(), _places(new)
-    write.removed += [(name, position, position) for name, position in before - after]
-    write.added += [(name, position, new.id) for name, position in after - before]
-    write.cells[f"job/{new.id}"] = new.model_dump_json()
-    return new
+def submission_of(job: Record) -> Change:
+    details = f"{job.algorithm} on {job.env}, at priority {job.priority}"
+    return Change(user=job.owner, action="submitted job", target=job.id, details=details)
 
 
 def _with_event(write: Write, job: Record, now: float, **fields: Any) -> Record:
@@ -260,19 +302,6 @@ def _with_event(write: Write, job: Record, now: float, **fields: Any) -> Record:
     return job.but(events=event.sequence)
 
 
-def _places(job: Record) -> set[tuple[str, int]]:
-    places = {(_index(state, name), -job.number) for state in (None, job.state) for name in ("", job.name)}
-    return places | ({("queue", job.number - job.priority * _PRIORITY_STRIDE)} if job.state == State.QUEUED else set())
-
-
-def _index(state: State | None, name: str = "") -> str:
-    return f"jobs/{state or 'any'}/{name and _hashed(name)}"
-
-
-def _request_cell(request_id: str) -> str:
-    return f"request/{_hashed(request_id)}"
-
-
-def _hashed(text: str) -> str:
-    """Users' text is never part of a key."""
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+def _request_cell(owner: str, request_id: str) -> str:
+    """Each user has request ids of their own. The admin's are where a store with no users has them."""
+    return f"request/{hashed(request_id)}" + f"/{hashed(owner)}" * (owner != ADMIN)

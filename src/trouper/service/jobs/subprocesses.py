@@ -47,12 +47,15 @@ def ask(
         )
         deadline = time.monotonic() + seconds
         try:
-            while process.poll() is None:
-                if time.monotonic() > deadline or not wanted():
-                    raise NoAnswer
-                time.sleep(0.02)
+            with context.memory.watching(process.pid) as watched:
+                while process.poll() is None:
+                    if time.monotonic() > deadline or not wanted():
+                        raise NoAnswer
+                    time.sleep(0.02)
         finally:
             kill_group(process)
+        if watched.excess or watched.crowding:
+            raise Crashed(watched.excess or watched.crowding)
         answer.seek(0)
         with suppress(ValueError):
             return dict(json.load(answer))
@@ -69,10 +72,11 @@ def answer(work: Callable[..., dict[str, Any]]) -> None:
     os._exit(0)  # without waiting for an env's threads
 
 
-def end_with(server: int) -> None:
-    """For a thread of a process that leads a session."""
+def end_with(server: int, seconds: float = 0) -> None:
+    """For a thread of a process that leads a session, which then has `seconds` to end by itself."""
     while os.getppid() == server:
         time.sleep(0.5)
+    time.sleep(seconds)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -10,10 +10,12 @@ from trouper.errors import JobError, RunError
 from trouper.service.jobs.errors import NotAllowed
 from trouper.service.jobs.opening import opened
 from trouper.service.jobs.permissions import Permissions, parent_job
-from trouper.service.jobs.pool import demand_of
 from trouper.service.jobs.subprocesses import answer
+from trouper.service.scheduling.demand import demand_of
 from trouper.spec.draft import job_text
 from trouper.training.hardware import Capacity
+from trouper.training.placement import can_move
+from trouper.training.scaling import why_resume_is_inexact
 
 
 class _Warnings(logging.Handler):
@@ -43,7 +45,11 @@ def try_job(
     # Its size is known only with its own networks, and its share is settled only where there are GPUs.
     knows_gpus = not has_parent and (capacity or Capacity.here(job)).gpus
     gpus = demand_of(plan.job).model_dump(include={"gpus", "gpu_share"}) if knows_gpus else {}
-    return {"resolved": job_text(plan.job), "memory": memory, "warnings": warnings.messages, "gpus": gpus}
+    inexact = why_resume_is_inexact(plan)
+    can_shrink = not inexact and can_move(plan, tuple(range(plan.shards)))
+    demand = gpus | {"memory": memory} | ({} if can_shrink else {"spare_cpus": 0})
+    found = {"resolved": job_text(plan.job), "warnings": warnings.messages, "inexact": inexact}
+    return found | {"demand": demand}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The job service's named users, and the log of what they have changed."""
