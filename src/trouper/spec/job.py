@@ -221,7 +221,7 @@ class ResourceSettings(Section):
     threads: CountOrAuto = 1
     """The number of torch's threads in the learner. `auto` is one for each CPU here."""
     move_shards: bool = True
-    """Whether shards move to [CPUs that join a cluster](runs.md#an-existing-ray-cluster)."""
+    """Whether shards move [on a cluster](runs.md#an-existing-ray-cluster), or [to give way](scheduling.md)."""
 
 
 def algorithm_long_form(value: Any) -> Any:

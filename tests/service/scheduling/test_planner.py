@@ -188,6 +188,12 @@ def test_a_users_jobs_keep_within_a_quota_and_hold_up_no_one_else():
     assert cluster["j3"].reason == "it needs 1 CPU, and its owner's jobs have 6 of the 6 in the quota"
 
 
+def test_a_quota_never_moves_a_job_from_a_gpu_to_the_cpu():
+    with_gpus, without = (Cluster(4, gpus, ada={"gpus": 0}) for gpus in (1, 0))
+    assert "resources.device=cpu" in with_gpus[with_gpus.submit(2, gpus=1)].reason
+    assert without.cpus(without.submit(2, gpus=1)) == [2]
+
+
 def test_an_urgent_job_of_a_user_at_the_quota_takes_from_that_user_alone():
     cluster = Cluster(8, ada={"cpus": 4})
     cluster.submit(4, least=2), cluster.submit(4, least=2, owner="bo", priority=-1)

@@ -119,7 +119,7 @@ class Admission:
         cpus = min(demand.cpus, context.limits.job_cpus)
         spare_cpus = max(0, cpus - demand.least_cpus)
         demand = demand.but(cpus=cpus, spare_cpus=spare_cpus, gpus=min(demand.gpus, context.limits.job_gpus))
-        if excess := user.quota.excess_of(demand):
+        if excess := user.quota.excess_of(demand, self._pool.stock.gpus):
             raise NotAllowed(f"the job is too large: {excess}", ("resources",))
         if demand.memory > context.memory.most_bytes and not context.ray:
             raise JobError(

@@ -53,6 +53,10 @@ class Demand(Data):
     def least_cpus(self) -> int:
         return self.cpus - self.spare_cpus
 
+    def gpus_in(self, pool_gpus: int) -> int:
+        """How many it takes of a pool that has so many. No quota lowers that, since its result follows its device."""
+        return max(self.least_gpus, min(self.gpus, pool_gpus))
+
 
 class Grant(Data):
     """What is set aside for a running job."""

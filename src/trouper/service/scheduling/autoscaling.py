@@ -21,10 +21,7 @@ def wanted_bundles(situation: Situation) -> list[tuple[dict[str, float], int]]:
         quota, owned, demand = situation.quotas[job.owner], by_owner[job.owner], job.demand
         least, most = job.cpu_range
         cpus = most if quota.cpus is None else min(most, quota.cpus - owned.cpus)
-        # A job that only may use a GPU does without one on a cluster that has none.
-        gpus = (
-            len(job.lease.grant.gpus) if job.lease else max(demand.least_gpus, min(demand.gpus, situation.stock.gpus))
-        )
+        gpus = len(job.lease.grant.gpus) if job.lease else demand.gpus_in(situation.stock.gpus)
         if cpus < least or (quota.gpus is not None and owned.gpus + gpus * demand.gpu_share > quota.gpus):
             continue
         owned.cpus, owned.gpus = owned.cpus + cpus, owned.gpus + gpus * demand.gpu_share

@@ -1,6 +1,5 @@
 """What one job asks for in a scheduling pass, against its two limits: the pool, and its owner's quota."""
 
-import math
 import sys
 from typing import NamedTuple
 
@@ -33,8 +32,7 @@ class Claim:
         stock, demand, (least, most) = allocations.stock, job.demand, job.cpu_range
         self.least = min(least, stock.cpus)
         self.most = min(most, stock.cpus, sys.maxsize if quota.cpus is None else quota.cpus)
-        allowed_gpus = sys.maxsize if quota.gpus is None else math.floor(quota.gpus / demand.gpu_share + 1e-6)
-        self.gpus = 0 if job.lease else min(demand.gpus, stock.gpus, allowed_gpus)
+        self.gpus = 0 if job.lease else demand.gpus_in(stock.gpus)
         self.memory = 0 if job.lease else demand.memory
         self._owned = allocations.by_owner[job.owner]
 

@@ -32,7 +32,7 @@ class Situation:
     def obstacle(self, job: Record) -> str:
         """Why a job's quota keeps it from running, however much room there is."""
         quota = self.quotas[job.owner]
-        return quota.excess_of(job.demand) or quota.storage_problem(self.usage[job.owner].stored_bytes)
+        return quota.excess_of(job.demand, self.stock.gpus) or quota.storage_problem(self.usage[job.owner].stored_bytes)
 
 
 @dataclass

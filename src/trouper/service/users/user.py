@@ -30,14 +30,15 @@ class Quota(Data):
     def most_queued(self, default: int) -> int:
         return default if self.queued is None else self.queued
 
-    def excess_of(self, demand: Demand) -> str:
+    def excess_of(self, demand: Demand, pool_gpus: int) -> str:
         """Why a job couldn't start even if its owner ran nothing else."""
         if self.cpus is not None and demand.least_cpus > self.cpus:
             return (
                 f"it needs {format_count(demand.least_cpus, 'CPU')}, and its owner's quota is {self.cpus}; {RAISE_IT}"
             )
-        if self.gpus is not None and (gpus := demand.least_gpus * demand.gpu_share) > self.gpus:
-            return f"it needs {format_count(gpus, 'GPU')}, and its owner's quota is {self.gpus:g}; {RAISE_IT}"
+        if self.gpus is not None and (gpus := demand.gpus_in(pool_gpus) * demand.gpu_share) > self.gpus:
+            advice = f"set resources.device=cpu, or {RAISE_IT}"
+            return f"it needs {format_count(gpus, 'GPU')}, and its owner's quota is {self.gpus:g}; {advice}"
         return ""
 
     def storage_problem(self, stored_bytes: int) -> str:
