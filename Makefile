@@ -85,3 +85,5 @@ benchmark: install
 	$(BIN)/python benchmarks/replay.py
 	$(BIN)/python benchmarks/collect.py
 	$(BIN)/python benchmarks/service.py
+	$(BIN)/python benchmarks/scheduling.py
+	$(BIN)/python benchmarks/preemption.py

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trouper.service.jobs.record import Demand, Record, State
+from trouper.service.jobs.grants import Demand
+from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.scheduler import read_situation, schedule
 from trouper.service.jobs.sqlite_backend import SqliteBackend
 from trouper.service.jobs.store import Store

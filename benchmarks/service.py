@@ -1,8 +1,12 @@
-"""Times get and list on a server that stores 10,000 jobs, while 100 clients watch one that is training."""
+"""Times get and list on a server that stores 10,000 jobs, while 100 clients watch one that is training.
+
+Every call carries a member's token, which takes two more reads of the store than the server's own does.
+"""
 
 import argparse
 import multiprocessing
 import random
+import secrets
 import socket
 import subprocess
 import sys
@@ -54,11 +58,11 @@ def start_redis(exits: ExitStack, folder: str) -> str:
     return f"redis://127.0.0.1:{port}"
 
 
-def watch(address: str, job_id: str, watchers: int, heard: "Synchronized[int]") -> None:
+def watch(address: str, token: str, job_id: str, watchers: int, heard: "Synchronized[int]") -> None:
     """Each watcher has a connection of its own."""
 
     def one() -> None:
-        for _ in trouper.Client(address).watch(job_id):
+        for _ in trouper.Client(address, token=token).watch(job_id):
             with heard.get_lock():
                 heard.value += 1
 
@@ -74,13 +78,24 @@ def measure(kind: str, jobs: int, watchers: int, seconds: float) -> str:
             for i in range(jobs):
                 state = State.SUCCEEDED if i % 20 else State.FAILED
                 store.add(Record(id=f"j{i}", name=f"sweep {i % 50}", state=state, reason="", **STORED), str(JOB), 1)
-        flags = ["--listen", "127.0.0.1:0", "--data", folder, *(["--redis", redis] if redis else [])]
+        Path(folder, "token").write_text(admin := secrets.token_hex())
+        flags = [
+            "--token-file",
+            f"{folder}/token",
+            "--listen",
+            "127.0.0.1:0",
+            "--data",
+            folder,
+            *(["--redis", redis] if redis else []),
+        ]
         server = exits.enter_context(running(sys.executable, "-m", "trouper", "serve", *flags))
         address = next(iter(server.stdout or ())).split()[-1]
-        client, stub = trouper.Client(address), JobServiceStub(grpc.insecure_channel(address))
+        member = trouper.Client(address, token=admin).users.add("member")
+        metadata = [("authorization", f"Bearer {member}")]
+        client, stub = trouper.Client(address, token=member), JobServiceStub(grpc.insecure_channel(address))
         job_id, spawn = client.submit(JOB), multiprocessing.get_context("spawn")
         heard = spawn.Value("q", 0)
-        (audience := spawn.Process(target=watch, args=(address, job_id, watchers, heard))).start()
+        (audience := spawn.Process(target=watch, args=(address, member, job_id, watchers, heard))).start()
         exits.callback(audience.kill)
         next(event for event in client.watch(job_id) if "row" in event)
 
@@ -95,7 +110,7 @@ def measure(kind: str, jobs: int, watchers: int, seconds: float) -> str:
                 ("list", stub.ListJobs, pb.ListJobsRequest(page_token=token)),  # each page in turn
             ):
                 started = time.perf_counter()
-                answer = call(request)
+                answer = call(request, metadata=metadata)
                 times[name].append(1e3 * (time.perf_counter() - started))
             token = answer.next_page_token
         cells = ["{:.1f} / {:.1f}".format(*np.percentile(taken, [50, 99])) for taken in times.values()]

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from trouper.service.jobs.record import Demand, Record, State
+from trouper.service.jobs.grants import Demand
+from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.usage import Usage
 from trouper.service.scheduling.planner import Situation, plan
 from trouper.service.scheduling.stock import Stock

@@ -13,7 +13,8 @@ from servers import HELD_JOB, QUICK_JOB, Redis, Relay, Server, fetch
 
 import trouper
 from trouper.service.jobs.errors import Outage
-from trouper.service.jobs.record import Grant, Record
+from trouper.service.jobs.grants import Grant
+from trouper.service.jobs.record import Record
 from trouper.service.jobs.redis_backend import RedisBackend
 from trouper.service.jobs.sqlite_backend import SqliteBackend
 from trouper.service.jobs.store import Store

@@ -5,7 +5,8 @@ from typing import Any
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from trouper.errors import JobError
-from trouper.service.jobs.record import Event, Line, Note, Record, State
+from trouper.service.jobs.outputs import Event, Line, Note
+from trouper.service.jobs.record import Record, State
 from trouper.service.users.audit import Entry
 from trouper.service.users.standing import Standing
 from trouper.service.users.user import Role, User

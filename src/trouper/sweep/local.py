@@ -13,7 +13,7 @@ from typing import IO, Any
 from trouper.algorithms.configs import OWN, kind_of
 from trouper.devices.settings import usable_gpus
 from trouper.machine import usable_cpus, usable_memory
-from trouper.service.jobs.record import Demand, Grant
+from trouper.service.jobs.grants import Demand, Grant
 from trouper.service.jobs.server_context import python
 from trouper.service.jobs.subprocesses import ending, kill_group
 from trouper.service.scheduling.demand import demand_of

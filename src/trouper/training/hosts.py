@@ -1,8 +1,7 @@
 """The processes that step a run's shards. A lost actor is replaced here, and no one else sees more than a delay."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -21,9 +20,9 @@ from trouper.rollout.setup import ShardPlan
 from trouper.runtime.base import ANY_NODE, EACH_NODE, Future, Runtime, Worker, awaited
 from trouper.training.call_log import CallLog, Entry
 from trouper.training.incidents import Incidents
-from trouper.training.learners import Collected
 from trouper.training.placement import Placement, can_move
 from trouper.training.plan import Plan
+from trouper.training.requests import Request, grouped, send_to_actor, send_to_learner
 from trouper.training.spreading import Seat
 from trouper.training.starting import come_up
 from trouper.weights import Weights
@@ -32,31 +31,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _FEW = 4
-_LARGEST_BATCH = 16  # fragments from one call, since an actor holds them all until the last is done
 _GRACE_SECONDS = 3.0  # for an actor's own watchdog to come first, since that has a traceback
-
-
-def _grouped(requests: Sequence["Request"], key: Callable[["Request"], T]) -> dict[T, list["Request"]]:
-    groups: dict[T, list[Request]] = {}
-    for request in requests:
-        groups.setdefault(key(request), []).append(request)
-    return groups
-
-
-@dataclass(eq=False)
-class Request:
-    """For one fragment. Its futures are replaced if the fragment has to be collected again."""
-
-    shard: int
-    version: int
-    weights: Future[Weights]
-    calls: list[EnvCall]  # of callbacks, which come before it
-    fragment: Collected = field(init=False)
-    receipt: Future[Sequence[State] | None] = field(init=False)  # of the changes to its batch's snapshots
-    place: int = 0  # in its batch, which is the fragments that one call gives
-    batch_size: int = 1
-    changes: State | None = None
-    arrived: bool = False
 
 
 class Hosts:
@@ -160,16 +135,9 @@ class Hosts:
         self._send_again(list(destinations))
 
     def ask_why_inexact(self) -> list[Future[str]]:
-        """Asks each host whether it knows that a rebuild of its shards would not be exact. See `first_reason`."""
+        """Asks each host whether it knows that a rebuild of its shards would not be exact."""
         one_of_each = {host: shard for shard, host in enumerate(self.by_shard)}
         return [self._call(shard, Actor.why_inexact) for shard in one_of_each.values()]
-
-    def first_reason(self, answers: Sequence[Future[str]]) -> str:
-        for answer in answers:
-            with suppress(RetryableError):  # Its actor has ended since, or the next round will find it lost.
-                if reason := self._runtime.get(answer):
-                    return reason
-        return ""
 
     def build(self, snapshots: Sequence[State | None], learned: Sequence[int]) -> dict[Future[str], int]:
         """Starts on every shard. Pass the result to `built`."""
@@ -200,7 +168,7 @@ class Hosts:
     def wait(self, requests: Sequence[Request], count: int, unless: Sequence[Future[Any]] = ()) -> bool:
         """Until `count` of them have arrived, or else one of the other futures is done. Says whether they have."""
         while len(requests) - len(flying := [request for request in requests if not request.arrived]) < count:
-            batches = _grouped(flying, lambda request: request.receipt)
+            batches = grouped(flying, lambda request: request.receipt)
             cold = self._cold and any(self._host(request.shard) in self._cold for request in flying)
             longest = self._timeout * max((request.batch_size for request in flying), default=1)
             patience = longest * 1.1 + _GRACE_SECONDS + SECONDS_TO_BUILD * bool(cold)
@@ -328,23 +296,11 @@ class Hosts:
         return replace(self._plan.shard(shard), calls=calls, server=self.endpoints.get(shard))
 
     def _send(self, requests: Sequence[Request]) -> None:
-        """An actor gets one call for several shards, because each call takes a millisecond of the runner's time."""
-        for (host, _), own in _grouped(requests, lambda own: (self._host(own.shard), own.version)).items():
-            weights = awaited(own[0].weights)
+        for (host, _), own in grouped(requests, lambda own: (self._host(own.shard), own.version)).items():
             if learner := self._learners.get(host):
-                for request in own:
-                    request.fragment, request.receipt = learner.call_for_two(
-                        SingleAgentWorker.keep, request.shard, weights, self.learned[request.shard], request.calls
-                    )
-                continue
-            for batch in (own[first : first + _LARGEST_BATCH] for first in range(0, len(own), _LARGEST_BATCH)):
-                shards = [(request.shard, request.calls) for request in batch]
-                receipt, *fragments = self._workers[host].call_for_many(
-                    1 + len(batch), Actor.deliver_several, shards, weights
-                )
-                for place, (request, fragment) in enumerate(zip(batch, fragments, strict=True)):
-                    request.fragment, request.receipt = fragment, receipt
-                    request.place, request.batch_size = place, len(batch)
+                send_to_learner(learner, own, self.learned)
+            else:
+                send_to_actor(self._workers[host], own)
         for request in requests:
             request.changes, request.arrived = None, False
 

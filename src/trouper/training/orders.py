@@ -3,7 +3,7 @@
 from collections import deque
 
 from trouper.experience import Report
-from trouper.training.hosts import Request
+from trouper.training.requests import Request
 from trouper.training.worker_group import WorkerGroup
 
 

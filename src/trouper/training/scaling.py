@@ -2,7 +2,9 @@
 
 import sys
 import time
+from contextlib import suppress
 
+from trouper.errors import RetryableError
 from trouper.rollout.opening import describe_draws
 from trouper.runtime.base import Future, Runtime
 from trouper.training.allowance import Allowance, Footprint
@@ -56,8 +58,15 @@ class Scaler:
         # An actor may be collecting the next round, and then its answer is read after that.
         count = len(self._questions)
         if count and len(self._runtime.wait(self._questions, count, _SECONDS_TO_ANSWER * is_due)) == count:
-            self._inexact_shards, self._questions = hosts.first_reason(self._questions), []
+            self._inexact_shards, self._questions = self._first_reason(), []
         self._report(hosts.actors, unmovable or self._inexact_shards, is_training=True)
+
+    def _first_reason(self) -> str:
+        for answer in self._questions:
+            with suppress(RetryableError):  # Its actor has ended since, or the next round will find it lost.
+                if reason := self._runtime.get(answer):
+                    return reason
+        return ""
 
     def _report(self, actors: int, unmovable: str, is_training: bool) -> None:
         placement, counts = self._placement, [actors] * 3

@@ -20,12 +20,13 @@ from trouper.storage.checkpoints import Checkpoint, Checkpoints
 from trouper.training.allowance import Allowance
 from trouper.training.call_log import CallLog
 from trouper.training.feeds import start_feed
-from trouper.training.hosts import Hosts, Request
+from trouper.training.hosts import Hosts
 from trouper.training.incidents import Incidents
 from trouper.training.learners import Learners
 from trouper.training.mover import Mover
 from trouper.training.placement import Placement
 from trouper.training.plan import Plan
+from trouper.training.requests import Request
 from trouper.training.scaling import Scaler
 from trouper.training.starting import come_up
 from trouper.weights import Weights

@@ -11,8 +11,10 @@ from trouper.errors import JobError, QueueFull
 from trouper.service.jobs import store as store_module
 from trouper.service.jobs.backend import Write
 from trouper.service.jobs.errors import Fenced, NoSuchJob, RequestReused, WrongState
+from trouper.service.jobs.grants import Grant
 from trouper.service.jobs.housekeeping import delete_expired
-from trouper.service.jobs.record import Commit, Grant, Record, State, StoredFile
+from trouper.service.jobs.outputs import Commit, StoredFile
+from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.store import StatusUpdate, Store
 from trouper.service.users.audit import Change
 

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 from pretend_cluster import Cluster
 
-from trouper.service.jobs.record import Demand, State
+from trouper.service.jobs.grants import Demand
+from trouper.service.jobs.record import State
 from trouper.service.jobs.usage import Usage
 from trouper.service.scheduling.autoscaling import wanted_bundles
 from trouper.service.scheduling.demand import demand_of

@@ -15,9 +15,10 @@ from trouper import bundles
 from trouper.errors import JobError, QueueFull
 from trouper.service.jobs.archive import code_key
 from trouper.service.jobs.errors import BadField, Full, NotAllowed, Outage, RequestReused
+from trouper.service.jobs.grants import Demand
 from trouper.service.jobs.permissions import parent_job
 from trouper.service.jobs.pool import Pool
-from trouper.service.jobs.record import MOST_PRIORITY, Demand, Record
+from trouper.service.jobs.record import MOST_PRIORITY, Record
 from trouper.service.jobs.server_context import ServerContext
 from trouper.service.jobs.subprocesses import Crashed, NoAnswer, ask
 from trouper.service.scheduling.demand import demand_of

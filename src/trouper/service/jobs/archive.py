@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from trouper.errors import JobError
 from trouper.service.jobs.errors import Missing, Outage
-from trouper.service.jobs.record import StoredFile
+from trouper.service.jobs.outputs import StoredFile
 from trouper.storage.files import link_or_copy, sync, write_durably
 
 PIECE_BYTES = 2**20

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
+from trouper.service.jobs.data import Data
+from trouper.service.jobs.outputs import Commit
 from trouper.service.jobs.permissions import Permissions
-from trouper.service.jobs.record import Commit, Data
 
 Outcome = Literal["succeeded", "failed", "stopped", "lost", "postponed"]
 """A job that was lost uses up a retry. One that is postponed found its cluster gone or smaller, and uses up none."""

@@ -6,7 +6,7 @@ from trouper.bundles import stays_inside
 from trouper.errors import JobError
 from trouper.service.jobs.archive import Archive
 from trouper.service.jobs.errors import Missing, NoSuchFile, Superseded, WrongState
-from trouper.service.jobs.record import StoredFile
+from trouper.service.jobs.outputs import StoredFile
 from trouper.service.jobs.store import Store
 
 _MOST_PATHS = 100

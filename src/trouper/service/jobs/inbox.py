@@ -9,7 +9,8 @@ from itertools import count
 from typing import IO, Any
 
 from trouper.service.jobs.assignment import Outcome
-from trouper.service.jobs.record import Commit, Record
+from trouper.service.jobs.outputs import Commit
+from trouper.service.jobs.record import Record
 from trouper.service.jobs.server_context import ServerContext
 from trouper.service.jobs.store import StatusUpdate
 from trouper.telemetry.observer import Progress

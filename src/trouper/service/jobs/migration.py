@@ -8,8 +8,9 @@ from trouper.service.jobs import indexes
 from trouper.service.jobs.backend import FIRST, Backend, Write
 from trouper.service.jobs.database import Database
 from trouper.service.jobs.errors import Outage
+from trouper.service.jobs.outputs import Commit
 from trouper.service.jobs.permissions import parent_of
-from trouper.service.jobs.record import Commit, Record, State
+from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.usage import count_usage
 
 log = logging.getLogger(__name__)

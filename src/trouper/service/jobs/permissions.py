@@ -9,8 +9,8 @@ from pathlib import Path
 
 from trouper.datasets.settings import is_id
 from trouper.errors import JobError, Key, RunError, dotted
+from trouper.service.jobs.data import Data
 from trouper.service.jobs.errors import NotAllowed
-from trouper.service.jobs.record import Data
 from trouper.spec import reach
 from trouper.spec.draft import Draft
 from trouper.spec.job import Job

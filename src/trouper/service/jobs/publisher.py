@@ -14,7 +14,7 @@ from typing import Any
 
 from trouper.service.jobs.archive import Archive
 from trouper.service.jobs.errors import Missing, Outage
-from trouper.service.jobs.record import Commit, StoredFile
+from trouper.service.jobs.outputs import Commit, StoredFile
 from trouper.storage.files import link_or_copy
 from trouper.storage.run_folder import RunFolder
 

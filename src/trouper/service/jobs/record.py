@@ -4,9 +4,9 @@ import math
 from enum import StrEnum
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
-
+from trouper.service.jobs.data import Data
 from trouper.service.jobs.errors import Fenced, WrongState
+from trouper.service.jobs.grants import Demand, Grant, Lease
 from trouper.training.allowance import Footprint
 from trouper.units import format_count
 
@@ -29,63 +29,6 @@ class State(StrEnum):
     @property
     def ended(self) -> bool:
         return self in (State.SUCCEEDED, State.FAILED, State.CANCELLED)
-
-
-class Data(BaseModel):
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
-
-    def but(self, **fields: Any) -> Self:
-        return self.model_copy(update=fields)
-
-
-class Demand(Data):
-    """What a job would use. It makes do with `least_gpus`, and with `least_cpus` or all of a smaller pool."""
-
-    cpus: int = 1
-    spare_cpus: int = 0  # that it can do without, by having fewer actors
-    gpus: int = 0
-    least_gpus: int = 0
-    gpu_share: float = 1.0  # of each
-    memory: int = 0  # bytes
-    replay_shards: int = 1  # between which the memory is split
-
-    @property
-    def least_cpus(self) -> int:
-        return self.cpus - self.spare_cpus
-
-    def gpus_in(self, pool_gpus: int) -> int:
-        """How many it takes of a pool that has so many. No quota lowers that, since its result follows its device."""
-        return max(self.least_gpus, min(self.gpus, pool_gpus))
-
-
-class Grant(Data):
-    """What is set aside for a running job."""
-
-    pool: str  # the cluster, or the machine, that it comes from
-    cpus: int
-    gpus: tuple[int, ...] = ()  # which of the pool's
-    gpu_share: float = 1.0  # of each
-    memory: int = 0
-    is_whole_pool: bool = False  # Its workers may then outnumber its CPUs, since they take turns.
-    passed: tuple[str, ...] = ()  # the waiting jobs that it started ahead of, and gives way to
-
-    @property
-    def allowed_cpus(self) -> int | None:
-        """For its runner. None is as many as it can use."""
-        return None if self.is_whole_pool else self.cpus
-
-
-class Lease(Data):
-    token: int  # the attempt's number, which only rises
-    server: str
-    until: float
-    grant: Grant
-    node: str = ""
-    pid: int = 0
-    started: float = 0
-    resized: float = 0  # when the grant was last set
-    shrink_by: float | None = None  # when the job is suspended, unless it has come within its grant
-    footprint: Footprint | None = None
 
 
 class Record(Data):
@@ -284,50 +227,3 @@ class Record(Data):
             queued=now if state == State.QUEUED else self.queued,
             ended=now if state.ended else None,
         )
-
-
-class StoredFile(Data):
-    key: str  # in the archive
-    size: int
-    sha256: str
-
-
-class Commit(Data):
-    """A run folder as it stood at one moment."""
-
-    files: dict[str, StoredFile] = {}  # by path in the folder
-    folder: str = ""  # as in `Record`
-    summary: dict[str, Any] | None = None
-
-    @property
-    def keys(self) -> set[str]:
-        return {file.key for file in self.files.values()}
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files.values())
-
-
-class Event(Data):
-    """A change of state, or else a row of metrics."""
-
-    sequence: int
-    time: float
-    state: State | None = None
-    reason: str = ""
-    row: dict[str, Any] | None = None
-
-
-class Note(Data):
-    """A line of a job's history."""
-
-    sequence: int
-    time: float
-    text: str
-
-
-class Line(Data):
-    sequence: int
-    time: float
-    attempt: int
-    text: str

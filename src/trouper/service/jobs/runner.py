@@ -28,8 +28,8 @@ from trouper.service.jobs.archive import Archive, attempt_key, code_key
 from trouper.service.jobs.assignment import Assignment, Outcome
 from trouper.service.jobs.errors import Missing, Outage
 from trouper.service.jobs.opening import opened
+from trouper.service.jobs.outputs import Commit
 from trouper.service.jobs.publisher import Publisher, restore
-from trouper.service.jobs.record import Commit
 from trouper.storage.run_folder import RunFolder
 from trouper.telemetry.display import show_warnings
 from trouper.telemetry.observer import Observer, Progress, Row

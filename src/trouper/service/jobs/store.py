@@ -10,7 +10,8 @@ from trouper.service.jobs.backend import FIRST, LAST, Backend, Write
 from trouper.service.jobs.database import hashed
 from trouper.service.jobs.errors import Fenced, NoSuchJob, RequestReused, WrongState
 from trouper.service.jobs.migration import opened_database
-from trouper.service.jobs.record import ADMIN, Commit, Event, Line, Note, Record, State
+from trouper.service.jobs.outputs import Commit, Event, Line, Note
+from trouper.service.jobs.record import ADMIN, Record, State
 from trouper.service.jobs.usage import Usage, count_usage, read_usage
 from trouper.service.users.audit import AuditLog, Change
 from trouper.service.users.directory import Directory

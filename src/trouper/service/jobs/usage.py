@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Self
 
 from trouper.service.jobs.backend import Write
+from trouper.service.jobs.data import Data
 from trouper.service.jobs.database import Database, hashed
-from trouper.service.jobs.record import Data, Record
+from trouper.service.jobs.record import Record
 
 _HALF_LIFE_SECONDS = 3600
 

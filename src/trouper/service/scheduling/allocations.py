@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trouper.service.jobs.record import Grant, Record
+from trouper.service.jobs.grants import Grant
+from trouper.service.jobs.record import Record
 from trouper.service.scheduling.stock import Stock, gpu_loads, has_room
 
 

@@ -3,7 +3,8 @@
 import sys
 from typing import NamedTuple
 
-from trouper.service.jobs.record import Grant, Record
+from trouper.service.jobs.grants import Grant
+from trouper.service.jobs.record import Record
 from trouper.service.scheduling.allocations import Allocations, Amount
 from trouper.service.users.user import Quota
 from trouper.units import format_bytes, format_count

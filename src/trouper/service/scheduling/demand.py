@@ -1,7 +1,7 @@
 """What a job asks of a pool."""
 
 from trouper.machine import usable_cpus
-from trouper.service.jobs.record import Demand
+from trouper.service.jobs.grants import Demand
 from trouper.spec.job import Job
 
 

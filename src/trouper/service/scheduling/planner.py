@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from trouper.service.jobs.record import ITS_TURN, Grant, Record
+from trouper.service.jobs.grants import Grant
+from trouper.service.jobs.record import ITS_TURN, Record
 from trouper.service.jobs.store import Rule
 from trouper.service.jobs.usage import Usage
 from trouper.service.scheduling.allocations import Allocations

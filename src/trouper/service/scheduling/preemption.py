@@ -12,7 +12,8 @@ Whatever the job turns out not to need is given back.
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from trouper.service.jobs.record import SECONDS_TO_SHRINK, Grant, Record
+from trouper.service.jobs.grants import Grant
+from trouper.service.jobs.record import SECONDS_TO_SHRINK, Record
 from trouper.service.scheduling.allocations import Allocations
 from trouper.service.scheduling.claims import Claim, Room, priority_of
 from trouper.service.users.user import Quota

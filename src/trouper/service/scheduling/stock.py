@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from trouper.service.jobs.record import Demand, Grant
+from trouper.service.jobs.grants import Demand, Grant
 from trouper.units import format_bytes, format_count
 
 

@@ -1,8 +1,8 @@
 """Who has changed which job or user. An entry is stored in the same write as its change."""
 
 from trouper.service.jobs.backend import FIRST, Write
+from trouper.service.jobs.data import Data
 from trouper.service.jobs.database import Database
-from trouper.service.jobs.record import Data
 
 KEPT_ENTRIES = 100_000
 THE_SERVER = "(server)"  # which is no user's name

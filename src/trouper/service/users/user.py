@@ -2,8 +2,10 @@
 
 from enum import StrEnum
 
+from trouper.service.jobs.data import Data
 from trouper.service.jobs.errors import NotAllowed
-from trouper.service.jobs.record import ADMIN, Data, Demand, Record
+from trouper.service.jobs.grants import Demand
+from trouper.service.jobs.record import ADMIN, Record
 from trouper.units import format_bytes, format_count, format_seconds
 
 RAISE_IT = "an admin can raise it with `trouper users update`"
