@@ -19,10 +19,10 @@ import numpy as np
 
 from trouper.service.jobs.grants import Demand
 from trouper.service.jobs.record import Record, State
-from trouper.service.jobs.scheduler import read_situation, schedule
+from trouper.service.jobs.scheduler import Explainer, carry_out, read_situation
 from trouper.service.jobs.sqlite_backend import SqliteBackend
 from trouper.service.jobs.store import Store
-from trouper.service.scheduling.planner import Situation
+from trouper.service.scheduling.planner import Situation, plan
 from trouper.service.scheduling.stock import Stock
 
 STEP_SECONDS, SECONDS_TO_START = 30, 10
@@ -94,12 +94,15 @@ class Simulation:
 
     def run(self) -> Outcome:
         store, outcome, end = self._store, self.outcome, self._start + 3 * self._coming[0][0]
+        explainer = Explainer(store)
         while self._work and self._clock.seconds < end:
             while self._coming and self._start + self._coming[-1][0] <= self._clock.seconds:
                 store.add(self._coming.pop()[1], "", 10**6)
             started = time.perf_counter()
             running = store.running()
-            schedule(store, read_situation(store, self._stock, running), running, "server", 10**9)
+            found = plan(situation := read_situation(store, self._stock, running))
+            carry_out(store, found, running, "server", 10**9)
+            explainer.explain(situation, found.reasons)
             outcome.pass_seconds.append(time.perf_counter() - started)
             situation = read_situation(store, self._stock, store.running())
             self._measure(situation)

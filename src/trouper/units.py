@@ -15,7 +15,7 @@ _NUMBER = r"(\d{1,18}(?:\.\d+)?) ?"
 
 def parse_bytes(text: str, option: str) -> int:
     found = re.fullmatch(_NUMBER + "([kmgtp]i?|)b?", text.strip().lower())
-    if not found:
+    if not found or (text.strip()[-1].isdigit() and float(found[1])):  # A bare 50 was hardly meant as bytes.
         raise JobError(f"{option} takes a size such as 500MB or 8GiB, and not {text!r:.40}")
     return round(float(found[1]) * _BYTES[found[2]])
 

@@ -33,6 +33,9 @@ def fill(server):
     paused = server.client.submit(JOB | {"seed": 1}, name="paused")
     server.client.pause(paused)
     facts = {"jobs": server.client.list(), "events": list(server.client.watch(done))}
+    facts["token"] = server.client.users.add("ada", cpus=4, job_seconds=60)
+    facts |= {"users": server.client.users.list(), "changes": server.client.users.log()}
+    facts["history"] = server.client.get(done)["history"]
     facts["logs"] = list(server.client.logs(done))
     server.stop()
     return facts
@@ -45,9 +48,9 @@ def main(out):
         output = policy.act(observation) if name == "sac" else policy.probabilities(observation)
         expected[name] = {"observation": observation, "output": output.tolist()}
     command("sweep", write_job({"job": JOB, "seeds": [1]}, "sweep-file.json"), "--out", "sweep").check_returncode()
-    with Server(data="sqlite") as server:
+    with Server(data="sqlite", TROUPER_TOKEN="sample") as server:
         expected["sqlite"] = fill(server)
-    with Redis("redis-server", ".") as store, Server("--redis", store.url, data="redis") as server:
+    with Redis("redis-server", ".") as store, Server("--redis", store.url, data="redis", TROUPER_TOKEN="sample") as server:
         expected["redis"] = fill(server)
         redis.Redis.from_url(store.url).save()
     shutil.move("dump.rdb", "redis")

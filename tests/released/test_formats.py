@@ -48,7 +48,8 @@ def stored(events):
     return [event for event in events if "progress" not in event]
 
 
-def assert_store_is_whole(client, facts):
+def assert_store_is_whole(server, facts):
+    client = server.client
     jobs = {job["name"]: job for job in client.list()}
     for old in facts["jobs"]:
         assert jobs[old["name"]].items() >= {key: old[key] for key in old.keys() - {"run_folder"}}.items()
@@ -60,18 +61,22 @@ def assert_store_is_whole(client, facts):
     assert weights.sha256() == done["summary"]["weights_sha256"]
     stored_bytes = sum(path.stat().st_size for path in Path("download").rglob("*") if path.is_file())
     assert client.users.list()[0]["use"]["storage_bytes"] == done["stored_bytes"] == stored_bytes
+    if "users" in facts:  # from format version 2 on
+        with trouper.Client(server.address, token=facts["token"]) as member:
+            assert member.get(done["id"])["history"] == facts["history"]
+        assert (client.users.list(), client.users.log()) == (facts["users"], facts["changes"])
     client.resume(jobs["paused"]["id"])
     assert client.wait(jobs["paused"]["id"])["state"] == "SUCCEEDED"
 
 
 def test_a_job_store_in_sqlite_opens_and_its_paused_job_goes_on(expected):
-    with Server(data="sqlite") as server:
-        assert_store_is_whole(server.client, expected["sqlite"])
+    with Server(data="sqlite", TROUPER_TOKEN="sample") as server:
+        assert_store_is_whole(server, expected["sqlite"])
 
 
 def test_a_job_store_in_redis_does_too(expected, program):
     port = free_port()
     store = Daemon([program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--dir", "redis"], ".")
     store.port = port
-    with store, Server("--redis", f"redis://127.0.0.1:{port}", "--allow-volatile-redis", data="redis") as server:
-        assert_store_is_whole(server.client, expected["redis"])
+    with store, Server("--redis", f"redis://127.0.0.1:{port}", "--allow-volatile-redis", data="redis", TROUPER_TOKEN="sample") as server:
+        assert_store_is_whole(server, expected["redis"])

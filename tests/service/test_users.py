@@ -119,12 +119,15 @@ def test_the_commands_add_list_update_and_remove_a_user_whose_token_is_stored_no
     assert re.search(r"ada@lab \(you\) +member +0 of 8 +0 +0 +1 ", run("users", "list", token=token))
     assert [job["id"] for job in json.loads(run("jobs", "list", "--owner", "ada@lab", "--json"))] == [job_id]
     assert "with 1 job still queued" in run("users", "remove", "ada@lab")
+    assert ["ada@lab" in run("users", "list", *words) for words in ([], ["--all"])] == [False, True]
+    assert "ada@lab (removed)  member  0 of 9" in run("users", "update", "ada@lab", "--max-cpus", "9")
+    assert "no user" in run("users", "token", "ada@lab", status=2)
     assert "revoked" in run("jobs", "list", token=token, status=2)
     server.client.cancel(job_id)
     assert re.search(
         r"owner: +ada@lab.*submitted by ada@lab.*cancelled by admin", run("jobs", "get", job_id), re.DOTALL
     )
-    assert re.search(rf"admin +cancelled job +{job_id}\n.*admin +removed user +ada@lab", run("users", "log"))
+    assert re.search(rf"admin +cancelled job +{job_id}\n.*updated user +ada@lab +cpus=9\n.*removed user", run("users", "log"))
     assert f"admin cancelled job {job_id}" in server.log
     assert not [file for file in server.folder.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
 
@@ -175,6 +178,19 @@ def test_a_submission_beyond_a_quota_is_refused_and_says_what_to_do(server):
     server.client.users.update(name, queued=None, storage_bytes=0)
     with pytest.raises(trouper.JobError, match="trouper jobs delete"):
         client.submit(QUICK_JOB)
+
+
+def test_a_user_who_renews_a_token_can_use_the_new_one(server):
+    name, client = client_of(server, role="viewer")
+    with trouper.Client(server.address, token=client.users.renew_token()) as renewed:
+        assert [user["name"] for user in renewed.users.list() if user["is_caller"]] == [name]
+
+
+def test_a_job_is_not_deleted_while_another_is_to_continue_from_it(server):
+    _, client = client_of(server)
+    child = client.submit({**QUICK_JOB, "steps": 512, "continue_from": f"job:{server.finished}"})
+    with pytest.raises(trouper.JobError, match=f"job {child} is to continue from"):
+        server.client.delete(server.finished)
 
 
 def test_revoking_a_token_ends_the_streams_that_it_has_open(server):

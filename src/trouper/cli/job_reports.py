@@ -43,7 +43,7 @@ def details(job: _Job) -> str:
         "attempts": job["attempts"],
         "cpus": job["cpus"] and f"{job['cpus']}, of the {job['most_cpus']} that it can use",
         "runner": runner and f"process {runner['pid']} on {runner['node']}",
-        "progress": " | ".join(figures if runner else figures[:2]),
+        "progress": " | ".join(figures if runner and progress and progress["seconds_left"] else figures[:2]),
         "weights_sha256": summary.get("weights_sha256"),
         "exact": summary and str(summary["exact"]).lower(),
         "gives way last": job["inexact_resume"] and f"its resume would not be exact: {job['inexact_resume']}",

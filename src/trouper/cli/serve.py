@@ -81,7 +81,7 @@ def serve(
         paths = tuple(path if "://" in path else str(Path(path).expanduser().absolute()) for path in allow_path or ())
         runner_bytes = None if runner_memory is None else parse_bytes(runner_memory, "--runner-memory")
         if runner_bytes is not None and runner_bytes < _LEAST_RUNNER_BYTES:
-            raise JobError(f"no job runs in --runner-memory {runner_memory}; give a size with its unit, such as 8GiB")
+            raise JobError(f"no job runs in --runner-memory {runner_memory}; give more, such as 8GiB")
         keep_seconds = None if keep_finished is None else parse_seconds(keep_finished, "--keep-finished")
         settings = Settings(
             listen=listen,

@@ -64,14 +64,19 @@ def update(
         if not (role or quota):
             raise JobError("give --role, or a limit such as --max-cpus 8")
         name = client.users.update(name, role=role, **quota)["name"]
-        say(_table([user for user in client.users.list() if user["name"] == name]))
+        say(_table([user for user in client.users.list(with_removed=True) if user["name"] == name]))
 
 
 @app.command("list")
-def list_users(as_json: AsJson = False, server: Server = None, ca: Ca = None) -> None:
+def list_users(
+    with_removed: Annotated[bool, typer.Option("--all", help="Those that have been removed too.")] = False,
+    as_json: AsJson = False,
+    server: Server = None,
+    ca: Ca = None,
+) -> None:
     """List users, with what they use and may use."""
     with calling(server, ca) as (client, say):
-        users = client.users.list()
+        users = client.users.list(with_removed=with_removed)
         say(json.dumps(users) if as_json else _table(users))
 
 
@@ -151,7 +156,7 @@ def _table(users: list[dict[str, Any]]) -> str:
         storage = _of(use["storage_bytes"], quota["storage_bytes"], format_bytes)
         priority = "-" if quota["priority"] is None else str(quota["priority"])
         time = "-" if quota["job_seconds"] is None else format_seconds(quota["job_seconds"])
-        name = user["name"] + " (you)" * user["is_caller"]
+        name = user["name"] + " (you)" * user["is_caller"] + " (removed)" * user["removed"]
         rows.append([name, user["role"], cpus, gpus, str(use["running"]), queued, storage, priority, time])
     return columns(rows)
 

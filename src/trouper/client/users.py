@@ -39,9 +39,9 @@ class Users:
         """Revokes the user's token. The user's jobs stay, and go on."""
         self._connection.call("RemoveUser", name=name)
 
-    def list(self) -> builtins.list[dict[str, Any]]:
+    def list(self, *, with_removed: bool = False) -> builtins.list[dict[str, Any]]:
         """Oldest first, each with the `use` that the user's jobs make now, and whether it `is_caller`."""
-        response = self._connection.call("ListUsers")
+        response = self._connection.call("ListUsers", with_removed=with_removed)
         return [plain(user) | {"is_caller": user.name == response.caller} for user in response.users]
 
     def log(self, *, limit: int | None = None) -> builtins.list[dict[str, Any]]:

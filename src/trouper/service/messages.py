@@ -65,7 +65,9 @@ def note(stored: Note) -> pb.Note:
 
 def user(stored: User) -> pb.User:
     quota, created = pb.Quota(**stored.quota.model_dump()), _time(stored.created or None)
-    return pb.User(name=stored.name, role=_ROLE_NUMBERS[stored.role], quota=quota, create_time=created)
+    return pb.User(
+        name=stored.name, role=_ROLE_NUMBERS[stored.role], quota=quota, create_time=created, removed=stored.is_removed
+    )
 
 
 def user_with_use(standing: Standing) -> pb.User:

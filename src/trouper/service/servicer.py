@@ -127,7 +127,10 @@ class JobService(UserCalls):
         return pb.ResumeJobResponse(job=self._change(request.id, rule, call, "resumed job"))
 
     def DeleteJob(self, request: pb.DeleteJobRequest, call: Call) -> pb.DeleteJobResponse:
-        self._store.delete(request.id, change := call.change("deleted job", request.id), call.user.require_owner)
+        call.user.require_owner(self._store.get(request.id))
+        if child := self._store.awaited_parents().get(request.id):
+            raise WrongState(f"job {child} is to continue from job {request.id}; wait until it has begun, or cancel it")
+        self._store.delete(request.id, change := call.change("deleted job", request.id))
         log.info(str(change))
         self._wake.set()
         with suppress(Outage):  # The server will try again.

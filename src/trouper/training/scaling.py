@@ -3,6 +3,7 @@
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from trouper.errors import RetryableError
 from trouper.rollout.opening import describe_draws
@@ -49,6 +50,15 @@ class Scaler:
         placement = with_fewer_actors(self._plan, self._placement, self.allowed_actors)
         self._report(placement.actors, unmovable="", is_training=False)
         return placement
+
+    def before_merging(self, hosts: Hosts) -> None:
+        """The actors that are to end are idle from now on, however long their shards take to rebuild elsewhere.
+
+        That frees their CPUs, except on a cluster, where they keep them reserved.
+        """
+        footprint, excess = self._allowance.footprint, hosts.actors - self.allowed_actors
+        if footprint and excess > 0 and not self._placement.is_on_a_cluster:
+            self._allowance.footprint = replace(footprint, cpus=max(footprint.least_cpus, footprint.cpus - excess))
 
     def between_rounds(self, hosts: Hosts, unmovable: str) -> None:
         """`unmovable` is why shards could not be moved exactly, if that has been tried."""

@@ -135,6 +135,8 @@ class WorkerGroup:
 
     def rescale(self) -> None:
         """Adds or ends actors, as spare CPUs and the run's allowance decide. Call it between rounds, like the next."""
+        if self._scaler:
+            self._scaler.before_merging(self.hosts)
         if self._mover:
             self._mover.between_rounds(self._scaler.allowed_actors if self._scaler else sys.maxsize)
         if self._scaler:

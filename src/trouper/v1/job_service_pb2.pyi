@@ -1179,10 +1179,13 @@ class User(_message.Message):
     QUOTA_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     USE_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 64 letters, digits, and any of ". _ @ -"."""
     role: Global___Role.ValueType
     """What the user may do."""
+    removed: _builtins.bool
+    """Whether RemoveUser has revoked the user's token."""
     @_builtins.property
     def quota(self) -> Global___Quota:
         """The user's limits."""
@@ -1203,10 +1206,11 @@ class User(_message.Message):
         quota: Global___Quota | None = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         use: Global___Use | None = ...,
+        removed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "quota", b"quota", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "name", b"name", "quota", b"quota", "role", b"role", "use", b"use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "name", b"name", "quota", b"quota", "removed", b"removed", "role", b"role", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1429,12 +1433,17 @@ class ListUsersRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    WITH_REMOVED_FIELD_NUMBER: _builtins.int
+    with_removed: _builtins.bool
+    """Those that have been removed too."""
     def __init__(
         self,
+        *,
+        with_removed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["with_removed", b"with_removed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

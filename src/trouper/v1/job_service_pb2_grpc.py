@@ -205,7 +205,7 @@ class JobServiceServicer:
     def DeleteJob(self, request, context):
         """Removes a job with its logs and run folder, and frees its request id.
 
-        FAILED_PRECONDITION: it is queued or running.
+        FAILED_PRECONDITION: it is queued or running, or a job that has yet to begin continues from it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -62,7 +62,7 @@ class JobServiceStub:
     DeleteJob: _grpc.UnaryUnaryMultiCallable[_job_service_pb2.DeleteJobRequest, _job_service_pb2.DeleteJobResponse]
     """Removes a job with its logs and run folder, and frees its request id.
 
-    FAILED_PRECONDITION: it is queued or running.
+    FAILED_PRECONDITION: it is queued or running, or a job that has yet to begin continues from it.
     """
     DownloadJob: _grpc.UnaryStreamMultiCallable[_job_service_pb2.DownloadJobRequest, _job_service_pb2.DownloadJobResponse]
     """Streams a job's run folder as it was at its last checkpoint, one file after another.
@@ -188,7 +188,7 @@ class JobServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _job_service_pb2.DeleteJobResponse:
         """Removes a job with its logs and run folder, and frees its request id.
 
-        FAILED_PRECONDITION: it is queued or running.
+        FAILED_PRECONDITION: it is queued or running, or a job that has yet to begin continues from it.
         """
 
     @_abc_1.abstractmethod

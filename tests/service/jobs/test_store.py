@@ -11,11 +11,14 @@ from trouper.errors import JobError, QueueFull
 from trouper.service.jobs import store as store_module
 from trouper.service.jobs.backend import Write
 from trouper.service.jobs.errors import Fenced, NoSuchJob, RequestReused, WrongState
-from trouper.service.jobs.grants import Grant
+from trouper.service.jobs.grants import Demand, Grant
 from trouper.service.jobs.housekeeping import delete_expired
 from trouper.service.jobs.outputs import Commit, StoredFile
 from trouper.service.jobs.record import Record, State
+from trouper.service.jobs.scheduler import Explainer, read_situation
 from trouper.service.jobs.store import StatusUpdate, Store
+from trouper.service.scheduling.planner import plan
+from trouper.service.scheduling.stock import Stock
 from trouper.service.users.audit import Change
 
 GRANT = Grant(pool="here", cpus=1)
@@ -262,3 +265,12 @@ def test_finished_jobs_expire_unless_another_job_continues_from_them(store):
     delete_expired(store, 50)
     assert [job.id for job in store.page([], "", None, 9)[0]] == ["child", "new", "parent"]
     assert str(store.audit.page(None, 1)[0]) == "(server) deleted job old: it had been finished for 50s"
+
+
+def test_servers_with_pools_of_their_own_each_say_once_why_a_job_waits(store):
+    add(store, "a", demand=Demand(least_gpus=1))
+    servers = {name: Explainer(store) for name in ("first", "second")}
+    for name, explainer in [*servers.items()] * 5:
+        situation = read_situation(store, Stock(name, cpus=1), store.running())
+        explainer.explain(situation, plan(situation).reasons)
+    assert len(store.events("a", 0)) == 3

@@ -144,6 +144,41 @@ def test_small_jobs_fill_a_gap_and_leave_it_as_soon_as_the_head_of_the_queue_can
     assert "which it had started ahead of" in cluster["j4"].reason
 
 
+@pytest.mark.parametrize("lesser", [{"priority": -5, "inexact": "its env", "owner": "bo"}, {"priority": 5}])
+def test_a_job_that_is_still_saving_keeps_its_place_in_the_queue(lesser):
+    cluster = Cluster(8)
+    suspended, _ = cluster.submit(8, priority=5), cluster.submit(4, **lesser)
+    urgent = cluster.submit(2, owner="cy", priority=9)
+    cluster.schedule(), cluster.wait(5), cluster.finish(urgent)
+    assert cluster.cpus(suspended) == [8]
+
+
+def test_a_suspended_job_comes_back_ahead_of_one_that_cannot_resume_exactly_and_started_since():
+    cluster = Cluster(4, ada={"storage_bytes": 100})
+    job, cluster.usage["ada"] = cluster.submit(4, priority=5), Usage(stored_bytes=100)
+    cluster.wait(1), cluster.wait(1), cluster.wait(1), cluster.submit(4, owner="bo", inexact="its env")
+    assert (cluster.cpus(), cluster[job].reason.count("quota")) == ([0, 4], 1)
+    cluster.usage["ada"] = Usage()
+    cluster.wait(1)
+    assert cluster.cpus() == [4, 0]
+
+
+def test_a_job_whose_runner_needs_more_than_its_quota_is_not_started_again():
+    cluster = Cluster(8, ada={"cpus": 2})
+    measure(cluster, job := cluster.submit(4, least=2), 4, 4, 4)
+    cluster.schedule(), cluster.wait(), cluster.wait()
+    assert (cluster[job].attempts, "needs 4 CPUs, and its owner's quota is 2" in cluster[job].reason) == (1, True)
+
+
+def test_a_job_that_waits_for_a_gpu_keeps_no_cpu_idle_and_no_share_unfair():
+    cluster = Cluster(32, gpus=1)
+    cluster.submit(2, owner="cy", gpus=1), cluster.submit(20, owner="di", gpus=1)
+    cluster.submit(30, least=2), cluster.submit(30, least=2, owner="bo")
+    cluster.finish(cluster.submit(26, owner="eve", priority=1))
+    cluster.wait()
+    assert sorted(cluster.cpus("j2", "j3")) in ([14, 16], [15, 15])
+
+
 def test_jobs_that_wait_for_gpus_hold_up_none_that_need_only_cpus():
     cluster = Cluster(100, gpus=1)
     for _ in range(60):

@@ -85,8 +85,6 @@ class Admission:
             return earlier, False, []
         context.store.require_writable()
         job = self._read(submission)
-        if problem := user.quota.storage_problem(context.store.usage([user.name])[user.name].stored_bytes):
-            raise Full(f"the job can't be taken: {problem}")
         findings = self._try_once(submission, job, wanted)
         record = Record(
             id=f"j{secrets.token_hex(6)}",
@@ -120,7 +118,7 @@ class Admission:
         cpus = min(demand.cpus, context.limits.job_cpus)
         spare_cpus = max(0, cpus - demand.least_cpus)
         demand = demand.but(cpus=cpus, spare_cpus=spare_cpus, gpus=min(demand.gpus, context.limits.job_gpus))
-        if excess := user.quota.excess_of(demand, self._pool.stock.gpus):
+        if excess := user.quota.excess_of(demand, self._pool.stock):
             raise NotAllowed(f"the job is too large: {excess}", ("resources",))
         if demand.memory > context.memory.most_bytes and not context.ray:
             raise JobError(
@@ -146,6 +144,9 @@ class Admission:
                 f"the quota of {submission.user.name} allows a priority of {highest} at most; give --priority "
                 f"{highest}, or {RAISE_IT}"
             )
+        (usage,) = self._context.store.usage([submission.user.name]).values()
+        if problem := submission.user.quota.storage_problem(usage.stored_bytes):
+            raise Full(f"the job can't be taken: {problem}")
         if len(submission.text.encode()) > MOST_JOB_BYTES:
             raise JobError(f"a submitted job may be {MOST_JOB_BYTES // 2**10} KiB at most; keep data in files")
         job = Draft.from_text(submission.text.removeprefix("\ufeff"), "job").job()

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from trouper.service.jobs.backend import FIRST
 from trouper.service.jobs.errors import NoSuchJob, Outage, WrongState
-from trouper.service.jobs.record import Record, State
+from trouper.service.jobs.record import Record
 from trouper.service.jobs.server_context import ServerContext
 from trouper.service.jobs.store import Store
 from trouper.service.users.audit import THE_SERVER, Change
@@ -33,8 +33,7 @@ def delete_expired(store: Store, kept_seconds: float) -> None:
     cutoff, details = store.now() - kept_seconds, f"it had been finished for {format_seconds(kept_seconds)}"
     if not (found := store.ended_before(cutoff, FIRST)):
         return
-    unfinished = (job for state in (State.QUEUED, State.RUNNING, State.PAUSED) for job in store.in_state(state))
-    parents = {job.parent for job in unfinished}
+    parents = store.awaited_parents()
 
     def require_expired(job: Record) -> None:
         if job.ended is None or job.ended > cutoff:

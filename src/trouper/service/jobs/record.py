@@ -120,7 +120,12 @@ class Record(Data):
         is_within = footprint is None or allowed is None or footprint.cpus <= max(allowed, footprint.least_cpus)
         deadline = self.lease.shrink_by or now + SECONDS_TO_SHRINK
         lease = self.lease.but(footprint=footprint, shrink_by=None if is_within else deadline)
-        return self.but(lease=lease, inexact=footprint.inexact if footprint and footprint.is_training else self.inexact)
+        if not footprint:
+            return self.but(lease=lease)
+        demand = self.demand.but(spare_cpus=max(0, self.demand.cpus - footprint.least_cpus))  # for its next start
+        return self.but(
+            lease=lease, demand=demand, inexact=footprint.inexact if footprint.is_training else self.inexact
+        )
 
     def suspended(self, now: float, token: int, why: str) -> Self:
         """It is to save and go back in the queue, which uses up no retry."""
@@ -196,7 +201,8 @@ class Record(Data):
         return self.but(stopping_as=State.QUEUED) if self.stopping_as == State.PAUSED else self
 
     def waiting(self, reason: str) -> Self:
-        reason = "; ".join(filter(None, [self.stopping_because, reason]))
+        if self.stopping_because:
+            reason = self.stopping_because + f"; {reason}" * (not self.stopping_because.endswith(reason))
         return self.but(reason=reason) if self.state == State.QUEUED and reason != self.reason else self
 
     def _running(self, now: float, token: int) -> Lease:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -14,14 +14,14 @@ from trouper.service.jobs.record import Record
 from trouper.service.jobs.server_context import ServerContext
 from trouper.service.jobs.store import Rule, Running, Store
 from trouper.service.scheduling.autoscaling import wanted_bundles
-from trouper.service.scheduling.planner import Situation, plan
+from trouper.service.scheduling.planner import Schedule, Situation, plan
 from trouper.service.scheduling.stock import Stock
 from trouper.telemetry.prometheus import RunningJobs
 
 log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 0.5
-_MOST_REASONS = 50  # that one pass rewrites
+_MOST_REASONS = 20  # that one pass rewrites
 
 
 def read_situation(store: Store, stock: Stock, running: Running) -> Situation:
@@ -30,19 +30,31 @@ def read_situation(store: Store, stock: Stock, running: Running) -> Situation:
     return Situation(store.now(), stock, running.jobs, queued, store.users.quotas(owners), store.usage(owners))
 
 
-def schedule(store: Store, situation: Situation, running: Running, server: str, lease_seconds: float) -> list[Record]:
-    """Makes one pass, and gives the jobs that it has started, resized or stopped.
+def carry_out(store: Store, found: Schedule, running: Running, server: str, lease_seconds: float) -> list[Record]:
+    """Stores a pass's starts and changes, and gives their jobs.
 
     It raises `Fenced`, and changes nothing, if another server or a user came first.
     """
-    found = plan(situation)
     rules: dict[str, Rule] = dict(found.changes)
     for job_id, grant in found.starts.items():
         rules[job_id] = partial(Record.claimed, server=server, seconds=lease_seconds, grant=grant)
-    changed = len(rules)
-    for job_id, reason in islice(found.reasons.items(), _MOST_REASONS):
-        rules[job_id] = partial(_waiting, reason)
-    return store.allocate(running, rules)[:changed] if rules else []
+    return store.allocate(running, rules) if rules else []
+
+
+class Explainer:
+    """Stores why jobs wait. It says each thing once, or servers with pools of their own would overwrite each other."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._said = store, dict[str, tuple[float, str]]()
+
+    def explain(self, situation: Situation, reasons: Mapping[str, str]) -> None:
+        queued = {job.id: job.queued for job in situation.queued}
+        self._said = {job_id: said for job_id, said in self._said.items() if job_id in queued}
+        new = ((job_id, why) for job_id, why in reasons.items() if self._said.get(job_id) != (queued[job_id], why))
+        for job_id, reason in islice(new, _MOST_REASONS):
+            with suppress(NoSuchJob):
+                self._store.change(job_id, partial(_waiting, reason))
+            self._said[job_id] = queued[job_id], reason
 
 
 def _waiting(reason: str, job: Record, now: float) -> Record:
@@ -61,7 +73,7 @@ class Scheduler:
         """`dead` names the servers whose leases need not be waited for."""
         self._context, self._pool, self._exported = context, pool, exported
         self._dead, self._on_health = dead, on_health
-        self._attempts: list[Attempt] = []
+        self._attempts, self._explainer = list[Attempt](), Explainer(context.store)
         self.wake, self._leaving = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="scheduler", daemon=True)
 
@@ -127,9 +139,11 @@ class Scheduler:
         if context.ray:
             self._pool.wanted = wanted_bundles(situation)
         before = {job.id: job for job in (*situation.running, *situation.queued)}
-        for job in schedule(context.store, situation, running, context.name, context.limits.lease_seconds):
+        found = plan(situation)
+        for job in carry_out(context.store, found, running, context.name, context.limits.lease_seconds):
             if job.notes != before[job.id].notes:
                 log.info(f"job {job.id} is {job.state}: {job.last_note}")
             if job.lease and job.attempts > before[job.id].attempts:
                 self._attempts.append(attempt := Attempt(context, job, stock, self._exported, self.wake))
                 attempt.start()
+        self._explainer.explain(situation, found.reasons)

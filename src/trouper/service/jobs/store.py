@@ -141,8 +141,11 @@ class Store:
         found = self._database.scan(indexes.ENDED, after, _PAGE)
         return [(position, job_id) for position, job_id in found if position < indexes.ending_position(time)]
 
-    def in_state(self, state: State) -> list[Record]:
-        return self._records(list(self._database.items(indexes.by_name(state))))
+    def awaited_parents(self) -> dict[str, str]:
+        """The jobs whose checkpoints an unfinished one has yet to copy, each with such a job."""
+        paused = self._records(list(self._database.items(indexes.by_name(State.PAUSED))))
+        unfinished = (*self.queue(), *paused, *self.running().jobs)
+        return {job.parent: job.id for job in unfinished if job.parent and not job.run_bytes}
 
     def count(self, state: State, owner: str) -> int:
         return self._database.count(indexes.by_owner(state, owner))

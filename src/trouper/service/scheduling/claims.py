@@ -28,7 +28,9 @@ class Room(NamedTuple):
 class Claim:
     """A queued job asks to start, and a running one to grow. One that would use more than there is asks for all."""
 
-    def __init__(self, job: Record, quota: Quota, allocations: Allocations) -> None:
+    def __init__(self, job: Record, quota: Quota, allocations: Allocations, reserved: int = 0) -> None:
+        """It may not have the `reserved` ones of the CPUs that are free."""
+        self._reserved = min(reserved, max(0, allocations.free_cpus))
         self.job, self.priority, self._quota, self._allocations = job, priority_of(job, quota), quota, allocations
         stock, demand, (least, most) = allocations.stock, job.demand, job.cpu_range
         self.least = min(least, stock.cpus)
@@ -41,7 +43,8 @@ class Claim:
         allocations = self._allocations
         has_gpus = not self.gpus or self.gpus <= len(allocations.free_gpus(self.job.demand.gpu_share))
         return Room(
-            allocations.free_cpus + allocations.cpus_of(self.job), has_gpus and self.memory <= allocations.free_memory
+            allocations.free_cpus - self._reserved + allocations.cpus_of(self.job),
+            has_gpus and self.memory <= allocations.free_memory,
         )
 
     def in_quota(self) -> Room:

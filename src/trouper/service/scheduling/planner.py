@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from trouper.service.jobs.grants import Grant
-from trouper.service.jobs.record import ITS_TURN, Record
+from trouper.service.jobs.record import ITS_TURN, Record, State
 from trouper.service.jobs.store import Rule
 from trouper.service.jobs.usage import Usage
 from trouper.service.scheduling.allocations import Allocations
@@ -33,7 +33,7 @@ class Situation:
     def obstacle(self, job: Record) -> str:
         """Why a job's quota keeps it from running, however much room there is."""
         quota = self.quotas[job.owner]
-        return quota.excess_of(job.demand, self.stock.gpus) or quota.storage_problem(self.usage[job.owner].stored_bytes)
+        return quota.excess_of(job.demand, self.stock) or quota.storage_problem(self.usage[job.owner].stored_bytes)
 
 
 @dataclass
@@ -54,8 +54,9 @@ class _Pass:
         self._situation, self._stock, self._schedule = situation, situation.stock, Schedule()
         self._allocations = Allocations(situation.stock, situation.running)
         self._running = [job for job in situation.running if job.id in self._allocations.grants]
-        self._head: Claim | None = None  # the first job that waits for room in the pool
-        self._first_waiting: dict[str, str] = {}  # the same among each user's jobs
+        # The first jobs that wait for room in the pool: for CPUs alone (True), and for GPUs or memory (False).
+        self._heads: dict[bool, Claim] = {}
+        self._owners_heads = defaultdict[str, dict[bool, Claim]](dict)  # the same among each user's jobs
         self._over_quota: dict[str, Claim] = {}  # the first of each user's jobs that waits for room in the quota
         self._explained, self._failures = Counter[str](), Counter[tuple[str, int]]()
 
@@ -101,7 +102,8 @@ class _Pass:
     def _in_order(self) -> Iterator[Record]:
         """The order follows the shares as they change. Of each user's jobs, the running ones come first."""
         situation, allocations, lines = self._situation, self._allocations, defaultdict[str, list[Record]](list)
-        for job in (*sorted(self._running, key=lambda job: job.number), *situation.queued):
+        saving = [job for job in situation.running if job.stopping_as == State.QUEUED]
+        for job in (*sorted([*self._running, *saving], key=lambda job: job.number), *situation.queued):
             lines[job.owner].append(job)
         for owner, line in lines.items():
             line.sort(key=partial(priority_of, quota=situation.quotas[owner]), reverse=True)
@@ -132,15 +134,15 @@ class _Pass:
         )
 
     def _grow(self, job: Record) -> None:
-        allocations, held = self._allocations, self._allocations.cpus_of(job)
-        if not held or (held >= job.cpu_range[1] and allocations.free_cpus >= 0):
-            return
-        claim, head = Claim(job, self._situation.quotas[job.owner], allocations), self._head
-        if head and head.priority == claim.priority and allocations.free_cpus >= 0:
-            spare = max(0, allocations.free_cpus - head.least)
-            allocations.resize(job, max(held, min(claim.cpus_available(), held + spare)))
-        elif self._failures[job.owner, claim.priority] < _TRIES or allocations.free_cpus > 0:
-            self._preemption.serve(claim)
+        situation, allocations, held = self._situation, self._allocations, self._allocations.cpus_of(job)
+        quota, head = situation.quotas[job.owner], self._heads.get(True)
+        if not held:  # It is being suspended, and has its place in the queue already.
+            if not (situation.obstacle(job) or quota.time_problem(job, situation.now)):
+                self._keep_place(Claim(job.but(lease=None), quota, allocations))
+        elif held < job.cpu_range[1] or allocations.free_cpus < 0:
+            # A job of the same priority could not take back what this one grew by.
+            reserved = head.least if head and head.priority == priority_of(job, quota) else 0
+            self._preemption.serve(Claim(job, quota, allocations, reserved))
 
     def _start(self, job: Record) -> None:
         situation, allocations, quota = self._situation, self._allocations, self._situation.quotas[job.owner]
@@ -161,30 +163,33 @@ class _Pass:
         elif awaited := allocations.awaited_by(grant := allocations.grants[job.id]):
             self._explain(job, f"it waits for job {', '.join(awaited)} to save, and to free GPUs or memory")
         else:
-            ahead = (self._head and self._head.job.id, self._first_waiting.get(job.owner))
-            passed = tuple(dict.fromkeys(job_id for job_id in ahead if job_id))
+            ahead = (*self._heads.values(), *self._owners_heads[job.owner].values())
+            passed = tuple(dict.fromkeys(head.job.id for head in ahead))
             self._schedule.starts[job.id] = self._settled(grant.but(passed=passed))
 
     def _may_pass(self, claim: Claim) -> bool:
         """A job may pass one that waits if it can give way later at no cost, or takes nothing that the other needs."""
-        blocked, head, allocations = self._over_quota.get(claim.job.owner), self._head, self._allocations
+        blocked, allocations = self._over_quota.get(claim.job.owner), self._allocations
         if blocked and (blocked.in_quota().has_devices or claim.gpus):
             return False
-        if not (head and claim.job.inexact):
-            return True
-        leaves_memory = not head.memory or allocations.free_memory - claim.memory >= head.memory
-        return allocations.free_cpus - claim.most >= head.least and leaves_memory and not (claim.gpus and head.gpus)
+        cpus, memory = allocations.free_cpus - claim.most, allocations.free_memory - claim.memory
+        return not claim.job.inexact or all(
+            cpus >= head.least and (not head.memory or memory >= head.memory) and not (claim.gpus and head.gpus)
+            for head in self._heads.values()
+        )
 
     def _wait(self, claim: Claim) -> None:
-        owner, is_over_quota = claim.job.owner, not claim.in_quota().fits(claim.least)
-        is_first = is_over_quota or owner not in self._first_waiting
-        self._explain(claim.job, claim.why_waiting() if is_first else ITS_TURN)
-        self._failures[owner, claim.priority] += 1
-        if is_over_quota:
+        self._explain(claim.job, claim.why_waiting() if self._keep_place(claim) else ITS_TURN)
+        self._failures[claim.job.owner, claim.priority] += 1
+
+    def _keep_place(self, claim: Claim) -> bool:
+        """Keeps later jobs from delaying it. It gives False if an earlier job of its owner's waits for the same."""
+        owner, needs_only_cpus = claim.job.owner, claim.in_pool().has_devices
+        if not claim.in_quota().fits(claim.least):
             self._over_quota.setdefault(owner, claim)
-        else:
-            self._first_waiting.setdefault(owner, claim.job.id)
-            self._head = self._head or claim
+            return True
+        self._heads.setdefault(needs_only_cpus, claim)
+        return self._owners_heads[owner].setdefault(needs_only_cpus, claim) is claim
 
     def _explain(self, job: Record, reason: str) -> None:
         self._explained[job.owner] += 1

@@ -3,12 +3,12 @@
 1. Jobs of a lower priority shrink, and then those that can resume exactly are suspended.
 2. At equal priority, users who have more than their share shrink their jobs.
 3. A job that still can't start takes back the gaps that were filled ahead of it, and then suspends jobs of those users.
-4. Last, it suspends jobs of a lower priority that can't resume exactly. A job that was itself suspended skips this
-   step, or those would give way after all, a moment later.
+4. Last, it suspends jobs of a lower priority that can't resume exactly.
 
 Whatever the job turns out not to need is given back.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -82,13 +82,12 @@ class Preemption:
         if claim.in_pool().fits(claim.most) and claim.in_quota().fits(claim.most):
             return
         lower = [other for priority, jobs in self._by_priority.items() if priority < claim.priority for other in jobs]
-        may_harm = not job.stopping_because
         own = [other for other in lower if other.owner == job.owner]
         urgency = Cause(f"for job {job.id} of {job.owner}, which has priority {claim.priority}", SECONDS_TO_SHRINK)
         self._shrink(own, claim.in_quota, claim.most, urgency)
         if not job.lease:
             self._suspend(_exact(own), claim.in_quota, claim.most, urgency)
-            self._suspend(own if may_harm else (), claim.in_quota, claim.least, urgency)
+            self._suspend(_at_risk(own, job), claim.in_quota, claim.least, urgency)
         if not claim.in_quota().fits(claim.least):
             return
         most = min(claim.most, claim.in_quota().cpus)
@@ -104,7 +103,7 @@ class Preemption:
             self._shrink(passers, claim.in_pool, claim.least, seniority)
             self._suspend(_exact(passers), claim.in_pool, claim.least, seniority)
             self._suspend_fairly(claim, _exact(equals), fairness)
-        self._suspend(lower if may_harm else (), claim.in_pool, claim.least, urgency)
+        self._suspend(_at_risk(lower, job), claim.in_pool, claim.least, urgency)
 
     def _shrink(self, jobs: Iterable[Record], room: Callable[[], Room], cpus: int, cause: Cause) -> None:
         for job in jobs:
@@ -205,3 +204,9 @@ class Preemption:
 
 def _exact(jobs: Iterable[Record]) -> Iterable[Record]:
     return (job for job in jobs if not job.inexact)
+
+
+def _at_risk(jobs: Iterable[Record], claimant: Record) -> Iterable[Record]:
+    """A job that was suspended spares those that were spared then, or they would give way after all, a moment later."""
+    spared_until = claimant.queued if claimant.stopping_because else -math.inf
+    return (job for job in jobs if job.lease and job.lease.started > spared_until)

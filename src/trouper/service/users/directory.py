@@ -4,6 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from trouper.errors import JobError
 from trouper.service.jobs.backend import Write
@@ -53,10 +54,12 @@ class Directory:
         return self._change(name, rule, change), token
 
     def update(self, name: str, rule: Callable[[User], User], change: Change) -> User:
+        """The user may have been removed, since the quota still holds for any jobs that are left."""
+
         def of_existing(old: User | None) -> User:
             if name.lower() == ADMIN:
                 raise JobError(f"{ADMIN} stands for the server's own token, which only its operator can change")
-            if not (old and old.token_sha256):
+            if not old:
                 raise NoSuchUser(name)
             return rule(old)
 
@@ -64,10 +67,10 @@ class Directory:
 
     def renew_token(self, name: str, change: Change) -> tuple[User, str]:
         token = _new_token()
-        return self.update(name, lambda user: user.but(token_sha256=_digest(token)), change), token
+        return self.update(name, partial(_with_digest, _digest(token)), change), token
 
     def remove(self, name: str, change: Change) -> None:
-        self.update(name, lambda user: user.but(token_sha256=""), change)
+        self.update(name, partial(_with_digest, ""), change)
 
     def _change(self, name: str, rule: Callable[[User | None], User], change: Change) -> User:
         """Its entry in the audit log comes first, so that any other change from then on spoils the write."""
@@ -89,6 +92,12 @@ class Directory:
 
     def _named(self, names: Iterable[str]) -> list[User]:
         return [User.model_validate_json(raw) for raw in self._database.cells([_cell(name) for name in names]) if raw]
+
+
+def _with_digest(digest: str, user: User) -> User:
+    if user.is_removed:
+        raise NoSuchUser(user.name)
+    return user.but(token_sha256=digest)
 
 
 def _cell(name: str) -> str:

@@ -6,6 +6,7 @@ from trouper.service.jobs.data import Data
 from trouper.service.jobs.errors import NotAllowed
 from trouper.service.jobs.grants import Demand
 from trouper.service.jobs.record import ADMIN, Record
+from trouper.service.scheduling.stock import Stock
 from trouper.units import format_bytes, format_count, format_seconds
 
 RAISE_IT = "an admin can raise it with `trouper users update`"
@@ -32,13 +33,13 @@ class Quota(Data):
     def most_queued(self, default: int) -> int:
         return default if self.queued is None else self.queued
 
-    def excess_of(self, demand: Demand, pool_gpus: int) -> str:
+    def excess_of(self, demand: Demand, stock: Stock) -> str:
         """Why a job couldn't start even if its owner ran nothing else."""
-        if self.cpus is not None and demand.least_cpus > self.cpus:
+        if self.cpus is not None and min(demand.least_cpus, stock.cpus or demand.least_cpus) > self.cpus:
             return (
                 f"it needs {format_count(demand.least_cpus, 'CPU')}, and its owner's quota is {self.cpus}; {RAISE_IT}"
             )
-        if self.gpus is not None and (gpus := demand.gpus_in(pool_gpus) * demand.gpu_share) > self.gpus:
+        if self.gpus is not None and (gpus := demand.gpus_in(stock.gpus) * demand.gpu_share) > self.gpus:
             advice = f"set resources.device=cpu, or {RAISE_IT}"
             return f"it needs {format_count(gpus, 'GPU')}, and its owner's quota is {self.gpus:g}; {advice}"
         return ""
