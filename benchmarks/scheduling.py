@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trouper.machine import collect_garbage_seldom
 from trouper.service.jobs.grants import Demand
 from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.scheduler import Explainer, carry_out, read_situation
@@ -167,6 +168,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=10_000)
     options = parser.parse_args()
+    collect_garbage_seldom()  # as a server does
     with tempfile.TemporaryDirectory() as folder:
         found = simulate(Path(folder), options.seed, options.jobs)
     median, slow, slowest = 1e3 * np.percentile(found.pass_seconds, [50, 99, 100])

@@ -75,7 +75,7 @@ def test_the_job_service_books_what_a_jobs_trial_found(algorithm, gpus, expected
 
     monkeypatch.setattr(logging.getLogger("trouper"), "handlers", [])
     found = try_job(f"env: Pendulum-v1\nalgorithm: {algorithm}", None, {}, {"cpus": 8, "gpus": gpus}, False)
-    assert found["gpus"] == expected
+    assert {key: value for key, value in found["demand"].items() if "gpu" in key} == expected
 
 
 def test_a_sweep_runs_small_trials_side_by_side_on_one_gpu(monkeypatch):

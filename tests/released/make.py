@@ -50,7 +50,10 @@ def main(out):
     command("sweep", write_job({"job": JOB, "seeds": [1]}, "sweep-file.json"), "--out", "sweep").check_returncode()
     with Server(data="sqlite", TROUPER_TOKEN="sample") as server:
         expected["sqlite"] = fill(server)
-    with Redis("redis-server", ".") as store, Server("--redis", store.url, data="redis", TROUPER_TOKEN="sample") as server:
+    with (
+        Redis("redis-server", ".") as store,
+        Server("--redis", store.url, data="redis", TROUPER_TOKEN="sample") as server,
+    ):
         expected["redis"] = fill(server)
         redis.Redis.from_url(store.url).save()
     shutil.move("dump.rdb", "redis")

@@ -78,5 +78,10 @@ def test_a_job_store_in_redis_does_too(expected, program):
     port = free_port()
     store = Daemon([program("redis-server"), "--port", port, "--bind", "127.0.0.1", "--dir", "redis"], ".")
     store.port = port
-    with store, Server("--redis", f"redis://127.0.0.1:{port}", "--allow-volatile-redis", data="redis", TROUPER_TOKEN="sample") as server:
+    with (
+        store,
+        Server(
+            "--redis", f"redis://127.0.0.1:{port}", "--allow-volatile-redis", data="redis", TROUPER_TOKEN="sample"
+        ) as server,
+    ):
         assert_store_is_whole(server, expected["redis"])

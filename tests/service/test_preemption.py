@@ -25,17 +25,15 @@ def slow():
 @pytest.mark.parametrize("store", ["sqlite", "redis"])
 def test_a_job_shrinks_is_suspended_and_grows_for_urgent_ones_and_ends_as_if_undisturbed(store, slow, request):
     flags = ["--redis", request.getfixturevalue("redis_server").url] if store == "redis" else []
-    job = {**WIDE_JOB, "steps": 7200}
+    job = {**WIDE_JOB, "steps": 20_000}
     with Server("--cpus", "4", "--retries", "0", *flags) as server:
         give_way_twice(server.client, job_id := server.client.submit(job), 4, URGENT_JOB)
 
-        def counts_of_actors():
-            """As its events show them: at the first start, after the shrink, at the resume, and after the growth."""
+        def moves():
             events = rows(next(Path("data/work").glob(f"*/{job_id}-2/run")), "events")
-            return [len(event["shards"]) if event["event"] == "moved" else event.get("role") for event in events]
+            return [len(event["shards"]) for event in events if event["event"] == "moved"]
 
-        server.until(job_id, lambda _: counts_of_actors().count("actor") == 3 + 1 + 2)
-        assert [count for count in counts_of_actors() if isinstance(count, int)] == [2, 1, 1]
+        wait_until(lambda: moves() == [2, 1, 1])  # two shards as it shrinks, and one to each new actor as it grows
         shown = server.command("jobs", "get", job_id).stdout
         assert "shrunk to 2 of its 4 CPUs, for job" in shown
         assert "cpus:           4, of the 4 that it can use" in shown
@@ -80,16 +78,13 @@ def test_a_job_that_uses_up_its_time_is_saved_and_goes_on_once_the_quota_allows(
 
 HOG = """
 import os, toy_envs
-from pathlib import Path
 
 class Hog(toy_envs.Counter):
     hoard = []
 
     def step(self, action):
-        if any(Path("data").rglob("checkpoints/step-*")):
-            Path("score").write_text(Path("/proc/self/oom_score_adj").read_text())
-            if len(self.hoard) < 20:
-                self.hoard.append(os.urandom(2**26))
+        if os.path.exists("hungry") and len(self.hoard) < 20:
+            self.hoard.append(os.urandom(2**26))
         return super().step(action)
 """
 
@@ -100,13 +95,13 @@ def test_a_runner_that_takes_too_much_memory_fails_its_job_and_is_the_kernels_fi
         with pytest.raises(trouper.JobError, match="--runner-memory"):
             server.client.submit({"env": "Pendulum-v1", "algorithm": "sac", "replay": {"capacity": 10**8 // 2}})
         job = small_job({"factory": "hog:Hog"}, steps=10**9, checkpoint={"every_steps": 64})
-        done = server.client.wait(server.client.submit(job))
-        assert (done["state"], done["attempts"], "the limit is 762.9 MiB" in done["reason"]) == ("FAILED", 1, True), (
-            done
-        )
-        assert (
-            int(Path("score").read_text()) == 1000 >= int(Path(f"/proc/{server.process.pid}/oom_score_adj").read_text())
-        )
+        pids = server.in_mid_job(job_id := server.client.submit(job))["runner"]["pid"], server.process.pid
+        runners_score, servers_score = (int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in pids)
+        assert runners_score == 1000 >= servers_score
+        Path("hungry").touch()
+        done = server.client.wait(job_id, timeout=120)
+        assert (done["state"], done["attempts"]) == ("FAILED", 1), done
+        assert "the limit is 762.9 MiB" in done["reason"]
         wait_until(lambda: not (server.client.list() or Path("data/runs", done["id"]).exists()))
         assert server.client.users.log(limit=1)[0]["user"] == "(server)"
 

@@ -4,6 +4,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from trouper.service.jobs.record import Record
 from trouper.service.jobs.redis_backend import RedisBackend
 from trouper.service.jobs.sqlite_backend import SqliteBackend
 from trouper.service.jobs.store import Store
+from trouper.service.users.audit import Change
 
 
 def is_up(server):
@@ -151,11 +153,12 @@ def test_a_write_whose_answer_is_lost_counts_as_done(redis_server):
     with relayed(redis_server) as (relay, backend):
         (store := Store(backend)).add(Record(id="a"), "", 10)
         relay.loses_answer_to = b"EVAL"
-        assert store.claim("a", store.running(), "server", 60, Grant(pool="here", cpus=1)).attempts == 1
+        claim = partial(Record.claimed, server="server", seconds=60, grant=Grant(pool="here", cpus=1))
+        assert store.allocate(store.running(), {"a": claim})[0].attempts == 1
         assert relay.loses_answer_to is None
         store.change("a", lambda job, now: job.cancelled(now).stopped(now))
         relay.loses_answer_to = b"EVAL"
-        store.delete("a")
+        store.delete("a", Change(user="admin", action="deleted job", target="a"))
         assert (relay.loses_answer_to, store.page([], "", None, 5)) == (None, ([], 0))
 
 

@@ -127,7 +127,9 @@ def test_the_commands_add_list_update_and_remove_a_user_whose_token_is_stored_no
     assert re.search(
         r"owner: +ada@lab.*submitted by ada@lab.*cancelled by admin", run("jobs", "get", job_id), re.DOTALL
     )
-    assert re.search(rf"admin +cancelled job +{job_id}\n.*updated user +ada@lab +cpus=9\n.*removed user", run("users", "log"))
+    assert re.search(
+        rf"admin +cancelled job +{job_id}\n.*updated user +ada@lab +cpus=9\n.*removed user", run("users", "log")
+    )
     assert f"admin cancelled job {job_id}" in server.log
     assert not [file for file in server.folder.rglob("*") if file.is_file() and token.encode() in file.read_bytes()]
 

@@ -109,7 +109,7 @@ def test_an_urgent_job_starts_on_a_gpu_only_once_the_job_that_had_it_has_saved()
 def test_a_job_that_is_late_to_shrink_is_suspended():
     cluster = Cluster(4)
     slow, _ = cluster.submit(4, least=2), cluster.submit(2, priority=1)
-    for cluster.now, expected in ((4, 2), (6, 0)):
+    for cluster.now, expected in ((7, 2), (9, 0)):
         measure(cluster, slow, 4, 2, 4, True)
         cluster.schedule()
         assert cluster.cpus(slow) == [expected]

@@ -13,7 +13,7 @@ from trouper.units import format_count
 ADMIN = "admin"  # the user of the server's own token
 ITS_TURN = "it waits for its turn, by priority, fair share and then age"
 MOST_PRIORITY = 1000
-SECONDS_TO_SHRINK = 5  # for an urgent job. One that takes longer, as one with long rounds may, is suspended instead.
+SECONDS_TO_SHRINK = 8  # for an urgent job. One that takes longer, as one with long rounds may, is suspended instead.
 _LONGEST_DELAY_SECONDS = 60
 _LONGEST_NOTE = 200
 
