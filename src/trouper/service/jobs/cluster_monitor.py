@@ -21,7 +21,7 @@ from trouper.machine import usable_cpus, usable_memory
 from trouper.runtime.launch import existing_runtime
 from trouper.service.jobs.subprocesses import end_with
 
-_PAUSE_SECONDS, _SECONDS_TO_WITHDRAW = 1, 3
+_PAUSE_SECONDS, _SECONDS_TO_WITHDRAW = 1, 10
 _SECONDS_BETWEEN_REQUESTS = 10  # Another server that stops withdraws the request, which is the cluster's only one.
 
 
