@@ -12,9 +12,10 @@ def real_gpu():
 
 
 @pytest.fixture
-def pretended():
+def pretended(monkeypatch):
     with pretend_gpu.installed() as state:
         yield state
+        monkeypatch.undo()  # Undone any later, a test's own patches would put the pretend GPU back.
 
 
 @pytest.fixture
