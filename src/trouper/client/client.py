@@ -91,15 +91,8 @@ class Client:
     ) -> builtins.list[dict[str, Any]]:
         """Newest first."""
         wanted = [_state(state) for state in ([states] if isinstance(states, str) else states)]
-        jobs, token = builtins.list[dict[str, Any]](), ""
-        while (size := _PAGE if limit is None else min(_PAGE, limit - len(jobs))) > 0:
-            page = self._connection.call(
-                "ListJobs", page_size=size, page_token=token, states=wanted, name=name, owner=owner
-            )
-            jobs += map(plain, page.jobs)
-            if not (token := page.next_page_token):
-                break
-        return jobs
+        jobs = self._connection.paged("ListJobs", "jobs", _PAGE, limit, states=wanted, name=name, owner=owner)
+        return [plain(job) for job in jobs]
 
     def watch(self, job_id: str, *, after: int = 0) -> Iterator[dict[str, Any]]:
         """Each `change`, `row` and `progress` from the `sequence` number `after` on, until the job ends."""

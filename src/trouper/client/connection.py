@@ -73,6 +73,16 @@ class Connection:
                 self._answered = True
                 return response
 
+    def paged(self, method: str, items: str, size: int, limit: int | None, **fields: Any) -> list[Any]:
+        """Gives up to `limit` of the messages in the field `items` of a call's pages, which hold `size` at most."""
+        found, token = list[Any](), ""
+        while (wanted := size if limit is None else min(size, limit - len(found))) > 0:
+            page = self.call(method, page_size=wanted, page_token=token, **fields)
+            found += getattr(page, items)
+            if not (token := page.next_page_token):
+                break
+        return found
+
     def stream(self, method: str, **fields: Any) -> Iterator[Any]:
         """It is not retried."""
         try:

@@ -46,13 +46,7 @@ class Users:
 
     def log(self, *, limit: int | None = None) -> builtins.list[dict[str, Any]]:
         """Who has changed which job or user, newest first."""
-        changes, token = builtins.list[dict[str, Any]](), ""
-        while (size := _PAGE if limit is None else min(_PAGE, limit - len(changes))) > 0:
-            page = self._connection.call("ListChanges", page_size=size, page_token=token)
-            changes += map(plain, page.changes)
-            if not (token := page.next_page_token):
-                break
-        return changes
+        return [plain(change) for change in self._connection.paged("ListChanges", "changes", _PAGE, limit)]
 
 
 def _role(name: str) -> str:

@@ -105,7 +105,7 @@ class Actor:
     def drop(self, index: int) -> None:
         """Another actor has the shard now."""
         self._snapshots.pop(index, None)
-        self._delivered.discard(index)  # It may come back.
+        self._delivered.discard(index)  # If the shard returns, its first delivery is a whole snapshot again.
         # A broken env may fail to close, which must not hide what broke it.
         with suppress(Exception, SystemExit, Hang), self._calling_envs(index):
             self._shards.pop(index).close()

@@ -44,7 +44,8 @@ class ServerMetrics(Collector):
         yield GaugeMetricFamily("trouper_pool_cpus", "CPUs that jobs share.", stock.cpus)
         yield GaugeMetricFamily("trouper_pool_gpus", "GPUs that jobs share.", stock.gpus)
         try:
-            counts, running, users = self._store.counts(), self._store.running().jobs, standings(self._store)
+            counts, running = self._store.counts(), self._store.running().jobs
+            users = standings(self._store, running)
         except Outage:
             counts, running, users = {}, [], []
         granted = [job.lease.grant for job in running if job.lease and job.lease.grant.pool == stock.name]

@@ -17,7 +17,7 @@ from trouper.service.jobs.grants import Demand, Grant
 from trouper.service.jobs.server_context import python
 from trouper.service.jobs.subprocesses import ending, kill_group
 from trouper.service.scheduling.demand import demand_of
-from trouper.service.scheduling.stock import gpus_with_room
+from trouper.service.scheduling.stock import gpu_loads, gpus_with_room
 from trouper.spec.draft import Draft
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.executor import Ending
@@ -46,7 +46,7 @@ class LocalExecutor:
         demand, grants = self._demand(draft), [run.grant for run in self._runs.values()]
         return (
             demand.cpus + sum(grant.cpus for grant in grants) <= usable_cpus()
-            and demand.gpus <= len(gpus_with_room(self._gpus, demand.gpu_share, grants))
+            and demand.gpus <= len(gpus_with_room(gpu_loads(self._gpus, grants), demand.gpu_share))
             and demand.memory + sum(grant.memory for grant in grants) <= _MEMORY_SHARE * usable_memory()
         )
 
@@ -56,7 +56,10 @@ class LocalExecutor:
             draft.override({"continue_from": {"run": str(self._folder / parent.name), "checkpoint": parent.env_steps}})
         busy = [gpu for grant in grants for gpu in grant.gpus]
         # With `parallel`, a run starts even if no GPU has room.
-        best_first = [*gpus_with_room(self._gpus, demand.gpu_share, grants), *sorted(range(self._gpus), key=busy.count)]
+        best_first = [
+            *gpus_with_room(gpu_loads(self._gpus, grants), demand.gpu_share),
+            *sorted(range(self._gpus), key=busy.count),
+        ]
         gpus = tuple(dict.fromkeys(best_first))[: demand.gpus]
         self._log(trial).parent.mkdir(exist_ok=True)
         with self._log(trial).open("ab") as log:

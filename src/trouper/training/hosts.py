@@ -110,7 +110,8 @@ class Hosts:
 
     def _copy_to(self, actors: Mapping[int, Worker[Actor]]) -> str:
         """Builds each shard on another actor too. Unless all of those copies are exact, it drops them again."""
-        self._drain({self._host(shard) for shard in actors if shard in self.endpoints})  # The server takes one asker.
+        # The inference server would drop one actor's request if two asked for the same shard.
+        self._drain({self._host(shard) for shard in actors if shard in self.endpoints})
         building = {
             own.call(Actor.host, self._shard_plan(i), self._journals[i].snapshot()): i for i, own in actors.items()
         }

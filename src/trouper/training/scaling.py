@@ -62,12 +62,12 @@ class Scaler:
 
     def between_rounds(self, hosts: Hosts, unmovable: str) -> None:
         """`unmovable` is why shards could not be moved exactly, if that has been tried."""
-        is_due = not self._questions and time.monotonic() >= self._due
-        if is_due:
+        is_first = not self._due
+        if not self._questions and time.monotonic() >= self._due:
             self._questions, self._due = hosts.ask_why_inexact(), time.monotonic() + _SECONDS_BETWEEN_QUESTIONS
-        # An actor may be collecting the next round, and then its answer is read after that.
+        # Only the first answers are waited for, and briefly. The others are read after a later round.
         count = len(self._questions)
-        if count and len(self._runtime.wait(self._questions, count, _SECONDS_TO_ANSWER * is_due)) == count:
+        if count and len(self._runtime.wait(self._questions, count, _SECONDS_TO_ANSWER if is_first else 0)) == count:
             self._inexact_shards, self._questions = self._first_reason(), []
         self._report(hosts.actors, unmovable or self._inexact_shards, is_training=True)
 

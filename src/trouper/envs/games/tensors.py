@@ -81,18 +81,20 @@ class TensorGames(Games):
         super().call(call)
 
     def snapshot(self) -> State:
-        replayable = all(self._age <= log.limit for log in self._logs.values())
         return {
             "seeds": dict(self._seeds.bit_generator.state),
             "seed": self._seed,
             "age": self._age,
             "env": mapped(torch.clone, dict(self._env.state_dict())) if self._has_state else None,
             "observations": mapped(np.copy, list(self._observations.values())) if self._has_state else self._checksum(),
-            "actions": [log.latest(self._age * replayable) for log in self._logs.values()],
+            "actions": [log.latest(self._age * self._is_replayable()) for log in self._logs.values()],
         }
 
+    def _is_replayable(self) -> bool:
+        return all(self._age <= log.limit for log in self._logs.values())
+
     def why_inexact(self) -> str:
-        is_exact = self._has_state or all(self._age <= log.limit for log in self._logs.values())
+        is_exact = self._has_state or self._is_replayable()
         return "" if is_exact else "the env has no state_dict, and has taken too many steps to replay"
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from trouper.service.jobs.grants import Grant
 from trouper.service.jobs.record import Record
-from trouper.service.scheduling.stock import Stock, gpu_loads, has_room
+from trouper.service.scheduling.stock import Stock, gpu_loads, gpus_with_room, has_room
 
 
 @dataclass
@@ -48,9 +48,7 @@ class Allocations:
         return max(0, self.stock.memory - self.total.memory)
 
     def free_gpus(self, share: float) -> list[int]:
-        """Gives the fullest first, so that small jobs leave whole GPUs for large ones."""
-        free = (gpu for gpu, load in enumerate(self._loads) if has_room(load, share))
-        return sorted(free, key=lambda gpu: -self._loads[gpu])
+        return gpus_with_room(self._loads, share)
 
     def cpus_of(self, job: Record) -> int:
         return grant.cpus if (grant := self.grants.get(job.id)) else 0

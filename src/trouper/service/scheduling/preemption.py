@@ -1,9 +1,10 @@
 """Which running jobs give way to a job, and how. The steps that cost least come first.
 
-1. Jobs of a lower priority shrink, and then those that can resume exactly are suspended.
-2. At equal priority, users who have more than their share shrink their jobs.
-3. A job that still can't start takes back the gaps that were filled ahead of it, and then suspends jobs of those users.
-4. Last, it suspends jobs of a lower priority that can't resume exactly.
+1. Jobs of a lower priority shrink.
+2. Those of them that can resume exactly are suspended.
+3. At equal priority, users who have more than their share shrink their jobs.
+4. If the job still can't start, jobs that started ahead of it give way, and then jobs of those users are suspended.
+5. Last, jobs of a lower priority that can't resume exactly are suspended.
 
 Whatever the job turns out not to need is given back.
 """
@@ -207,6 +208,9 @@ def _exact(jobs: Iterable[Record]) -> Iterable[Record]:
 
 
 def _at_risk(jobs: Iterable[Record], claimant: Record) -> Iterable[Record]:
-    """A job that was suspended spares those that were spared then, or they would give way after all, a moment later."""
+    """Gives the jobs that `claimant` may suspend even if they can't resume exactly.
+
+    If it was itself suspended, those are only the ones that have started since. It was chosen in place of the others.
+    """
     spared_until = claimant.queued if claimant.stopping_because else -math.inf
     return (job for job in jobs if job.lease and job.lease.started > spared_until)

@@ -40,7 +40,6 @@ def has_room(load: float, share: float) -> bool:
     return round(load + share, 6) <= 1
 
 
-def gpus_with_room(count: int, share: float, grants: Iterable[Grant]) -> list[int]:
+def gpus_with_room(loads: list[float], share: float) -> list[int]:
     """Gives the fullest first, so that small jobs leave whole GPUs for large ones."""
-    loads = gpu_loads(count, grants)
-    return sorted((gpu for gpu in range(count) if has_room(loads[gpu], share)), key=lambda gpu: -loads[gpu])
+    return sorted((gpu for gpu, load in enumerate(loads) if has_room(load, share)), key=lambda gpu: -loads[gpu])

@@ -66,7 +66,8 @@ class UserCalls:
         return pb.RemoveUserResponse()
 
     def ListUsers(self, request: pb.ListUsersRequest, call: Call) -> pb.ListUsersResponse:
-        found = (own for own in standings(self._store) if request.with_removed or not own.user.is_removed)
+        everyone = standings(self._store, self._store.running().jobs)
+        found = (own for own in everyone if request.with_removed or not own.user.is_removed)
         return pb.ListUsersResponse(users=map(messages.user_with_use, found), caller=call.user.name)
 
     def ListChanges(self, request: pb.ListChangesRequest, call: Call) -> pb.ListChangesResponse:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trouper.service.jobs.record import Record
 from trouper.service.jobs.store import Store
 from trouper.service.jobs.usage import Usage
 from trouper.service.scheduling.allocations import Amount
@@ -18,9 +19,9 @@ class Standing:
     longest_wait_seconds: float = 0  # of those
 
 
-def standings(store: Store) -> list[Standing]:
+def standings(store: Store, running: list[Record]) -> list[Standing]:
     """Of every user, with those that have been removed."""
-    running, queued, users, now = store.running().jobs, store.queue(), [BUILT_IN_ADMIN, *store.users.all()], store.now()
+    queued, users, now = store.queue(), [BUILT_IN_ADMIN, *store.users.all()], store.now()
     usage = store.usage(user.name for user in users)
     found = {user.name: Standing(user, usage[user.name]) for user in users}
     for job in running:
