@@ -95,6 +95,13 @@ class Iterating(LateChange):
         self.episodes = next(self.counter)
 
 
+class IteratingEachEpisode(LateChange):
+    """Each reset replaces its iterator, so a rebuild needs none of the old one's state."""
+
+    def count(self):
+        self.steps = itertools.count()
+
+
 class SavingItself(Iterating):
     def state_dict(self):
         return {"next": self.episodes + 1}

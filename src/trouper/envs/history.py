@@ -9,7 +9,7 @@ from trouper.arrays import Array, State
 from trouper.envs.batch import SEED_LIMIT, Rebuild
 from trouper.envs.calls import PastCalls
 from trouper.envs.replaying import DIFFERENT, describe_exception
-from trouper.envs.state.keeper import StateKeeper, describe_loss
+from trouper.envs.state.keeper import StateKeeper, describe_loss, describe_unsaved
 
 
 class Histories:
@@ -37,25 +37,30 @@ class Histories:
 
     def next_episode(self, env: int, reset: Callable[[int], None], limit: int) -> None:
         """Calls `reset` with the env. The batch can log the actions of `limit` steps."""
-        keeper, is_first = self._keeper, self._episodes[env] < 0
+        keeper, is_first, was_saved = self._keeper, self._episodes[env] < 0, False
         if not keeper:
             self._start_history(env, None)
         elif not is_first:
             must = self.ages[env] > limit // 2 or self.steps[env] > limit // 10
-            if must or keeper.is_due(env):
+            was_saved = must or keeper.is_due(env)
+            if was_saved:
                 state = keeper.save(env, needs_all=not must and self._states[env] is None)
                 if state is not None:
                     self._start_history(env, state)
         self._begin(env, self._episodes[env] + 1, reset)
         if keeper and is_first:
             keeper.mark(env)
+        elif keeper and was_saved:
+            keeper.check_after_reset(env)
 
     def replayable_steps(self, limit: int) -> int:
         """How many steps' actions a snapshot needs."""
         return max((age for age in self.ages if age <= limit), default=0)
 
     def why_inexact(self, limit: int) -> str:
-        return _describe_length(limit) if max(self.ages) > limit else ""
+        if max(self.ages) > limit:
+            return _describe_length(limit)
+        return describe_unsaved(self._keeper.lasting) if self._keeper else ""
 
     def snapshot(self, limit: int) -> State:
         for env, age in enumerate(self.ages):

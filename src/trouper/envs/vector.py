@@ -73,7 +73,7 @@ class VectorBatch(ShardBatch):
         }
 
     def why_inexact(self) -> str:
-        is_exact = self._age <= self._log.limit or (self._keeper and self._keeper.is_complete)
+        is_exact = self._age <= self._log.limit or (self._keeper and not self._keeper.unsaved)
         return "" if is_exact else "the vector env has taken too many steps to replay, and its state can't be saved"
 
     def restore(self, snapshot: State, calls: Sequence[PastCall] = ()) -> Rebuild:

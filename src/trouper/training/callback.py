@@ -48,6 +48,7 @@ class Callback:
         self._loaded: list[Array] = []
         if self._has_state_dict != hasattr(self._object, "load_state_dict"):
             raise ValueError("it needs both state_dict and load_state_dict, or neither")
+        self.unsaved: list[str] = []  # the attributes that its last state left out
         if self._may_act and not self._has_state_dict:
             self._first_saver = self._saver = self._new_saver()
         self._first_state, self._first_variables = self.state(), self.variables()
@@ -75,7 +76,11 @@ class Callback:
                 return [values.pack(self._object.state_dict())]
             except values.NotPlain as error:
                 raise ValueError(f"its state_dict can't be saved: {error}") from None
-        return [*self._loaded, self._saver.save().data] if self._saver else []
+        if not self._saver:
+            return []
+        saved = self._saver.save()
+        self.unsaved = sorted(name.replace("env", self.name, 1) for name, _ in saved.unsaved)
+        return [*self._loaded, saved.data]
 
     def load(self, state: list[Array] | None) -> str:
         """None is the state that it came with. Gives the reason why some of it is lost, if it is."""

@@ -16,6 +16,7 @@ from trouper.callbacks.run import Requests, Round, Run
 from trouper.envs.calls import EnvCall
 from trouper.envs.faults import failing_the_run
 from trouper.envs.state import values
+from trouper.envs.state.keeper import describe_unsaved
 from trouper.errors import RetryableError, RunError
 from trouper.experience import Totals
 from trouper.storage.checkpoints import SavedPolicy
@@ -135,6 +136,11 @@ class CallbackRunner:
             for callback in self._plan.callbacks:
                 with suppress(Exception):  # It must not hide what has ended the run.
                     callback.load(saved["each"].get(callback.name, {}).get("state") if saved else None)
+
+    def unsaved(self) -> str:
+        """Says what the last `state` left out of a callback that may call the envs, and so change the weights."""
+        callers = (own for own in self._records if own.has_called_envs or "call_envs" in own.callback.reach.words)
+        return describe_unsaved([name for record in callers for name in record.callback.unsaved])
 
     def _restored(self, callback: Callback, saved: State | None) -> _Record:
         with self._blaming(callback, "load_state_dict"):

@@ -209,7 +209,7 @@ class Runner:
     def _rebalance(self, workers: WorkerGroup) -> None:
         with self._stop.interruptible():
             if workers.evacuate():
-                workers.rescale()
+                workers.rescale(self._saver.unsaved)
                 return
         saved = self._saver.on_disk
         if not saved or saved.env_steps < self._counters.env_steps:

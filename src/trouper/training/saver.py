@@ -27,6 +27,7 @@ class Saver:
         self.on_disk = start.policy if start else None  # of the newest checkpoint there
         self.callbacks_on_disk: State | None = start.state.get("callbacks") if start else None
         self.newest: Checkpoint | None = None  # of those that were taken here
+        self.unsaved = ""  # what that one lacks of the algorithm's or the callbacks' state, if anything
         self._taken_at, self._cost = 0.0, 0.0
         self._written_at = time.monotonic()
         timed = [event["env_steps"] for event in folder.events("checkpoint")[-1:] if event.get("timed")]
@@ -50,6 +51,7 @@ class Saver:
         policy = plan.saved_policy(weights, counters.env_steps, counters.best_step, self._folder.path)
         self._folder.checkpoints.pinned = segments or []
         self.newest = Checkpoint(policy, {**state, "tally": counts, "callbacks": callbacks.state()}, segments)
+        self.unsaved = _unsaved_by_algorithm(state["learner"]) or callbacks.unsaved()
         self._taken_at = time.monotonic()
         self._cost = self._taken_at - started
 
@@ -69,3 +71,8 @@ class Saver:
         self.callbacks_on_disk = self.newest.state["callbacks"]
         self._timed_step = step if timed else None
         return True
+
+
+def _unsaved_by_algorithm(learner: State) -> str:
+    states = learner["policies"].values() if "policies" in learner else [learner]
+    return next((reason for state in states for reason in state["algorithm"]["lost"]), "")

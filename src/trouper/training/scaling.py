@@ -60,9 +60,12 @@ class Scaler:
         if footprint and excess > 0 and not self._placement.is_on_a_cluster:
             self._allowance.footprint = replace(footprint, cpus=max(footprint.least_cpus, footprint.cpus - excess))
 
-    def between_rounds(self, hosts: Hosts, unmovable: str) -> None:
-        """`unmovable` is why shards could not be moved exactly, if that has been tried."""
-        is_first = not self._due
+    def between_rounds(self, hosts: Hosts, unmovable: str, unsaved: str) -> None:
+        """`unmovable` is why shards could not be moved exactly, if that has been tried.
+
+        `unsaved` is what a checkpoint lacks besides the shards' state. That spoils a resume, but not a move.
+        """
+        is_first, self._inexact = not self._due, self._inexact or unsaved
         if not self._questions and time.monotonic() >= self._due:
             self._questions, self._due = hosts.ask_why_inexact(), time.monotonic() + _SECONDS_BETWEEN_QUESTIONS
         # Only the first answers are waited for, and briefly. The others are read after a later round.

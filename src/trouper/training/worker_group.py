@@ -133,14 +133,17 @@ class WorkerGroup:
         """Whether `state` can give the end of the last round at once, although the next is being collected."""
         return not (self._is_learning or self.hosts.has_residents)
 
-    def rescale(self) -> None:
-        """Adds or ends actors, as spare CPUs and the run's allowance decide. Call it between rounds, like the next."""
+    def rescale(self, unsaved: str) -> None:
+        """Adds or ends actors, as spare CPUs and the run's allowance decide. Call it between rounds, like the next.
+
+        `unsaved` says what the run's checkpoints lack, if anything, which the scheduler is then told.
+        """
         if self._scaler:
             self._scaler.before_merging(self.hosts)
         if self._mover:
             self._mover.between_rounds(self._scaler.allowed_actors if self._scaler else sys.maxsize)
         if self._scaler:
-            self._scaler.between_rounds(self.hosts, self._mover.unmovable if self._mover else "")
+            self._scaler.between_rounds(self.hosts, self._mover.unmovable if self._mover else "", unsaved)
 
     def evacuate(self) -> bool:
         """Moves shards off the nodes that are leaving. It gives False if a worker that can't move is left on one."""

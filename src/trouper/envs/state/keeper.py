@@ -25,7 +25,8 @@ class StateKeeper:
         self._digests: dict[int, int | None] = {}
         self._due = [math.inf] * len(savers)
         self._started = time.perf_counter()
-        self.is_complete = True  # whether the last state that it saved left nothing out
+        self.unsaved: set[tuple[str, int]] = set()  # what the last state that it saved left out
+        self.lasting: list[str] = []  # the names of such objects, if an env has kept any through a reset
 
     def mark(self, env: int) -> None:
         """Call it after an env's first reset."""
@@ -42,9 +43,14 @@ class StateKeeper:
         """None if it `needs_all` of the state, and some can't be read."""
         started = time.perf_counter()
         saved = self.savers[env].save()
-        self.is_complete = saved.is_complete
+        self.unsaved = saved.unsaved
         self._pause(env, started)
-        return None if needs_all and not saved.is_complete and started < self._started + REPLAY_SECONDS else saved.data
+        return None if needs_all and saved.unsaved and started < self._started + REPLAY_SECONDS else saved.data
+
+    def check_after_reset(self, env: int) -> None:
+        """Call it if the env was saved just before. What a reset replaces was only part of an episode."""
+        if self.unsaved and not self.lasting:
+            self.lasting = sorted(name for name, _ in self.unsaved & self.savers[env].save().unsaved)
 
     def load(self, env: int, state: Array, calls: PastCalls, steps_ago: int) -> list[str]:
         """Does what `StateSaver.load` does, after making the calls from before the state was saved.
@@ -61,9 +67,18 @@ class StateKeeper:
         self._due[env] = now + (now - started) * self._factor
 
 
+def describe_unsaved(names: Sequence[str]) -> str:
+    """The reason why a rebuild would be inexact, or "" if there are no names."""
+    return f"the state of {_listed(names)} can't be saved, and no state_dict covers it" if names else ""
+
+
 def describe_loss(lost: Sequence[str]) -> str:
     """The reason why a rebuild is inexact, or "" if nothing was lost."""
     if not lost:
         return ""
-    names = ", ".join(lost[:_MOST_NAMED]) + f" and {len(lost) - _MOST_NAMED} more" * (len(lost) > _MOST_NAMED)
+    names = _listed(lost)
     return f"the state of {names} could not be restored; cover it with the env's own state_dict and load_state_dict"
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)

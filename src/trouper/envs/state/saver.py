@@ -18,7 +18,7 @@ from trouper.user_code import is_users
 
 class Saved(NamedTuple):
     data: Array
-    is_complete: bool  # false if the env holds something that may have state, and that can't be read
+    unsaved: set[tuple[str, int]]  # the name and the id of each object that may have state, and that can't be read
 
 
 class StateSaver:
@@ -43,7 +43,7 @@ class StateSaver:
 
     def save(self) -> Saved:
         walk = Walk(self._baseline, {})
-        return Saved(walk.packed(), walk.is_complete)
+        return Saved(walk.packed(), walk.unsaved)
 
     def expect_changes(self) -> None:
         """Call it straight after `mark`, if the env may change before the next `load`."""

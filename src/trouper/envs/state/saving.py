@@ -76,7 +76,7 @@ class Walk:
         self.changed: dict[str, Any] = {}  # the baseline's objects that have, by path
         self.hidden: list[str] = []  # the baseline's objects whose state can't be read
         self.outside: list[str] = []
-        self.is_complete = True
+        self.unsaved: set[tuple[str, int]] = set()  # all that may have state and can't be read, each with its id
         for name, root in baseline.roots.items():
             self._refer(root, name, False)
         while self._waiting:
@@ -138,7 +138,8 @@ class Walk:
         if nature is Nature.OUTSIDE:
             self.outside.append(path)
         harmless = covered or nature in (Nature.INERT, Nature.OUTSIDE)
-        self.is_complete &= harmless
+        if not harmless:
+            self.unsaved.add((f"{path} (a {type(value).__name__})", id(value)))
         return [UNSAVED, type(value).__name__, harmless]
 
     def _refer_to_parts(self, holder: Any, parts: list[Any], path: str, covered: bool) -> list[Any]:
@@ -172,7 +173,7 @@ class Walk:
             self.outside.append(path)
         elif original and not covered and (nature is Nature.HIDDEN or self._table_has_changed(value, original)):
             self.hidden.append(f"{path} (a {type(value).__name__})")
-            self.is_complete = False
+            self.unsaved.add((self.hidden[-1], id(value)))
         for name, inner in objects.referents(value).items():
             self._refer(inner, f"{path}.<{name}>", covered)
         if self._baseline.owns_process and (variables := objects.script_variables(value)):
