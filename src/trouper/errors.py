@@ -20,8 +20,12 @@ class NoCluster(JobError):
     """The Ray cluster can't be joined, though it may be later."""
 
 
-class QueueFull(JobError):
-    """A user has as many jobs queued on a server as are allowed, so the job may be taken later."""
+class ServerFull(JobError):
+    """A server, or the caller's part of its queue or its storage, has no room now. It may take the call later."""
+
+
+class AccessDenied(JobError):
+    """A server refuses the caller's token, or what the caller's role or quota or its operator doesn't allow."""
 
 
 class RunError(RuntimeError):

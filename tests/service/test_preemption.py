@@ -1,6 +1,5 @@
 """Real jobs that give way to one another."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -40,6 +39,7 @@ def test_a_job_shrinks_is_suspended_and_grows_for_urgent_ones_and_ends_as_if_und
         slow.unlink()
         done = server.client.wait(job_id)
         assert (done["state"], done["attempts"], done["summary"]["exact"]) == ("SUCCEEDED", 2, True), done
+        assert any("up to 3 actors" in line for line in server.client.logs(job_id))
         assert done["summary"]["weights_sha256"] == train(job, "calm", **{"resources.actors": 0}).weights_sha256
         assert timeless_rows(server.client.download(job_id, "run")) == timeless_rows("calm")
 
@@ -104,12 +104,3 @@ def test_a_runner_that_takes_too_much_memory_fails_its_job_and_is_the_kernels_fi
         assert "the limit is 762.9 MiB" in done["reason"]
         wait_until(lambda: not (server.client.list() or Path("data/runs", done["id"]).exists()))
         assert server.client.users.log(limit=1)[0]["user"] == "(server)"
-
-
-@pytest.mark.long
-def test_a_sweep_waits_for_room_in_its_users_part_of_the_queue():
-    Path("sweep.json").write_text(json.dumps({"job": small_job("CartPole-v1", steps=32), "seeds": [1, 2, 3]}))
-    with Server("--cpus", "1", "--max-queued", "1") as server:
-        done = server.command("sweep", "sweep.json", "--server", server.address, "--parallel", "3", "--out", "sweep")
-        assert (done.returncode, "the sweep waits" in done.stderr) == (0, True), done.stderr
-        assert [job["state"] for job in server.client.list()] == ["SUCCEEDED"] * 3

@@ -2,6 +2,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from pathlib import Path
 
 import grpc
 import pytest
@@ -9,6 +10,7 @@ from rig import command, small_job
 from servers import QUICK_JOB, Server, free_port
 
 import trouper
+from trouper.service.jobs.server_context import work_folder
 from trouper.v1 import job_service_pb2 as pb
 
 TOKEN = "token-of-a-test"
@@ -110,7 +112,7 @@ def test_the_commands_add_list_update_and_remove_a_user_whose_token_is_stored_no
 
     limits = ["--max-cpus", "8", "--max-gpus", "0.5", "--max-storage", "2GiB", "--max-job-time", "90m"]
     (token,) = run("users", "add", "ada@lab", *limits, "--max-priority", "-1").splitlines()
-    assert "--priority -1" in run("submit", "ppo-cartpole", token=token, status=2)
+    assert "--priority -1" in run("submit", "ppo-cartpole", "--priority", "1", token=token, status=2)
     assert re.search(r"ada@lab +member +0 of 8 +0 +0 +0 +0 B of 2.0 GiB +5 +1.5h", run(
         "users", "update", "ADA@lab", "--max-priority", "5", "--max-gpus", "none"
     ))  # fmt: skip
@@ -147,7 +149,9 @@ def test_the_commands_add_list_update_and_remove_a_user_whose_token_is_stored_no
         ("ada", {"gpus": float("nan")}, "0 or more"),
         ("ada", {"priority": 1001}, "-1000 to 1000"),
         ("ada", {"cores": 1}, "no limit 'cores'"),
-        ("ada", {"cpus": 2**40}, "can't be sent"),
+        ("ada", {"cpus": 2**40}, "the limit cpus can't be"),
+        ("ada", {"storage_bytes": 5e9}, "the limit storage_bytes can't be"),
+        ("ada", {"job_seconds": "1h"}, "the limit job_seconds can't be '1h'"),
     ],
 )
 def test_a_bad_user_is_refused_in_words(server, name, settings, words):
@@ -182,6 +186,13 @@ def test_a_submission_beyond_a_quota_is_refused_and_says_what_to_do(server):
         client.submit(QUICK_JOB)
 
 
+def test_a_negative_limit_takes_a_job_that_gives_no_priority(server):
+    _, client = client_of(server, priority=-5)
+    assert client.get(client.submit(QUICK_JOB))["state"] == "QUEUED"
+    with pytest.raises(trouper.JobError, match="a priority of -5 at most"):
+        client.submit(QUICK_JOB, priority=-1)
+
+
 def test_a_user_who_renews_a_token_can_use_the_new_one(server):
     name, client = client_of(server, role="viewer")
     with trouper.Client(server.address, token=client.users.renew_token()) as renewed:
@@ -209,5 +220,8 @@ def test_users_need_a_server_with_a_token():
         server.client.users.add("ada")
     with Server(TROUPER_TOKEN=TOKEN) as server:
         server.client.users.add("ada")
+    (killed,) = Path("data/work").glob("[!.]*")
     refusal = command("serve", "--listen", "127.0.0.1:0", "--data", "data")
     assert (refusal.returncode, "has users" in refusal.stderr) == (2, True)
+    with work_folder(Path("data/work")) as (_, dead):
+        assert dead == [killed.name]  # So the next server takes its jobs over without waiting for their leases.

@@ -47,6 +47,7 @@ from trouper.training.saved_runs import RunLike, SavedRun, is_on_the_hub
 from trouper.training.signals import StopRequest, stop_requests
 from trouper.training.summary import Result, write_summary
 from trouper.training.warm_start import warm_plan
+from trouper.units import format_count
 
 if TYPE_CHECKING:
     from trouper.runtime.cluster import RayRuntime
@@ -309,7 +310,9 @@ def _run(
     except OSError as error:
         raise folder.unwritable(error) from None
     resources = plan.job.resources
-    where = f"{placement.actors} actor{'s' * (placement.actors != 1)}" if placement.is_on_ray else "one process"
+    where = format_count(placement.actors, "actor") if placement.is_on_ray else "one process"
+    if launch.allowance and placement.actors > 1:
+        where = f"up to {where}"
     where += f", {resources.learners} learners" * (resources.learners > 1) + ", cuda" * (resources.device == "cuda")
     title = f"{label_of(plan.job.algorithm.name)} on {label_of(plan.job.env.name)}, {where}, into {folder.path}"
     with watchers.observing(plan.job, folder, launch.name or folder.path.name, title) as observers:

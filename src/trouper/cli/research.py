@@ -22,6 +22,7 @@ def sweep(
     ] = None,
     server: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Train on this job service.")] = None,
     code: Annotated[Path | None, typer.Option(metavar="DIR", help="Send it this folder of the job's modules.")] = None,
+    priority: Annotated[int, typer.Option(metavar="N", min=-1000, max=1000, help="That of its jobs there.")] = 0,
     ca: Ca = None,
     as_json: AsJson = False,
 ) -> None:
@@ -29,7 +30,7 @@ def sweep(
     with working():
         from trouper.sweep import command
 
-        ranking = command.sweep(file, out, overrides or (), command.Where(parallel, server, ca, code))
+        ranking = command.sweep(file, out, overrides or (), command.Where(parallel, server, ca, code, priority))
     print(json.dumps(ranking) if as_json else _as_text(ranking))
 
 

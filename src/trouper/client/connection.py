@@ -15,7 +15,7 @@ from google.rpc.error_details_pb2 import ErrorInfo
 from grpc_status import rpc_status
 
 from trouper.addresses import DEFAULT_SERVER, Address
-from trouper.errors import JobError, QueueFull, RunError
+from trouper.errors import AccessDenied, JobError, RunError, ServerFull
 from trouper.service.tokens import clean_token, read_token
 from trouper.v1 import job_service_pb2 as pb
 from trouper.v1.job_service_pb2_grpc import JobServiceStub
@@ -150,11 +150,12 @@ class Connection:
             return ConnectionError(
                 f"what answers at {self._address} is no Trouper job service, or too old for this call; check --server"
             )
-        if info and info.metadata.get("limit") == "queue":
-            return QueueFull(message)
+        if info and info.reason == "FULL":
+            return ServerFull(message)
         if code in _FAILURES:
             return (Aborted if code == _Code.ABORTED else RunError)(message)
-        return JobError(message, tuple(json.loads(info.metadata.get("key", "[]"))) if info else ())
+        kind = AccessDenied if code in (_Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED) else JobError
+        return kind(message, tuple(json.loads(info.metadata.get("key", "[]"))) if info else ())
 
 
 def _request(method: str, fields: dict[str, Any]) -> Message:

@@ -24,14 +24,14 @@ def save(start: Callable[[], Iterable[DownloadJobResponse]], out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
         draft = Path(tempfile.mkdtemp(prefix=".download-", dir=out))
     except OSError as error:
-        raise JobError(f"can't make {out}: {error.strerror}; choose another --out") from None
+        raise JobError(f"can't make {out}: {error.strerror}; choose another --out") from error
     try:
         for made in _received(start, draft).iterdir():
             made.rename(out / made.name)
     except ConnectionError:
         raise
     except OSError as error:
-        raise RunError(f"can't write in {out}: {error.strerror}") from None
+        raise RunError(f"can't write in {out}: {error.strerror}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         if new:

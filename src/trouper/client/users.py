@@ -58,4 +58,10 @@ def _role(name: str) -> str:
 def _limits(quota: dict[str, float | None]) -> dict[str, float]:
     if unknown := quota.keys() - (names := pb.Quota.DESCRIPTOR.fields_by_name.keys()):
         raise JobError(f"a quota has no limit {min(unknown)!r}; use {', '.join(names)}")
-    return {name: value for name, value in quota.items() if value is not None}
+    limits = {name: value for name, value in quota.items() if value is not None}
+    for name, value in limits.items():
+        try:
+            pb.Quota(**{name: value})  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            raise JobError(f"the limit {name} can't be {value!r:.40}: {error}") from None
+    return limits

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
-from trouper.errors import JobError
+from trouper.errors import JobError, ServerFull
 from trouper.service import messages
 from trouper.service.following import Follower
 from trouper.service.jobs.admission import Admission, Submission
 from trouper.service.jobs.downloads import pieces
-from trouper.service.jobs.errors import Full, Outage, PastTheEnd, WrongState
+from trouper.service.jobs.errors import Outage, PastTheEnd, WrongState
 from trouper.service.jobs.record import Record, State
 from trouper.service.jobs.server_context import ServerContext
 from trouper.service.jobs.store import Rule, submission_of
@@ -37,7 +37,7 @@ class _Places:
     @contextmanager
     def taken(self) -> Iterator[None]:
         if not self._free.acquire(blocking=False):
-            raise Full(f"{self._refusal}; try again later")
+            raise ServerFull(f"{self._refusal}; try again later")
         try:
             yield
         finally:

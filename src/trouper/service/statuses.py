@@ -7,7 +7,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from trouper.errors import JobError, QueueFull, dotted
+from trouper.errors import JobError, ServerFull, dotted
 from trouper.secrecy import Secrets
 from trouper.service.jobs import errors
 
@@ -27,8 +27,7 @@ _KINDS: dict[type[Exception], tuple[grpc.StatusCode, str]] = {
     errors.WrongState: (_Code.FAILED_PRECONDITION, "WRONG_STATE"),
     errors.NotAllowed: (_Code.PERMISSION_DENIED, "NOT_ALLOWED"),
     errors.RequestReused: (_Code.ALREADY_EXISTS, "REQUEST_ID_REUSED"),
-    errors.Full: (_Code.RESOURCE_EXHAUSTED, "FULL"),
-    QueueFull: (_Code.RESOURCE_EXHAUSTED, "FULL"),
+    ServerFull: (_Code.RESOURCE_EXHAUSTED, "FULL"),
     errors.PastTheEnd: (_Code.OUT_OF_RANGE, "NO_SUCH_SEQUENCE"),
     JobError: (_Code.INVALID_ARGUMENT, "INVALID"),
     errors.NoRoom: (_Code.RESOURCE_EXHAUSTED, "FULL"),
@@ -46,7 +45,7 @@ def status_of(error: Exception, method: str, secrets: Secrets) -> grpc.Status:
     message = _shortened(secrets.hidden(str(error)) if kind else "the server failed; its log has the traceback")
     key = error.key if isinstance(error, JobError) and len(json.dumps(error.key)) < 200 else ()
     status = status_pb2.Status(code=code.value[0], message=message)
-    metadata = {"key": json.dumps(key)} if key else {"limit": "queue"} if isinstance(error, QueueFull) else {}
+    metadata = {"key": json.dumps(key)} if key else {}
     status.details.add().Pack(error_details_pb2.ErrorInfo(reason=reason, domain="trouper", metadata=metadata))
     if method == "SubmitJob" and code in (_Code.INVALID_ARGUMENT, _Code.PERMISSION_DENIED):
         violations = error_details_pb2.BadRequest()

@@ -136,9 +136,9 @@ class Draft:
         try:
             yield
         except JobError as error:
-            if not error.key:
-                raise
-            raise JobError(self._at(error.key, str(error))) from error.__cause__
+            if error.key:
+                error.args, error.key = (self._at(error.key, str(error)),), ()
+            raise
 
     def _at(self, key: Key, message: str) -> str:
         place = next(self._places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self._places)

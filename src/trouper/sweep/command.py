@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from trouper.errors import JobError, RunError
+from trouper.errors import AccessDenied, JobError, RunError
 from trouper.secrecy import Secrets
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.definition import Definition
@@ -29,15 +29,16 @@ _LOCK = ".lock"
 @dataclass(frozen=True)
 class Where:
     parallel: int | None = None
-    server: str | None = None  # like the next two, for a job service
+    server: str | None = None  # like the rest, for a job service
     ca: Path | None = None
     code: Path | None = None
+    priority: int = 0
 
 
 def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list[dict[str, Any]]:
     """Gives the settings that were tried, the best first, each with its mean `score` and its `runs`."""
-    if not where.server and (where.ca or where.code):
-        raise JobError("--code and --ca are for a job service; name one with --server")
+    if not where.server and (where.ca or where.code or where.priority):
+        raise JobError("--code, --ca and --priority are for a job service; name one with --server")
     definition, out = Definition(file, overrides), out.expanduser().absolute()
     with stop_requests(), _claimed(out):
         sweep_state = _sweep_state(out, definition, _fixed(definition, where))
@@ -49,6 +50,8 @@ def sweep(file: Path, out: Path, overrides: Iterable[str], where: Where) -> list
                 f"{'its jobs go on' if where.server else 'its runs are saved'}; the same command resumes the sweep"
             )
             raise
+        except AccessDenied as error:
+            raise JobError(f"{error}\nAny jobs of the sweep go on, and the same command resumes it") from None
         except ConnectionError:
             raise
         except OSError as error:
@@ -114,7 +117,8 @@ def _executor(out: Path, sweep_state: SweepState, where: Where) -> Executor:
     from trouper.client.client import Client
     from trouper.sweep.remote import ServiceExecutor
 
-    return ServiceExecutor(Client(where.server, ca=where.ca), out, sweep_state.id, where.parallel, where.code)
+    client = Client(where.server, ca=where.ca)
+    return ServiceExecutor(client, out, sweep_state.id, where.parallel, where.code, where.priority)
 
 
 def _ranking(sweep_state: SweepState, out: Path, goal: str) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from trouper.errors import JobError, QueueFull, RunError
+from trouper.errors import AccessDenied, JobError, RunError, ServerFull
 from trouper.hints import suggest
 from trouper.storage.run_folder import RunFolder
 from trouper.sweep.changes import Changes
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 Rows = Sequence[dict[str, Any]]
 
 _PAUSE_SECONDS, _RUNGS, _RESUMES = 0.25, 10, 2
+_SECONDS_BETWEEN_NOTICES = 300
 _USUAL_METRICS = ("episode_return", "eval_return")
 
 
@@ -39,7 +40,7 @@ class Driver:
         self._active: dict[str, tuple[Trial, int]] = {}  # each with its job's steps
         self._pruned, self._losses, self._refusals = set[str](), dict[str, int](), list[str]()
         self._warnings: set[str] = set()
-        self._has_met_a_full_queue = False
+        self._next_notice = 0.0  # the time from which it may say again why it waits
         self._changes = Changes(folder, sweep_state.trials)
 
     def run(self) -> None:
@@ -71,7 +72,7 @@ class Driver:
                     trial.score = self._final_score(RunFolder(self._folder / trial.name).rows())
 
     def _fill(self) -> bool:
-        """Says whether any is running, or waits for room in a server's queue."""
+        """Says whether any is running, or waits for room on a server."""
         while trial := self._next():
             draft = self._definition.draft(trial.values)
             try:
@@ -79,12 +80,14 @@ class Driver:
                     break
                 steps = draft.job().steps
                 self._executor.start(trial, draft, self._sweep_state.named(trial.parent) if trial.parent else None)
-            except QueueFull as error:
-                if not self._has_met_a_full_queue:
+            except ServerFull as error:
+                if time.monotonic() >= self._next_notice:
                     _say(f"the sweep waits, because {error}")
-                self._has_met_a_full_queue = True
+                    self._next_notice = time.monotonic() + _SECONDS_BETWEEN_NOTICES
                 return True
             except JobError as error:
+                if isinstance(error, AccessDenied) and self._definition.space:
+                    raise  # A search or a population would not try it again.
                 self._end(trial, Ending(str(error), refused=True), 0)
             else:
                 trial.state, self._active[trial.name] = "running", (trial, steps)

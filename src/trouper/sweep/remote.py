@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trouper.client.client import Client
-from trouper.errors import JobError, RunError
+from trouper.errors import AccessDenied, JobError, RunError, ServerFull
 from trouper.spec import syntax
 from trouper.spec.draft import Draft
 from trouper.sweep.executor import Ending
@@ -41,9 +41,11 @@ class _Rows:
 
 
 class ServiceExecutor:
-    def __init__(self, client: Client, folder: Path, sweep_id: str, parallel: int | None, code: Path | None) -> None:
+    def __init__(
+        self, client: Client, folder: Path, sweep_id: str, parallel: int | None, code: Path | None, priority: int
+    ) -> None:
         self._client, self._folder, self._sweep_id = client, folder, sweep_id
-        self._parallel, self._code = parallel, code
+        self._parallel, self._code, self._priority = parallel, code, priority
         self._states: dict[str, str] = {}  # of the jobs under way
         self._rows: dict[str, _Rows] = {}
         client.list(limit=1)  # A wrong address or token is no fault of a trial's.
@@ -58,12 +60,14 @@ class ServiceExecutor:
         trial.job_id = trial.job_id or self._client.submit(
             syntax.parse(draft.text(), trial.name).data,
             name=f"{self._folder.name[:100]}/{trial.name}",
+            priority=self._priority,
             request_id=f"sweep-{self._sweep_id}-{trial.name}-{trial.tries}",  # in case sweep.json missed the answer
             code=self._code,
         )
         self._states[trial.name] = "QUEUED"
 
     def ending(self, trial: Trial) -> Ending | None:
+        """A revoked token, or a full disk here, is no fault of the trial's. It stops the sweep instead."""
         assert trial.job_id
         try:
             job = self._client.get(trial.job_id)
@@ -74,7 +78,13 @@ class ServiceExecutor:
                 shutil.rmtree(self._folder / trial.name, ignore_errors=True)  # an earlier try's download
                 self._client.download(trial.job_id, self._folder / trial.name)
             error = None if state == "SUCCEEDED" else job["reason"] or f"job {trial.job_id} was cancelled"
+        except ServerFull:
+            return None
+        except AccessDenied:
+            raise
         except (JobError, RunError) as failure:
+            if isinstance(failure.__cause__, OSError):
+                raise failure.__cause__ from None
             error = str(failure)
         del self._states[trial.name]
         self._rows.pop(trial.name, None)

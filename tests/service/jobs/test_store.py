@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from trouper.errors import JobError, QueueFull
+from trouper.errors import JobError, ServerFull
 from trouper.service.jobs import store as store_module
 from trouper.service.jobs.backend import Write
 from trouper.service.jobs.errors import Fenced, NoSuchJob, RequestReused, WrongState
@@ -65,7 +65,7 @@ def test_submissions_at_once_never_pass_the_queues_limit(backend):
     stores = [Store(backend()) for _ in range(4)]
 
     def submit(i):
-        with suppress(QueueFull):
+        with suppress(ServerFull):
             return add(stores[i % 4], f"j{i}", most=7).number
 
     with ThreadPoolExecutor(20) as pool:
@@ -154,6 +154,17 @@ def test_a_running_job_stops_in_the_state_that_was_asked_for_even_if_its_runner_
     assert store.change("a", lambda job, now: job.lost(now, "gone", retries=0)).state == then
 
 
+def test_a_stop_is_not_blamed_for_the_steps_that_an_earlier_runner_lost(store):
+    add(store, "a")
+    claim(store, "a")
+    update = StatusUpdate({"env_steps": 300}, commit=Commit(summary={"env_steps": 100}))
+    store.report("a", 1, update, lambda job, now: job.lost(now, "its server died", retries=5))
+    claim(store, "a")
+    store.change("a", Record.paused)
+    job = store.change("a", lambda job, now: job.lost(now, "it ended by signal 15", retries=5))
+    assert (job.state, job.reason, job.progress) == ("PAUSED", "", {"env_steps": 100})
+
+
 def test_a_runner_that_is_lost_while_it_stops_leaves_a_reason_if_training_was_lost(store):
     for job_id, saved in (("a", 100), ("b", 300)):
         add(store, job_id)
@@ -222,7 +233,7 @@ def test_the_queue_shows_what_another_server_has_changed(store, backend):
 def test_each_user_has_a_part_of_the_queue_request_ids_and_a_list_of_their_own(store):
     add(store, "a", most=1, owner="ada", request_id="r", digest="one", name="n")
     add(store, "b", most=1, owner="bo", request_id="r", digest="another", name="n")
-    with pytest.raises(QueueFull, match="1 jobs for ada"):
+    with pytest.raises(ServerFull, match="1 jobs for ada"):
         add(store, "c", most=1, owner="ada")
     for name in ("", "n"):
         assert [job.id for job in store.page([], name, None, 5, "Bo")[0]] == ["b"]

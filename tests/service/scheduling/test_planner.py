@@ -262,7 +262,9 @@ def test_a_user_whose_storage_is_full_runs_nothing_until_there_is_room():
     job = cluster.submit(2)
     cluster.usage["ada"] = Usage(stored_bytes=100)
     cluster.wait(), cluster.wait()
-    assert (cluster[job].state, "trouper jobs delete" in cluster[job].reason) == (State.QUEUED, True)
+    cluster.usage["ada"] = Usage(stored_bytes=150)  # as after the job's last checkpoint
+    cluster.wait()
+    assert (cluster[job].state, cluster[job].reason.count("trouper jobs delete")) == (State.QUEUED, 1)
     cluster.usage["ada"] = Usage(stored_bytes=99)
     cluster.wait()
     assert cluster.cpus() == [2]

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trouper import bundles
-from trouper.errors import JobError, QueueFull
+from trouper.errors import JobError, ServerFull
 from trouper.service.jobs.archive import code_key
-from trouper.service.jobs.errors import BadField, Full, NotAllowed, Outage, RequestReused
+from trouper.service.jobs.errors import BadField, NotAllowed, Outage, RequestReused
 from trouper.service.jobs.grants import Demand
 from trouper.service.jobs.permissions import parent_job
 from trouper.service.jobs.pool import Pool
@@ -66,7 +66,7 @@ class Admission:
         """`wanted` says whether the caller still waits."""
         job = self._read(submission)
         if not self._validations.acquire(timeout=_SECONDS_TO_VALIDATE):
-            raise Full("the server is busy validating other jobs; try again later")
+            raise ServerFull("the server is busy validating other jobs; try again later")
         try:
             findings = self._try(submission, job, wanted, thorough=True)
             self._demand(submission.user, job, findings)
@@ -105,7 +105,7 @@ class Admission:
             context.archive.write(code_key(record.id), submission.code)
         try:
             stored = context.store.add(record, submission.text, user.quota.most_queued(context.limits.queued))
-        except (QueueFull, RequestReused):  # After an outage, it may have been stored, and its code must stay.
+        except (ServerFull, RequestReused):  # After an outage, it may have been stored, and its code must stay.
             self._discard_code(record)
             raise
         if stored.id != record.id:
@@ -139,14 +139,16 @@ class Admission:
                 raise BadField(option, f"may have {LONGEST_NAME} characters, all of them printable")
         if abs(submission.priority) > MOST_PRIORITY:
             raise BadField("priority", f"must be from {-MOST_PRIORITY} to {MOST_PRIORITY}")
-        if (highest := submission.user.quota.priority) is not None and submission.priority > highest:
+        highest = submission.user.quota.priority
+        # A request can't tell 0 from no priority given. The scheduler counts that job at its owner's limit.
+        if highest is not None and submission.priority != 0 and submission.priority > highest:
             raise NotAllowed(
                 f"the quota of {submission.user.name} allows a priority of {highest} at most; give --priority "
                 f"{highest}, or {RAISE_IT}"
             )
         (usage,) = self._context.store.usage([submission.user.name]).values()
         if problem := submission.user.quota.storage_problem(usage.stored_bytes):
-            raise Full(f"the job can't be taken: {problem}")
+            raise ServerFull(f"the job can't be taken: {problem}")
         if len(submission.text.encode()) > MOST_JOB_BYTES:
             raise JobError(f"a submitted job may be {MOST_JOB_BYTES // 2**10} KiB at most; keep data in files")
         job = Draft.from_text(submission.text.removeprefix("\ufeff"), "job").job()

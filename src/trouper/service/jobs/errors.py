@@ -41,10 +41,6 @@ class RequestReused(JobError):
     """Its request id belongs to another job."""
 
 
-class Full(JobError):
-    """A limit of the server has been reached, for now."""
-
-
 class PastTheEnd(JobError):
     """A sequence number that the job hasn't got to."""
 

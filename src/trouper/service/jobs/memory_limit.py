@@ -64,8 +64,8 @@ class MemoryLimit:
         largest, tree = watched[sizes.index(size)], trees[sizes.index(size)]
         if size > self.most_bytes:
             largest.excess = (
-                f"used {format_bytes(size)} of memory, and the limit is {format_bytes(self.most_bytes)}; make the job "
-                "smaller, or have --runner-memory raised"
+                f"used too much memory ({format_bytes(size)}), and the limit is {format_bytes(self.most_bytes)}; make "
+                "the job smaller, or have --runner-memory raised"
             )
         elif sum(sizes) > self._total:
             largest.crowding = (

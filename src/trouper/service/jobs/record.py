@@ -96,6 +96,8 @@ class Record(Data):
             token=self.attempts + 1, server=server, until=now + seconds, grant=grant, started=now, resized=now
         )
         job = self._in(State.RUNNING, now).but(attempts=lease.token, lease=lease, started=self.started or now)
+        if self.progress:  # A runner that was lost may have trained beyond the checkpoint that this one starts from.
+            job = job.but(progress=self.progress | {"env_steps": self._saved_steps})
         verb, gap = "resumed" if self.attempts else "started", f", ahead of job {', '.join(grant.passed)}"
         return job.noted(f"{verb} on {self._size(grant)}" + gap * bool(grant.passed))
 
@@ -160,11 +162,11 @@ class Record(Data):
         if state != State.QUEUED:
             return self._in(state, now)
         job = self._in(state, now, why or ITS_TURN).but(stopping_because=why)
-        return job.noted(f"queued again at step {(self.summary or {}).get('env_steps', 0):,}")
+        return job.noted(f"queued again at step {self._saved_steps:,}")
 
     def stopped_unsaved(self, now: float, why: str) -> Self:
         """Its runner was asked to stop, and ended before it had saved. The reason says what that has cost."""
-        trained, saved = ((figures or {}).get("env_steps", 0) for figures in (self.progress, self.summary))
+        trained, saved = (self.progress or {}).get("env_steps", 0), self._saved_steps
         if trained <= saved:
             return self.stopped(now)
         kept = f"its last checkpoint is at step {saved:,}" if saved else "it has no checkpoint"
@@ -202,8 +204,12 @@ class Record(Data):
 
     def waiting(self, reason: str) -> Self:
         if self.stopping_because:
-            reason = self.stopping_because + f"; {reason}" * (not self.stopping_because.endswith(reason))
+            reason = f"{self.stopping_because}; {reason}"
         return self.but(reason=reason) if self.state == State.QUEUED and reason != self.reason else self
+
+    @property
+    def _saved_steps(self) -> int:
+        return int((self.summary or {}).get("env_steps", 0))
 
     def _running(self, now: float, token: int) -> Lease:
         if self.stopping_as:

@@ -72,6 +72,10 @@ def work_folder(parent: Path) -> Iterator[tuple[Path, list[str]]]:
         (lock := FileLock(own / _LOCK, thread_local=False)).acquire()
     try:
         yield own, dead
+    except Exception:  # A server that failed to start has not taken their jobs over, so the next must find their names.
+        for name in dead:
+            (parent / name).mkdir(0o700, exist_ok=True)
+        raise
     finally:
         shutil.rmtree(own, ignore_errors=True)
         lock.release()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trouper.errors import QueueFull
+from trouper.errors import ServerFull
 from trouper.service.jobs import indexes
 from trouper.service.jobs.backend import FIRST, LAST, Backend, Write
 from trouper.service.jobs.database import hashed
@@ -92,7 +92,7 @@ class Store:
 
     def require_room(self, owner: str, most_queued: int) -> None:
         if self.count(State.QUEUED, owner) >= most_queued:
-            raise QueueFull(
+            raise ServerFull(
                 f"the queue holds its limit of {most_queued:,} jobs for {owner}; try later, or have the user's quota "
                 "or the server's --max-queued raised"
             )

@@ -88,8 +88,8 @@ class _Pass:
             is_late = lease.shrink_by is not None and situation.now > lease.shrink_by and cpus == lease.grant.cpus
             if why := quota.time_problem(job, situation.now):
                 self._stop(job, partial(Record.timed_out, why=why))
-            elif why := quota.storage_problem(situation.usage[job.owner].stored_bytes):
-                self._stop(job, partial(Record.suspended, token=lease.token, why=f"because {why}"))
+            elif quota.storage_problem(situation.usage[job.owner].stored_bytes):
+                self._stop(job, partial(Record.suspended, token=lease.token, why="for lack of storage"))
             elif is_late and not job.inexact:
                 self._stop(job, partial(Record.suspended, token=lease.token, why="because it did not shrink in time"))
             elif cpus != lease.grant.cpus:

@@ -39,7 +39,10 @@ class Directory:
     def add(self, name: str, role: Role, quota: Quota, change: Change) -> tuple[User, str]:
         """Gives the user and the token. One who was removed and is added again owns the old jobs."""
         if not _NAME.fullmatch(name):
-            raise JobError(f"a user's name has up to 64 letters, digits and any of . _ @ -, and {name!r:.80} does not")
+            raise JobError(
+                f"a user's name has up to 64 ASCII letters, digits and any of . _ @ -, with a letter or a digit first, "
+                f"and {name!r:.80} does not"
+            )
         token = _new_token()
 
         def rule(old: User | None) -> User:
