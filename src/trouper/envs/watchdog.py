@@ -15,6 +15,7 @@ from types import FrameType
 SECONDS_TO_BUILD = 15.0  # on top of the time-out, where envs are made and so import their libraries
 
 _PAUSE_SECONDS = 0.2
+_UNWATCHED_SHARE = 0.1  # of the time-out, at the start of a watch
 _SIGNAL = signal.SIGVTALRM  # Envs and test runners have their own uses for SIGALRM.
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
@@ -28,6 +29,7 @@ class _Watch:
     seconds: float
     call: FrameType | None = None
     lasted: float = 0  # counted in looks, so that the time for which the process was suspended is left out
+    has_looked: bool = False
     signalled: bool = False
 
 
@@ -66,9 +68,18 @@ class _Lookout:
             faulthandler.dump_traceback_later(2 * watch.seconds + SECONDS_TO_BUILD, exit=True, file=2)
 
     def _look(self, watch: _Watch) -> None:
+        """Holding a frame keeps its callers' tensors in memory, so a watch that ends early is never looked at.
+
+        The call that the first look finds is taken to have lasted since the watch began.
+        """
+        if not watch.has_looked and watch.lasted + _PAUSE_SECONDS < _UNWATCHED_SHARE * watch.seconds:
+            watch.lasted += _PAUSE_SECONDS
+            return
         main = threading.main_thread().ident or 0
         call = _foreign_call(sys._current_frames().get(main))
-        watch.call, watch.lasted = call, watch.lasted + _PAUSE_SECONDS if call and call is watch.call else 0
+        if watch.has_looked:
+            watch.lasted = watch.lasted + _PAUSE_SECONDS if call and call is watch.call else 0
+        watch.call, watch.has_looked = call, True
         if self.may_exit and watch.lasted > 2 * watch.seconds + SECONDS_TO_BUILD:
             os._exit(1)
         if watch.lasted >= watch.seconds and not watch.signalled:
