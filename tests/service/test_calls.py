@@ -63,7 +63,7 @@ def test_the_commands_take_a_job_on_ray_to_the_weights_that_it_gets_here(server)
     assert re.search(
         rf"{job_id} +=<b>\u00e9 +SUCCEEDED +ppo on CartPole-v1 +2\d\d", server.command("jobs", "list").stdout
     )
-    assert re.search(r"ppo on CartPole-v1, \d actor", server.command("jobs", "logs", job_id).stdout)
+    assert re.search(r"ppo on CartPole-v1, (1 actor|up to \d actors), ", server.command("jobs", "logs", job_id).stdout)
     assert server.command("jobs", "download", job_id, "--out", "fetched").returncode == 0
     expected = train(QUICK_JOB, "here", seed=5).weights_sha256
     assert summary("fetched")["weights_sha256"] == found["summary"]["weights_sha256"] == expected
